@@ -25,7 +25,7 @@ from runcast.ops.options import Options
 from runcast.placement.checking import relative_error
 from runcast.placement.pipeline import merge
 from runcast.placement.placer import Settings, prepare
-from runcast.placement.snapshot import tensors_in
+from runcast.placement.snapshot import reachable_tensors
 from runcast.placement.track import RestingClock, Track
 from runcast.timing.clocks import WALL
 from runcast.timing.sampling import Budget, race, time_once
@@ -141,7 +141,7 @@ def measure(name: str, with_compile: bool, seconds: float) -> dict[str, Any]:
         runners |= single_backends(case, [b.name for b in report.backends[1:] if b.name in report.race_seconds])
     if with_compile:
         runners["torch.compile"] = partial(torch.compile(model), *args, **kwargs)
-    error = max(map(relative_error, tensors_in(runners["placed"]()), tensors_in(runners["eager"]())))
+    error = max(map(relative_error, reachable_tensors(runners["placed"]()), reachable_tensors(runners["eager"]())))
     budget = Budget(
         seconds=seconds, min_samples=15, uncertainty=0, warmup_calls=2, warmup_seconds=0, min_sample_seconds=0.04
     )

@@ -27,7 +27,7 @@ def check_replays(tasks, operands):
     assert tasks
     for task in json.loads(json.dumps(tasks)):
         call = call_from(task["call"])
-        result = next(tensors_in(replay(call, task["cold"], operands)()), None)
+        result = next(iter(tensors_in(replay(call, task["cold"], operands)())), None)
         if result is not None:
             assert result.shape == call.outputs[0].shape, call
         operands.restore()

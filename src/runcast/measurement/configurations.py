@@ -80,7 +80,7 @@ def build(
 
 def _dense_loss(output: Any) -> torch.Tensor:
     # A bare sum would hand back one broadcast number as the gradient, which no layer inside a network gets.
-    return (next(tensors_in(output)) * 2).sum()
+    return (tensors_in(output)[0] * 2).sum()
 
 
 def trace_configuration(configuration: Configuration, *, optimizer: str = "none") -> Stage:

@@ -98,7 +98,7 @@ def _logical(call: Call, forward: Callable[[dict[str, Any], bool], Run], argumen
     trains = needs is not None or len(call.outputs) > {"recurrent": 1 + len(arguments.get("state", ()))}.get(
         call.name, 1
     )
-    inputs = list(tensors.tensors_in(arguments))
+    inputs = tensors.tensors_in(arguments)
     if not trains:
         return forward(arguments, False)
     flags = needs or [tensor.is_floating_point() and tensor is not arguments.get("mask") for tensor in inputs]
@@ -106,7 +106,7 @@ def _logical(call: Call, forward: Callable[[dict[str, Any], bool], Run], argumen
     run = forward(arguments, True)
     if needs is None:
         return run
-    output = next(tensors.tensors_in(run()))
+    output = tensors.tensors_in(run())[0]
     return partial(torch.autograd.grad, output, wanted, torch.ones_like(output), retain_graph=True, allow_unused=True)
 
 

@@ -140,7 +140,7 @@ def _forward(made: Configuration) -> Run:
 
 
 def _backward(made: Configuration) -> Run:
-    output = next(tensors_in(made.module(*made.args, **made.kwargs)), None)
+    output = next(iter(tensors_in(made.module(*made.args, **made.kwargs))), None)
     if output is None or not output.requires_grad:
         raise RuncastError("its output has no gradient. Record it with --pass forward.")
     wanted = [each for each in (*tensors_in((made.args, made.kwargs)), *made.module.parameters()) if each.requires_grad]

@@ -20,7 +20,7 @@ from runcast.placement.job import Job
 from runcast.placement.operators import is_heavy
 from runcast.placement.planner import find_plan
 from runcast.placement.regions import Events, Route, by_path, install
-from runcast.placement.snapshot import copy_model, tensors_in
+from runcast.placement.snapshot import copy_model, reachable_tensors
 from runcast.placement.splitting import split
 from runcast.placement.store import SavedPlan, check_fits, plan_path, read_plan, save_plan
 from runcast.placement.summary import PlacementReport
@@ -96,7 +96,7 @@ def prepare(model: nn.Module, calls: Sequence[Call], settings: Settings, is_frag
         for capture in parts.captures
         if any(is_heavy(node) or node in pins or not capture.path for node in capture.graph.nodes)
     ]
-    devices = {tensor.device for tensor in tensors_in([calls, *scratch.parameters()])} - {torch.device("cpu")}
+    devices = {tensor.device for tensor in reachable_tensors([calls, *scratch.parameters()])} - {torch.device("cpu")}
     job = Job(
         model=scratch,
         calls=calls,

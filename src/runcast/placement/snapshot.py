@@ -37,7 +37,7 @@ def reachable(root: Any, *, stop_at: type | tuple[type, ...] = ()) -> Iterator[A
                 stack += [getattr(item, name, None) for name in getattr(type(item), "__slots__", ())]
 
 
-def tensors_in(item: Any) -> list[Tensor]:
+def reachable_tensors(item: Any) -> list[Tensor]:
     return [part for part in reachable(item) if isinstance(part, Tensor)]
 
 

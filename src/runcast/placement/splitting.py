@@ -13,7 +13,7 @@ from runcast.errors import RuncastError, describe
 from runcast.placement.capture import Call, Capture, call_flattener, capture
 from runcast.placement.checking import seeded
 from runcast.placement.exporting import CaptureError
-from runcast.placement.snapshot import State, private_copy, same_tensor, tensors_in, user_hooks
+from runcast.placement.snapshot import State, private_copy, reachable_tensors, same_tensor, user_hooks
 from runcast.placement.structure import OpaqueError
 
 # A layer that is called in a loop over a growing input would otherwise be captured once for each step.
@@ -77,7 +77,7 @@ def _run_watched(model: nn.Module, call: Call) -> tuple[list[Tensor], set[nn.Mod
     except Exception as error:
         raise RuncastError(f"the model fails on its example inputs: {describe(error)}") from error
     changed = {module for module, state in before.items() if state != State.of_module(module)}
-    return [tensor.clone() for tensor in tensors_in(output)], changed
+    return [tensor.clone() for tensor in reachable_tensors(output)], changed
 
 
 def _with_changed_weights(model: nn.Module, original: nn.Module) -> set[nn.Module]:

@@ -14,7 +14,7 @@ from runcast.placement.checking import WrongOutputError, check_outputs, seeded
 from runcast.placement.job import Job, Plan
 from runcast.placement.pipeline import BackendError, Pipeline, Stage
 from runcast.placement.regions import Events, Route, by_path, install
-from runcast.placement.snapshot import State, private_copy, tensors_in
+from runcast.placement.snapshot import State, private_copy, reachable_tensors
 from runcast.timing.clocks import Clock
 from runcast.timing.samples import Samples
 from runcast.timing.sampling import Budget, race
@@ -94,7 +94,7 @@ class Track:
         return [_call(self._job, supply()) for supply in self._calls]
 
     def _outputs(self, routes: list[Route]) -> list[Tensor]:
-        return [tensor.clone() for tensor in tensors_in(seeded(partial(self._call_model, by_path(routes))))]
+        return [tensor.clone() for tensor in reachable_tensors(seeded(partial(self._call_model, by_path(routes))))]
 
     def _run(self, name: str, tables: Mapping[str, dict[tuple[object, ...], Route]]) -> None:
         self._call_model(tables)

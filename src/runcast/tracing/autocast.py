@@ -14,9 +14,8 @@ from unittest.mock import patch
 import torch
 
 from runcast.tracing.intercepting import Interceptor
-from runcast.tracing.recorder import outputs_in
 from runcast.tracing.schemas import schema_of
-from runcast.tracing.shapes import map_arguments
+from runcast.workloads.tensors import map_arguments, tensors_in
 
 LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input
     convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul
@@ -72,7 +71,7 @@ def _fp32(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @_INTERCEPTOR.kernel(WIDEST)
 def _widest(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    dtypes = [tensor.dtype for tensor in outputs_in(args) if _is_eligible(tensor)]
+    dtypes = [tensor.dtype for tensor in tensors_in(args) if _is_eligible(tensor)]
     return _cast_all(operator, args, kwargs, reduce(torch.promote_types, dtypes or [torch.float32]))
 
 

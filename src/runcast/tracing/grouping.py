@@ -12,9 +12,10 @@ import torch
 
 from runcast.tracing.describing import Operand, dense_strides
 from runcast.tracing.real import Real
-from runcast.tracing.recorder import Recorder, outputs_in
-from runcast.tracing.shapes import map_arguments, meta_like
+from runcast.tracing.recorder import Recorder
+from runcast.tracing.shapes import meta_like
 from runcast.tracing.weightless import Weightless
+from runcast.workloads.tensors import map_arguments, tensors_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +116,7 @@ class _Shapes(torch.autograd.Function):
 
 
 def run_logical(recorder: Recorder, logical: Logical) -> Sequence[torch.Tensor]:
-    inputs = outputs_in(list(logical.args.values()))
+    inputs = tensors_in(list(logical.args.values()))
     needs = tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs)
     learning = [tensor for tensor, needed in zip(inputs, needs, strict=True) if needed]
     pending = _Backward(recorder, logical.name, map_arguments(lambda _: torch.Tensor, dict(logical.args)), needs)

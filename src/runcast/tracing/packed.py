@@ -17,5 +17,5 @@ def packed_weights(packed: Any) -> list[torch.Tensor]:
         return [torch.ops.quantized.embedding_bag_unpack(packed)]
     if kind == "LinearPackedParamsBase":
         unpack = torch.ops.sparse.qlinear_unpack if library == "sparse" else torch.ops.quantized.linear_unpack
-        return list(tensors_in(unpack(packed)))
-    return list(tensors_in(packed.unpack())) if kind.startswith("Conv") else []
+        return tensors_in(unpack(packed))
+    return tensors_in(packed.unpack()) if kind.startswith("Conv") else []

@@ -12,8 +12,9 @@ import torch
 from runcast.ops.counting import work_of
 from runcast.ops.trace import Call
 from runcast.tracing.describing import flat_operands
-from runcast.tracing.recorder import Invocation, Recorder, outputs_in
+from runcast.tracing.recorder import Invocation, Recorder
 from runcast.tracing.shapes import infer
+from runcast.workloads.tensors import tensors_in
 
 # A modest core. Effort is estimated rather than timed, so that the same workload is always traced the same way.
 _MACS_PER_SECOND = 4e10
@@ -36,7 +37,7 @@ class Guard:
                 self.keep_gradient(tensor if tensor._base is None else tensor._base)
         if invocation.schema.mutated:
             bound = invocation.schema.bind(invocation.args, invocation.kwargs)
-            targets = {id(target) for target in outputs_in([bound[name] for name in invocation.schema.mutated])}
+            targets = {id(target) for target in tensors_in([bound[name] for name in invocation.schema.mutated])}
             for tensor, block in zip(invocation.tensors, invocation.blocks, strict=False):
                 if id(tensor) in targets and block.foreign and not tensor.is_meta and tensor.layout is torch.strided:
                     storage = tensor.untyped_storage()

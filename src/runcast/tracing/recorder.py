@@ -17,6 +17,7 @@ from runcast.tracing.modules import ModuleTracker
 from runcast.tracing.packed import packed_weights
 from runcast.tracing.schemas import Schema, schema_of
 from runcast.tracing.storages import Block, Storages, dtype_name
+from runcast.workloads.tensors import tensors_in
 
 
 class Invocation(NamedTuple):
@@ -38,12 +39,6 @@ class Executor(Protocol):
     """Gives an invocation's result, by running it or otherwise."""
 
     def __call__(self, invocation: Invocation, recorder: "Recorder") -> Any: ...
-
-
-def outputs_in(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, torch.Tensor):
-        return [result]
-    return [each for item in result for each in outputs_in(item)] if isinstance(result, list | tuple) else []
 
 
 class Recorder(TorchDispatchMode):
@@ -106,11 +101,11 @@ class Recorder(TorchDispatchMode):
 
         if schema.mutated or kwargs:  # `out=` is not read, and keywords may be out of the schema's order
             bound = schema.bind(args, kwargs)
-            outputs = outputs_in(result) or outputs_in([bound[name] for name in schema.mutated])
+            outputs = tensors_in(result) or tensors_in([bound[name] for name in schema.mutated])
             blocks = []
             self._freeze(tuple(bound[name] for name in schema.kept), [], blocks)
         else:
-            outputs = outputs_in(result)
+            outputs = tensors_in(result)
 
         def describe(results: Sequence[Operand], phase: str) -> Described:
             bound = schema.bind(args, kwargs)
@@ -206,7 +201,7 @@ class Recorder(TorchDispatchMode):
             with self:
                 return (if_true if predicate else if_false)(*operands)
         result = operator(*args, **kwargs)
-        self.record_logical(f"higher_order::{operator.name()}", {"operands": outputs_in(args)}, outputs_in(result))
+        self.record_logical(f"higher_order::{operator.name()}", {"operands": tensors_in(args)}, tensors_in(result))
         return result
 
     @contextmanager

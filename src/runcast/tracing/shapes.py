@@ -7,16 +7,9 @@ import torch
 
 from runcast.tracing.describing import Operand, dense_strides
 from runcast.tracing.recorder import Invocation
+from runcast.workloads.tensors import map_arguments
 
 META = torch.device("meta")
-
-
-def map_arguments(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, list | tuple):
-        return [map_arguments(change, item) for item in value]
-    return {name: map_arguments(change, item) for name, item in value.items()} if isinstance(value, dict) else value
 
 
 def call_with(invocation: Invocation, change: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> Any:

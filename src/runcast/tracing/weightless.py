@@ -15,9 +15,10 @@ from runcast.errors import RuncastError
 from runcast.tracing import guesses
 from runcast.tracing.describing import Operand, flat_operands
 from runcast.tracing.real import Guard
-from runcast.tracing.recorder import Invocation, Recorder, outputs_in
-from runcast.tracing.shapes import META, build, call_with, infer, map_arguments, meta_like, operands_of
+from runcast.tracing.recorder import Invocation, Recorder
+from runcast.tracing.shapes import META, build, call_with, infer, meta_like, operands_of
 from runcast.tracing.storages import Block
+from runcast.workloads.tensors import map_arguments, tensors_in
 
 _CPU = torch.device("cpu")
 _FLOAT_ELEMENTS = 2**16
@@ -93,14 +94,14 @@ class Weightless:
             if on_cpu and not any(each.dtype.is_floating_point and each.shape for each in outputs):
                 return self._tainted(self._on_values(invocation, recorder), recorder, guessed)
             try:
-                values = outputs_in(self._on_values(invocation, recorder))
+                values = tensors_in(self._on_values(invocation, recorder))
             except (RuntimeError, IndexError):  # the CPU lacks the type, or a guessed index is out of range
                 values = None
         elif outputs and not known and not outputs[-1].dtype.is_floating_point:
             values, guessed = self._guess(invocation, recorder, outputs)
         result = build(shapes)
         if values is not None:
-            for tensor, value in zip(outputs_in(result), values, strict=False):
+            for tensor, value in zip(tensors_in(result), values, strict=False):
                 block = recorder.storages.find(tensor, made=True)
                 give_twin(block, tensor, value.zero_() if "empty" in schema.name else value)
                 block.guessed = guessed
@@ -113,7 +114,7 @@ class Weightless:
         if name in guesses.CHOOSERS and last.dtype == torch.int64 and is_small(last.shape, last.dtype):
             return guesses.choices(invocation, outputs, tokens), not tokens
         if last.dtype == torch.bool and prod(last.shape) <= _FLOAT_ELEMENTS and invocation.schema.tag:
-            return outputs_in(self._on_values(invocation, recorder)), True
+            return tensors_in(self._on_values(invocation, recorder)), True
         return None, True
 
     def _values(self, tensor: torch.Tensor, recorder: Recorder, operator: str) -> torch.Tensor:
@@ -126,13 +127,13 @@ class Weightless:
         return call_with(invocation, lambda tensor: self._values(tensor, recorder, invocation.schema.name), _CPU)
 
     def _tainted(self, result: Any, recorder: Recorder, guessed: bool) -> Any:
-        for tensor in outputs_in(result):
+        for tensor in tensors_in(result):
             recorder.storages.find(tensor, made=True).guessed |= guessed
         return result
 
     def _in_place(self, invocation: Invocation, recorder: Recorder, shapes: Any, known: bool) -> Any:
         bound = invocation.schema.bind(invocation.args, invocation.kwargs)
-        targets = outputs_in([bound[name] for name in invocation.schema.mutated])
+        targets = tensors_in([bound[name] for name in invocation.schema.mutated])
         returned = invocation.operator._schema.returns
         aliased = bool(returned) and all(each.alias_info for each in returned)
         for target, operand in zip(targets, flat_operands(shapes) if aliased else (), strict=False):

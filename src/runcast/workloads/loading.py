@@ -74,7 +74,7 @@ def load_workload(
 
 def _has_inputs(workload: Workload) -> bool:
     """Keyword settings alone, such as num_beams, add to inferred inputs, unless the model needs nothing more."""
-    if workload.args or any(True for _ in tensors_in(workload.kwargs)):
+    if workload.args or tensors_in(workload.kwargs):
         return True
     inner = getattr(workload.module, "_orig_mod", workload.module)
     try:
@@ -209,7 +209,6 @@ def _with_inferred_inputs(workload: Workload, weights: bool) -> Workload:
         kwargs=kwargs,
         options=options,
         loss=loss,
-        inferred=True,
         notes=tuple(notes),
         make_inputs=make_inputs,
     )

@@ -100,7 +100,7 @@ class GivenInputs:
 
 def given_inputs(module: nn.Module, inputs: Inputs, *, cast: bool, weights: bool) -> GivenInputs:
     args, kwargs = inputs
-    main = next(tensors_in((args, [kwargs.get(name) for name in _MAIN_INPUTS], kwargs)), None)
+    main = next(iter(tensors_in((args, [kwargs.get(name) for name in _MAIN_INPUTS], kwargs))), None)
     packed = any(isinstance(value, PackedSequence) for value in (*args, *kwargs.values()))
     if main is None or packed or main.is_nested or main.layout != torch.strided or main.ndim < 2:
         return GivenInputs(inputs, None, None, None, cast, weights)

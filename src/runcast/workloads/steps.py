@@ -25,7 +25,7 @@ _OPTIMIZERS: Mapping[str, Callable[..., torch.optim.Optimizer]] = {
 def default_loss(output: Any) -> torch.Tensor:
     """The output's `.loss`, else the sum of its first tensor."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    tensors = [loss] if isinstance(loss, torch.Tensor) else list(tensors_in(output))
+    tensors = [loss] if isinstance(loss, torch.Tensor) else tensors_in(output)
     if not tensors:
         raise RuncastError(f"the model returned {type(output).__name__}, with no tensor to train on. Pass loss=.")
     first = next((tensor for tensor in tensors if tensor.requires_grad), tensors[0])

@@ -1,7 +1,7 @@
 """Tensors inside nested inputs and outputs, and their types."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -12,16 +12,14 @@ from torch.nn.utils.rnn import PackedSequence
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in fields(value)])
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    if isinstance(value, Mapping):
+        return tensors_in(list(value.values()))
+    return tensors_in([getattr(value, field.name) for field in fields(value)]) if is_dataclass(value) else []
 
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
@@ -44,6 +42,15 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
         return item
 
     return visit(value)
+
+
+def map_arguments(change: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """For an operator's arguments: each occurrence of a tensor is changed by itself, and sequences become lists."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return [map_arguments(change, item) for item in value]
+    return {name: map_arguments(change, item) for name, item in value.items()} if isinstance(value, dict) else value
 
 
 def like(source: torch.Tensor, data: torch.Tensor) -> torch.Tensor:

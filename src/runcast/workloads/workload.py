@@ -24,8 +24,6 @@ class Workload:
     options: Options
     """Resolved: the batch, lengths and dtype that the module and inputs really have, where they can be told."""
     loss: Loss
-    inferred: bool = False
-    """Whether runcast made the inputs."""
     borrowed: bool = True
     """Whether the module or its weights are the caller's, so that running it must leave no trace."""
     notes: tuple[str, ...] = ()

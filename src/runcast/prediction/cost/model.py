@@ -18,7 +18,6 @@ from runcast.prediction.kernels import Attention, Collective, Convolution, Kerne
 from runcast.units import parse_bytes
 
 BOUNDS = ("compute", "memory", "link")
-INTERCONNECTS = tuple(LINKS)
 
 # Kernel type -> (kernel -> (what its group shares, its own numbers), the price of a group).
 _FAMILIES: dict[type, tuple[Callable[[Any], tuple[tuple[object, ...], tuple[float, ...]]], Callable[..., Price]]] = {
