@@ -27,13 +27,8 @@ SHORT_EPOCHS = 3
 HELD_OUT = by_hash(0.1)
 
 
-def contended(block: Block) -> bool:
-    notes = block.record.basic_block.canonicalized_instructions[0].instruction_annotations if block.record else ()
-    return any(note.name == "runcast_contended" for note in notes)
-
-
 def load(paths: Iterable[Path]) -> Examples:
-    return collect((block for block in read_files(list(paths), Tally()) if not contended(block)), Tally())
+    return collect(read_files(list(paths), Tally()), Tally())
 
 
 def compare(

@@ -11,6 +11,7 @@ Message = Any  # a protobuf message, whose class is built at run time
 # Sources of these methods read "method: CPU".
 BHIVE, MEASURED, PREDICTED = "bhive", "runcast", "runcast prediction"
 UNNAMED_CPU = "unnamed"
+CONTENDED = "runcast_contended"  # annotates a block that never had a core to itself
 
 
 @dataclass(slots=True)
@@ -22,6 +23,11 @@ class Block:
     symbol: str = ""
     address: int | None = None  # in the binary that it is from
     loops: bool = False  # its closing branch led back to its own start
+
+    @property
+    def contended(self) -> bool:
+        first = self.record.basic_block.canonicalized_instructions[:1] if self.record else ()
+        return any(note.name == CONTENDED for each in first for note in each.instruction_annotations)
 
 
 def cpu_of(source: str) -> str:

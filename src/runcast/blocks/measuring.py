@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from runcast.blocks.block import MEASURED, Block, Tally
+from runcast.blocks.block import CONTENDED, MEASURED, Block, Tally
 from runcast.blocks.formats.records import record_of
 from runcast.blocks.formats.writing import Destination, write_blocks
 from runcast.blocks.sandbox.child import check_platform
@@ -63,7 +63,7 @@ def _results(file: IO[str], journal: Path) -> Iterator[tuple[str, str, dict[str,
 
 def _block(text: str, origin: str, result: dict[str, Any], cpu: str) -> Block:
     block = Block(bytes.fromhex(text), origin, {f"{MEASURED}: {cpu}": result["cycles"]})
-    doubts = {"runcast_contended": result["contended"], "runcast_rebased_addresses": result["setup"] == REBASED}
+    doubts = {CONTENDED: result["contended"], "runcast_rebased_addresses": result["setup"] == REBASED}
     for name in filter(doubts.get, doubts):
         block.record = record_of(block)
         block.record.basic_block.canonicalized_instructions[0].instruction_annotations.add(name=name, value=1)

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from runcast.blocks.block import Block, Tally, cpu_of, sources_for
 from runcast.blocks.x86 import decode
@@ -34,11 +35,26 @@ def with_code(blocks: Iterable[Block], tally: Tally) -> Iterator[Block]:
             tally.counts["empty"] += 1
 
 
+def _least_doubtful(blocks: Iterable[Block], tally: Tally) -> Iterator[Block]:
+    """Contended blocks may read twice too slow. They are used only if they are most of what there is."""
+    contended, quiet = [], 0
+    for block in blocks:
+        if block.contended:
+            contended.append(replace(block, record=None))
+        else:
+            quiet += 1
+            yield block
+    if len(contended) > quiet:
+        yield from contended
+    elif contended:
+        tally.counts["contended"] += len(contended)
+
+
 def collect(blocks: Iterable[Block], tally: Tally, *, cpu: str | None = None) -> Examples:
     """`cpu` picks one of several sources. Where there is only one, it names it."""
     examples: Examples = {}
     chosen: Examples = {}
-    for block in with_code(blocks, tally):
+    for block in _least_doubtful(with_code(blocks, tally), tally):
         try:
             list(decode(block.code))
             if not all(0 < cycles < math.inf for cycles in block.cycles.values()):
