@@ -32,19 +32,20 @@ def progress(label: str, total: int | None = None, *, done: int = 0) -> Iterator
 
 
 def _log_lines(label: str, total: int | None, done: int) -> Callable[[int], None]:
-    start = last_line = time.monotonic()
-    new = 0
+    last_line = time.monotonic()
+    first: tuple[float, int] | None = None  # the pace counts from here, since the first result waits for start-up
 
     def advance(count: int) -> None:
-        nonlocal new, last_line
-        new += count
+        nonlocal done, first, last_line
+        done += count
         now = time.monotonic()
-        if now - last_line < _LOG_INTERVAL_SECONDS or not new:
+        start, done_then = first = first or (now, done)
+        if now - last_line < _LOG_INTERVAL_SECONDS:
             return
         last_line = now
-        line = f"{label}: {done + new}"
-        if total is not None:
-            line += f"/{total}, about {timedelta(seconds=round((now - start) / new * (total - done - new)))} left"
+        line = f"{label}: {done}" + f"/{total}" * (total is not None)
+        if total is not None and done > done_then:
+            line += f", about {timedelta(seconds=round((now - start) / (done - done_then) * (total - done)))} left"
         print(line, file=sys.stderr, flush=True)
 
     return advance
