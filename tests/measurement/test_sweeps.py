@@ -87,3 +87,8 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
     (tmp_path / "sweep.toml").write_text(text)
     with pytest.raises(RuncastError, match=rf"sweep\.toml.*{message}"):
         read_sweeps(tmp_path / "sweep.toml", {})
+
+
+def test_samples_and_seed_may_be_in_quotes():
+    sweep = make_sweep("linear", {"batch": "3:3000", "samples": "5", "seed": "2"})
+    assert (sweep.samples, sweep.seed) == (5, 2)

@@ -75,13 +75,17 @@ def make_sweep(operator: str, entries: Mapping[str, Any], folder: Path = Path())
     entries = _folded(entries)
     dtypes = [choose("dtype", text, tuple(DTYPES)) for text in parse_values("dtype", entries.get("dtype", "fp32"), "")]
     passes = [choose("pass", text, PASSES) for text in parse_values("pass", entries.get("pass", list(PASSES)), "")]
-    samples = positive("samples", entries["samples"]) if "samples" in entries else None
-    if type(seed := entries.get("seed", 0)) is not int:
+    samples = positive("samples", _unquoted(entries["samples"])) if "samples" in entries else None
+    if type(seed := _unquoted(entries.get("seed", 0))) is not int:
         raise RuncastError(f"seed must be a whole number, not {seed!r}.")
     parameters = _parameters(operator, {name: value for name, value in entries.items() if name not in _SETTINGS})
     sweep = Sweep(operator, parameters, tuple(dict.fromkeys(dtypes)), tuple(dict.fromkeys(passes)), samples, seed)
     check_size(sweep.size())
     return sweep
+
+
+def _unquoted(value: object) -> Any:
+    return int(value) if isinstance(value, str) and value.strip().isdecimal() else value
 
 
 def check_size(configurations: int) -> None:

@@ -89,9 +89,10 @@ def _read(path: Path, tables: Tables) -> None:
     for row in read_table(path, _REQUIRED):
         shape = shape or _shape_columns(row)
         sweep = tuple(row.text(column).lower() for column in ("device", "op", "dtype", "source_split"))
+        if not all(sweep[:3]):
+            raise row.error(f"{_REQUIRED[sweep.index('')]} is empty. Fill it in, or remove the row.")
         counts[sweep] += 1
-        # Choosing by a digest of the shape picks the same rows whatever their order.
-        entry = (zlib.crc32(",".join(map(row.text, shape)).encode()), row.line, row)
+        entry = (_digest(row, shape), row.line, row)
         sample = samples.setdefault(sweep, [])
         limit = _SAMPLE_VECTOR_ROWS if "cols" in shape else SAMPLE_ROWS
         (heapq.heappush if len(sample) < limit else heapq.heappushpop)(sample, entry)
@@ -103,6 +104,12 @@ def _read(path: Path, tables: Tables) -> None:
                 tables.left_out[outcome] += counts[sweep]
             else:
                 tables.observations.append(outcome)
+
+
+def _digest(row: Row, shape: Sequence[str]) -> int:
+    """Choosing by it picks the same rows whatever their order, and however their numbers are spelled."""
+    sizes = (text if (text := row.text(column)).isdecimal() else f"{row.number(column):.0f}" for column in shape)
+    return zlib.crc32(",".join(sizes).encode())
 
 
 def _shape_columns(row: Row) -> tuple[str, ...]:
