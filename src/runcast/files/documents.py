@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import json
 import tomllib
 import zlib
@@ -31,7 +32,7 @@ def open_bytes(path: StrPath) -> IO[bytes]:
         raise RuncastError(f"cannot read {path}: {error.strerror}.") from error
 
 
-def encoding_of(start: bytes) -> str:
+def encoding_of(start: bytes | bytearray) -> str:
     """The encoding that a file's first bytes point to. Text that is not UTF-8 is taken as Windows' default."""
     for mark, encoding in _BYTE_ORDER_MARKS:
         if start.startswith(mark):
@@ -46,8 +47,10 @@ def encoding_of(start: bytes) -> str:
 def read_text(path: StrPath, *, max_bytes: int = MAX_BYTES) -> str:
     """The file's text with plain newlines."""
     try:
-        with open_bytes(path) as file:
-            data = file.read(max_bytes + 1)
+        data = bytearray()
+        with open_bytes(path) as file:  # one read of `max_bytes` would allocate that much for any file
+            while len(data) <= max_bytes and (chunk := file.read(io.DEFAULT_BUFFER_SIZE)):
+                data += chunk
         if len(data) > max_bytes:
             raise RuncastError(f"{path} is larger than the limit of {format_bytes(max_bytes)}.")
         text = data.decode(encoding_of(data))
