@@ -39,3 +39,16 @@ def test_a_shared_weight_is_cast_once_and_a_model_may_switch_autocast_off():
     result = runcast.profile(Mixed(16, 16, bias=False), (torch.randn(4, 16),), dtype="amp-fp16")
     assert [call.outputs[0].dtype for call in calls(result, "mm")] == ["fp16", "fp16", "fp32"]
     assert sum(call.outputs[0].shape == (16, 16) for call in calls(result, "_to_copy")) == 1
+
+
+def test_a_model_that_asks_about_autocast_gets_a_gpus_answer():
+    class HalfNorm(nn.Module):
+        def forward(self, x):
+            if torch.is_autocast_enabled(x.device.type) and torch.is_autocast_enabled():
+                x = x.to(torch.get_autocast_dtype(x.device.type))
+            with torch.autocast(x.device.type, enabled=False):
+                return nn.functional.layer_norm(x, (16,))
+
+    for dtype, expected in (("amp-bf16", "bf16"), ("fp32", "fp32")):
+        result = runcast.profile(HalfNorm(), (torch.randn(4, 16),), dtype=dtype, weight_free=True)
+        assert [call.outputs[0].dtype for call in calls(result, "native_layer_norm")] == [expected]

@@ -16,6 +16,7 @@ import torch
 from runcast.tracing.intercepting import Interceptor
 from runcast.tracing.schemas import schema_of
 from runcast.workloads.tensors import map_arguments, tensors_in
+from runcast.workloads.weightless import autocast_as_on_cpu
 
 LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input conv_transpose3d.input
     convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm bmm chain_matmul
@@ -109,6 +110,7 @@ def meta_autocast() -> Iterator[None]:
         _INTERCEPTOR.active(torch.is_autocast_enabled("cpu")),
         patch.object(torch.autocast, "__init__", on_the_cpu),
         patch.object(torch, "clear_autocast_cache", clear_both),
+        autocast_as_on_cpu("meta", "cuda"),
     ):
         try:
             yield

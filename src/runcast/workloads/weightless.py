@@ -5,8 +5,11 @@ values. Here only large tensors go to the meta device.
 """
 
 import math
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -79,6 +82,24 @@ def drop_weights(module: nn.Module) -> nn.Module:
     return module
 
 
+@contextmanager
+def autocast_as_on_cpu(*device_types: str) -> Iterator[None]:
+    """A model may ask whether autocast is on for its input's device. For the meta device, torch itself raises."""
+    thread = threading.get_ident()
+
+    def redirected(ask: Callable[[str], Any]) -> Callable[..., Any]:
+        return lambda device_type="cuda": ask(
+            "cpu" if device_type in device_types and threading.get_ident() == thread else device_type
+        )
+
+    with (
+        patch.object(torch, "is_autocast_enabled", redirected(torch.is_autocast_enabled)),
+        patch.object(torch, "get_autocast_dtype", redirected(torch.get_autocast_dtype)),
+    ):
+        yield
+
+
+@autocast_as_on_cpu("meta")
 def build_weightless(build: Callable[[], nn.Module]) -> nn.Module:
     try:
         with LargeOnMeta():
