@@ -90,16 +90,7 @@ def _fp32_result(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 @contextmanager
 def meta_autocast() -> Iterator[None]:
     """Within the block, `torch.autocast` for the CPU or the meta device applies CUDA's policy to meta tensors."""
-    initialize, clear, thread = torch.autocast.__init__, torch.clear_autocast_cache, threading.get_ident()
-
-    def on_the_cpu(
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *rest: Any, **more: Any
-    ) -> None:
-        if device_type in ("meta", "cpu") and threading.get_ident() == thread:
-            device_type = "cpu"
-            if enabled:  # until now, the kernels above would only have cost time
-                _INTERCEPTOR.switch(True)
-        initialize(self, device_type, dtype, enabled, *rest, **more)
+    clear = torch.clear_autocast_cache
 
     def clear_both() -> None:
         _local.weights = {}
@@ -108,9 +99,9 @@ def meta_autocast() -> Iterator[None]:
     _local.weights = {}
     with (
         _INTERCEPTOR.active(torch.is_autocast_enabled("cpu")),
-        patch.object(torch.autocast, "__init__", on_the_cpu),
         patch.object(torch, "clear_autocast_cache", clear_both),
-        autocast_as_on_cpu("meta", "cuda"),
+        # Until autocast is on, the kernels above would only cost time.
+        autocast_as_on_cpu("meta", "cuda", on_enable=lambda: _INTERCEPTOR.switch(True)),
     ):
         try:
             yield

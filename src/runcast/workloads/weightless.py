@@ -83,9 +83,18 @@ def drop_weights(module: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def autocast_as_on_cpu(*device_types: str) -> Iterator[None]:
-    """A model may ask whether autocast is on for its input's device. For the meta device, torch itself raises."""
-    thread = threading.get_ident()
+def autocast_as_on_cpu(*device_types: str, on_enable: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """A model may set or ask about autocast for its input's device. For the meta device, torch itself raises."""
+    initialize, thread = torch.autocast.__init__, threading.get_ident()
+
+    def on_the_cpu(
+        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *rest: Any, **more: Any
+    ) -> None:
+        if device_type in ("meta", "cpu") and threading.get_ident() == thread:
+            device_type = "cpu"
+            if enabled:
+                on_enable()
+        initialize(self, device_type, dtype, enabled, *rest, **more)
 
     def redirected(ask: Callable[[str], Any]) -> Callable[..., Any]:
         return lambda device_type="cuda": ask(
@@ -93,6 +102,7 @@ def autocast_as_on_cpu(*device_types: str) -> Iterator[None]:
         )
 
     with (
+        patch.object(torch.autocast, "__init__", on_the_cpu),
         patch.object(torch, "is_autocast_enabled", redirected(torch.is_autocast_enabled)),
         patch.object(torch, "get_autocast_dtype", redirected(torch.get_autocast_dtype)),
     ):
