@@ -185,7 +185,8 @@ def _timm(data: Path, folds: dict[str, int]) -> Iterator[Case]:
         folded |= model.startswith("ghostnetv3")  # it has no older rows to compare with
         source = "reparameterized" if folded else "timm"
         # The training rows are from PyTorch 1.12, which had no fused attention.
-        options = {"mode": "train", "optimizer": "sgd", "attention": "eager"} if train else {}
+        # The inference rows' times show that timm's own norms stayed in half precision, as with its --fast-norm.
+        options = {"mode": "train", "optimizer": "sgd", "attention": "eager"} if train else {"fast_norm": True}
         options |= {"dtype": row.text("dtype").replace("_", "-"), "image_size": _whole(row, "image_size")}
         workload = _workload(f"{source}:{model}", channels_last=row.text("layout") == "nhwc", **options)
         # Half of the workloads are enough to fit on, and take half as long. All are scored.

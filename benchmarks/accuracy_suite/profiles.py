@@ -23,6 +23,10 @@ def _trace(cache: Path, workload: Workload) -> Any:
     model, options = workload.model, dict(workload.options)
     if not isinstance(options.get("seq"), tuple):
         options["batch"] = _TRACED_BATCH
+    if model.startswith(("timm:", "reparameterized:")):
+        from timm.layers import set_fast_norm
+
+        set_fast_norm(options.pop("fast_norm", False))
     if model.startswith("torchvision:"):
         import torch
         import torchvision

@@ -40,6 +40,7 @@ class Matmul:
     weight_dtype: str | None = None  # weight-only quantisation: "int8" or "int4"
     bias: bool = False
     layout: str = "nn"  # of each operand: n is row-major, t is transposed. A linear layer's forward pass is "nt".
+    shared: bool = False  # on a GPU: the whole batch has one [k, n] operand
 
     @property
     def macs(self) -> int:

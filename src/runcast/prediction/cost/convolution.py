@@ -4,7 +4,8 @@ from math import prod
 
 import numpy as np
 
-from runcast.prediction.cost.gpu import MICRO, Array, Gpu, Price, round_up, soft_max
+from runcast.prediction.cost.depthwise import is_own_kernel, price_depthwise
+from runcast.prediction.cost.gpu import MICRO, Array, Gpu, Price, round_up
 from runcast.prediction.cost.matmul import overlap, product_seconds
 from runcast.prediction.kernels import DTYPE_BYTES, Convolution
 
@@ -13,7 +14,7 @@ def _shape_class(kernel: Convolution) -> str:
     """Libraries have separate kernels for each."""
     per_group = kernel.in_channels // kernel.groups
     if kernel.groups > 1:
-        return "depthwise" if per_group == 1 else "grouped"
+        return "own depthwise" if is_own_kernel(kernel) else "depthwise" if per_group == 1 else "grouped"
     if per_group <= 4:
         return "stem"
     return "pointwise" if prod(kernel.window) == 1 else "dense"
@@ -29,8 +30,8 @@ def describe_convolution(kernel: Convolution) -> tuple[tuple[object, ...], tuple
 
 
 def price_convolution(gpu: Gpu, columns: Array, dtype: str, shape: str, channels_last: bool, which: str) -> Price:
-    if shape == "depthwise":
-        return _depthwise(gpu, columns, dtype, channels_last, which)
+    if shape.endswith("depthwise"):
+        return price_depthwise(gpu, columns, dtype, shape != "depthwise", channels_last, which)
     batch, groups, ins, outs, in_pixels, out_pixels, window, stride = columns
     fitted, unit, width = gpu.fitted, gpu.runs_as(dtype), DTYPE_BYTES[dtype]
     matrix_cores = unit not in ("fp32", "fp64")
@@ -71,6 +72,7 @@ def price_convolution(gpu: Gpu, columns: Array, dtype: str, shape: str, channels
     memory = (gpu.traffic_seconds(touched) + gpu.dram_seconds(weights)) * fitted[f"convolution.{shape}_traffic"]
     seconds = overlap(gpu, "convolution", unit, flops, compute, memory)
 
+    host = gpu.host_seconds("convolution" if which == "forward" else "convolution_backward")
     if matrix_cores:
         # Matrix cores want channels last and padded, so anything else is copied on the way in and out.
         copy_in = np.where(channels_last & (ins == padded_ins), 0, inputs * (ins + padded_ins))
@@ -84,29 +86,8 @@ def price_convolution(gpu: Gpu, columns: Array, dtype: str, shape: str, channels
             copying = copying * np.where(direct, fitted["convolution.direct_copy_share"], 1)
             copying = copying * np.where(direct | (stride > 1), 1, fitted["convolution.unaligned_copy_share"])
         seconds = seconds + copying
+        if not channels_last and shape != "pointwise":
+            host = host + gpu.host_seconds("layout_copies")
     elif channels_last:
         seconds = seconds + gpu.traffic_seconds(2 * touched)
-    return Price(seconds, compute > memory, gpu.host_seconds("convolution"))
-
-
-def _depthwise(gpu: Gpu, columns: Array, dtype: str, channels_last: bool, which: str) -> Price:
-    batch, channels, _, outs, in_pixels, out_pixels, window, stride = columns
-    fitted, width = gpu.fitted, DTYPE_BYTES[dtype]
-    # Only half precision has tuned kernels for channels first; the rest falls to PyTorch's plain loop.
-    kernel = "last" if channels_last else "first" if dtype == "fp16" and gpu.runs_as(dtype) == dtype else "plain"
-    results = batch * channels * outs * out_pixels
-    per_tap = fitted[f"depthwise.{kernel}_tap_cycles"] * np.ones_like(window)
-    per_result = fitted[f"depthwise.{kernel}_cycles"] * np.ones_like(window)
-    if kernel != "plain":
-        tuned = np.isin(window, (1, 9, 25, 49)) & (outs == 1)
-        per_tap = np.where(tuned, per_tap, fitted[f"depthwise.{kernel}_untuned_tap_cycles"])
-        per_tap = per_tap * np.where(stride > 1, fitted[f"depthwise.{kernel}_strided_cost"], 1)
-    if kernel == "last":
-        per_tap = per_tap * np.where(channels % 8 == 0, 1, fitted["depthwise.unaligned_cost"])
-    per_plane = fitted["depthwise.first_plane_cycles"] if kernel == "first" else 0
-    compute = gpu.busy_seconds(results * (per_result + per_tap * window + per_plane / out_pixels))
-    memory = gpu.traffic_seconds((batch * channels * in_pixels + results) * width) * fitted["depthwise.traffic"]
-    seconds = soft_max(compute, memory, 3)
-    if which != "forward":
-        seconds = seconds * fitted[f"depthwise.{'last' if channels_last else 'first'}_{which}_cost"]
-    return Price(seconds, compute > memory, gpu.host_seconds("convolution"))
+    return Price(seconds, compute > memory, host)

@@ -38,6 +38,8 @@ def product_seconds(
     # With fewer tiles than multiprocessors, k is split among them, at the price of adding up the parts.
     splits = np.maximum(np.minimum(count / tiles, k / fitted["split.least_depth"]), 1)
     ends = fitted[f"{kind}.start_cycles"] + long * short * fitted[f"{kind}.store_cycles"]
+    if not scalar:  # unaligned rows get older kernels, with no small tiles and narrow stores
+        ends = ends * np.where(alignment < _VECTOR_BYTES, fitted["matrix.unaligned_ends_cost"], 1)
     depth = round_up(k, 8 if scalar else 32)
     whole = gpu.waves(tiles) * (depth * step + ends)
     split = np.where(splits > 1, depth / splits * step + ends + fitted[f"{kind}.split_cycles"], np.inf)
@@ -56,15 +58,21 @@ def describe_matmul(kernel: Matmul) -> tuple[tuple[object, ...], tuple[float, ..
     # Rows of k and of n elements must start on a vector boundary. A matrix-vector product has its own kernels.
     rows = k if min(m, n) == 1 else k | n
     alignment = min(_VECTOR_BYTES, (rows & -rows) * DTYPE_BYTES[kernel.dtype]) if rows else _VECTOR_BYTES
-    return (kernel.dtype, kernel.weight_dtype), (max(batch, 1), max(m, 1), max(n, 1), max(k, 1), alignment)
+    return (kernel.dtype, kernel.weight_dtype, kernel.shared), (
+        max(batch, 1),
+        max(m, 1),
+        max(n, 1),
+        max(k, 1),
+        alignment,
+    )
 
 
-def price_matmul(gpu: Gpu, columns: Array, dtype: str, weight_dtype: str | None = None) -> Price:
+def price_matmul(gpu: Gpu, columns: Array, dtype: str, weight_dtype: str | None = None, shared: bool = False) -> Price:
     batch, m, n, k, alignment = columns
     fitted, unit, width = gpu.fitted, gpu.runs_as(dtype), DTYPE_BYTES[dtype]
     compute = product_seconds(gpu, unit, batch, m, n, k, alignment=alignment)
     # A weight was last read a whole step ago, so it is not in the cache.
-    weights = batch * k * n * DTYPE_BYTES[weight_dtype or dtype]
+    weights = (1 if shared else batch) * k * n * DTYPE_BYTES[weight_dtype or dtype]
     activations = batch * m * (k * width + n * max(width, 2))
     memory = (gpu.dram_seconds(weights) + gpu.traffic_seconds(activations)) * fitted["matmul.traffic"]
     if weight_dtype:

@@ -40,6 +40,8 @@ def traits_of(device: Device) -> tuple[str, ...]:
     """A device without measurements takes the factors of all that it shares with measured ones."""
     return (
         f"vendor={ARCHITECTURES[device.architecture][0]}",
+        # Chips made for computing alone, which have HBM, are built differently from those that also draw.
+        f"chip={'compute' if device.memory_kind == 'hbm' else 'graphics'}",
         f"architecture={device.architecture}",
         f"segment={device.segment}",
         f"memory={device.memory_kind}",

@@ -9,13 +9,15 @@ _TRANSCENDENTAL = {"gelu", "tanh", "sigmoid", "silu", "mish", "exp", "erf", "log
 _WARP_ROW = 1024  # the longest row that one warp keeps in registers
 _UNROLLED_ROW = 8  # a compiler turns a shorter reduction into plain arithmetic
 # Kinds whose kernels differ by layout, and kinds that work row by row.
-_BY_LAYOUT = ("batch_norm", "pool")
+_BY_LAYOUT = ("batch_norm", "pool", "average_pool")
 _BY_ROW = ("reduce", "softmax", "long_softmax", "layer_norm", "group_norm", "batch_norm", "sort", "fused_rows")
+_BLOCK_FOR_EACH_ROW = ("long_softmax", "layer_norm", "group_norm")
 
 
 def _routine(kernel: Stream) -> str:
     """The family of GPU kernels that runs it."""
-    kind, name = kernel.kind, kernel.name.strip("_").removesuffix("_backward")
+    kind: str = kernel.kind
+    name = kernel.name.strip("_").removesuffix("_backward")
     if kind == "elementwise":
         return "power_function" if name == "pow" else "transcendental" if name in _TRANSCENDENTAL else kind
     if kind == "softmax" and kernel.row_length > _WARP_ROW:
@@ -30,26 +32,29 @@ def _routine(kernel: Stream) -> str:
         return "batch_norm_last"
     if kind == "fused" and kernel.row_length >= _UNROLLED_ROW:
         return "fused_reduce" if kernel.written_bytes * 8 < kernel.read_bytes else "fused_rows"
+    if kind == "pool" and "max" not in name:
+        kind = "average_pool"
     return f"{kind}_last" if kind in _BY_LAYOUT and kernel.channels_last else kind
 
 
 def describe_stream(kernel: Stream) -> tuple[tuple[object, ...], tuple[float, ...]]:
     routine = _routine(kernel)
     elements, row = max(kernel.elements, 1), max(kernel.row_length, 1)
+    rows = max(elements // row, 1)
     if routine == "softmax":  # rows are padded to a power of two
         elements, row = elements // row << (row - 1).bit_length(), 1 << (row - 1).bit_length()
-    elif routine.startswith("pool"):  # each result visits its window
+    elif routine.removeprefix("average_").startswith("pool"):  # each result visits its window
         elements = max(elements, int(kernel.written_bytes / DTYPE_BYTES.get(kernel.dtype, 4)) * row)
     elif routine == "batch_norm":
         row = kernel.plane or row
     elif routine == "interpolate":
         routine, row = ("interpolate", kernel.plane) if kernel.plane and not kernel.channels_last else ("resample", 1)
     backward = kernel.backward and kernel.kind in ("batch_norm", "layer_norm", "pool")
-    return (routine, backward), (kernel.read_bytes, max(kernel.written_bytes, 1), elements, row)
+    return (routine, backward), (kernel.read_bytes, max(kernel.written_bytes, 1), elements, row, rows)
 
 
 def price_stream(gpu: Gpu, columns: Array, routine: str, backward: bool) -> Price:
-    read, written, elements, row = columns
+    read, written, elements, row, rows = columns
     fitted = gpu.fitted
     cycles = elements * fitted[f"{routine}.cycles"]
     if routine in _BY_ROW:
@@ -67,6 +72,10 @@ def price_stream(gpu: Gpu, columns: Array, routine: str, backward: bool) -> Pric
     passes = 1 if routine in ("elementwise", "transcendental", "power_function") else fitted[f"{routine}.traffic"]
     memory = gpu.traffic_seconds(read + written) * passes
     seconds = soft_max(compute, memory, 4)
+    if routine in _BLOCK_FOR_EACH_ROW or (routine == "batch_norm" and backward):
+        # With few rows, or few channels to take statistics of, most multiprocessors idle.
+        one_block = (read + written) / rows / fitted["stream.block_bytes_per_cycle"] * gpu.device.multiprocessors
+        seconds = soft_max(seconds, gpu.busy_seconds(one_block), 4)
     if backward:
         seconds = seconds * fitted[f"{routine}.backward_cost"]
     return Price(seconds, False, gpu.host_seconds("norm" if "norm" in routine else "operator"))

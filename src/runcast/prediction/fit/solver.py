@@ -1,4 +1,4 @@
-"""Find the most probable parameters: Gauss-Newton on logarithms, with priors and a loss that forgives outliers."""
+"""Find the most probable parameters: Levenberg-Marquardt on logarithms, with priors and a loss that forgives outliers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,10 @@ _NOISE = 0.08  # two runs of one kernel differ by about this much
 _TAILS = 3
 _LONGEST_MOVE = 1.0
 _REWEIGHTINGS = 4
-_SETTLED = 0.01  # share of the loss
+_SETTLED = 0.001  # share of the loss
+# A formula that takes the best of several tiles has kinks. Damping holds back the loosely known numbers that would
+# leap over one, and lets the well-known ones move all the way.
+_DAMPINGS = (3, 30, 300, 3000, 30000)
 
 
 class _Tangent(NamedTuple):
@@ -83,13 +86,13 @@ class _Problem:
             tangents.append(_Tangent(seen.weights, errors, matrix, unknowns, [rows[name] for _, name in pairs]))
         return tangents
 
-    def step(self, point: Array, tangents: Sequence[_Tangent]) -> Array:
+    def step(self, point: Array, tangents: Sequence[_Tangent], damping: float) -> Array:
         """The best move if the model were linear. Rows and priors are reweighted by how far off they would be."""
         move = np.zeros_like(point)
         for _ in range(_REWEIGHTINGS):
             squares = self.precision * (point + move) ** 2
             pull = self.precision * np.where(self.lone, (_TAILS + 1) / (_TAILS + squares), 1)
-            curvature, gradient = np.diag(pull), pull * point
+            curvature, gradient = np.diag(pull + damping), pull * point
             for weights, errors, slopes, unknowns, of in tangents:
                 moved = errors + np.bincount(of, move[unknowns], len(slopes)) @ slopes
                 weighted = slopes * (weights / np.sqrt(1 + moved**2))
@@ -99,17 +102,19 @@ class _Problem:
         return np.clip(move, -_LONGEST_MOVE, _LONGEST_MOVE)
 
 
-def fit(observations: Sequence[Observations], *, start: Parameters | None = None, rounds: int = 8) -> Parameters:
+def fit(observations: Sequence[Observations], *, start: Parameters | None = None, rounds: int = 20) -> Parameters:
     """The same rows always give the same result. `start` only shortens the search."""
     problem = _Problem(observations)
     point = problem.point(start or problem.prior)
     loss = problem.loss(point)
     with progress("fitting", rounds) as advance:
         for _ in range(rounds):
-            step, before = problem.step(point, problem.tangents(point)), loss
-            for share in (1, 0.4, 0.1):
-                if (tried := problem.loss(point + share * step)) < loss:
-                    point, loss = point + share * step, tried
+            tangents, start_point, before = problem.tangents(point), point, loss
+            for damping in _DAMPINGS:
+                moved = start_point + problem.step(start_point, tangents, damping)
+                if (tried := problem.loss(moved)) < loss:
+                    point, loss = moved, tried
+                elif loss < before:
                     break
             advance(1)
             if before - loss <= _SETTLED * before:

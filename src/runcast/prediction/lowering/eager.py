@@ -8,6 +8,7 @@ from typing import NamedTuple
 from runcast.ops.counting import work_of
 from runcast.ops.trace import Call, Tensor
 from runcast.ops.work import AttentionPass, ConvolutionPass, GroupedProduct, Product, RecurrentPass, Work
+from runcast.prediction.cost.depthwise import is_own_kernel
 from runcast.prediction.kernels import Attention, Convolution, Kernel, Matmul, Recurrent, Stream, StreamKind
 from runcast.prediction.lowering.streams import FLOATS, copy_of, needs_dense_input, stream_of
 
@@ -65,7 +66,8 @@ def _products(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
             part = _among_experts(part)
         if isinstance(part, Product) and part.macs:
             packed = _PACKED_WEIGHTS.get(call.name)
-            yield Matmul(part.batch, part.m, part.n, part.k, dtype, weight_dtype=packed, bias=bias, layout=layout)
+            shared = not target.cpu and part.batch > 1 and 0 in right.broadcast_axes
+            yield Matmul(part.batch, part.m, part.n, part.k, dtype, packed, bias, layout, shared)
 
 
 def _among_experts(part: GroupedProduct) -> Product:
@@ -103,17 +105,10 @@ def _convolutions(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
         rows = kernels[0].out_channels
         size = (image.stored_bytes, 4 * rows, image.elements)
         yield Stream("reduce", *size, image.dtype, image.elements, image.elements // rows, channels_last, name="sum")
-    elif not backward and call.args.get("bias") is not None and not _adds_own_bias(kernels[0]):
+    elif not backward and call.args.get("bias") is not None and not is_own_kernel(kernels[0]):  # which adds it
         out = call.outputs[0]
         size = (out.stored_bytes, out.stored_bytes, out.elements)
         yield Stream("strided", *size, out.dtype, out.elements, channels_last=channels_last, name="add_")
-
-
-def _adds_own_bias(kernel: Convolution) -> bool:
-    """PyTorch's own depthwise kernel does. cuDNN takes over for channels-last, and for small fp16 windows."""
-    if kernel.groups == 1 or kernel.groups != kernel.in_channels or kernel.channels_last:
-        return False
-    return kernel.dtype != "fp16" or kernel.window not in ((1, 1), (3, 3), (5, 5)) or max(kernel.stride) > 1
 
 
 def _attention(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
@@ -182,7 +177,11 @@ def _plain_attention(part: AttentionPass, query: Tensor, masked: bool, target: T
     yield stream("softmax", part.scores, 4 * (1 + backward), 4, "_softmax")
     if target.fused_optimizer or backward:  # a compiler folds the rest into those
         return
-    yield stream("strided", operands, 4, 4, "mul")
+    yield stream("strided", operands // 2, 4, 4, "mul")
+    if query.layout != "contiguous":
+        yield stream("strided", operands * 3 // 4, 4, 4, "clone")
+    if query.dtype in ("fp16", "bf16"):  # the weights are narrowed again, though no one asks for them
+        yield stream("elementwise", part.scores, 4, 2, "_to_copy")
     if masked:
         yield stream("strided", part.scores, 4, 4, "add_")
     # The softmax is guarded against rows that are wholly masked.
