@@ -137,6 +137,10 @@ def _dropout(given: dict[str, Any], trains: bool) -> Run:
     return partial(functional.dropout, given["input"], given["p"] or 0.1)
 
 
+def _rms_norm(given: dict[str, Any], trains: bool) -> Run:
+    return partial(functional.rms_norm, given["input"], given["normalized_shape"], given["weight"])
+
+
 def _optimizer_step(call: Call, operands: Operands) -> Run:
     """Weights, gradients and state are all cold."""
     kind, states = call.args["kind"], call.args["states"]
@@ -162,4 +166,5 @@ _LOGICAL: dict[str, Callable[[dict[str, Any], bool], Run]] = {
     "attention": _attention,
     "recurrent": _recurrent,
     "dropout": _dropout,
+    "rms_norm": _rms_norm,
 }

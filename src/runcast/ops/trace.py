@@ -62,12 +62,13 @@ class Call:
       decoding, by folding those query heads into the token axis.
     - recurrent(input, state, weights, cell, layers, bidirectional, steps, dropout): `cell` is lstm, gru or rnn.
     - dropout(input, p)
-    - attention_backward, recurrent_backward, dropout_backward: the same arguments, and `needs`, one flag for each
-      tensor argument that says whether it gets a gradient. The outputs are those gradients.
+    - rms_norm(input, normalized_shape, weight)
+    - each of these with `_backward`: the same arguments, and `needs`, one flag for each tensor argument that says
+      whether it gets a gradient. The outputs are those gradients.
     - optimizer_step(kind, params, states): `kind` is adamw, adam or sgd, and `states` the tensors kept per parameter.
 
-    When a gradient is needed, the last output of the first three is the state that a GPU kernel keeps for the
-    backward pass: the log-sum-exp, the reserve space, the mask.
+    When a gradient is needed, the last output of the first four is the state that a GPU kernel keeps for the
+    backward pass: the log-sum-exp, the reserve space, the mask, each row's scale.
     """
 
     name: str

@@ -113,7 +113,7 @@ def output_marks(
         left, right = (operands[factor][0] for factor in _FACTORS[name])
         found += _shifted([mark for mark in left.marks if mark.axis != len(left.shape) - 1], rank - len(left.shape))
         found += _shifted([mark for mark in right.marks if mark.axis != len(right.shape) - 2], rank - len(right.shape))
-    elif name in ("attention_backward", "recurrent_backward"):
+    elif name in ("attention_backward", "recurrent_backward", "rms_norm_backward"):
         wanted = zip((each for group in operands.values() for each in group), args["needs"], strict=True)
         found += [operand for operand, needed in wanted if needed][nth].marks
     elif name.endswith("_backward") and nth:

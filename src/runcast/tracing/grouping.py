@@ -25,7 +25,8 @@ class Logical:
     run: Callable[[Mapping[str, Any]], Sequence[torch.Tensor]]  # the real thing, given `args`
     outputs: Sequence[Operand]  # as a GPU lays them out
     state: Operand  # what a GPU kernel keeps for its backward pass
-    keeps_tensors: bool = True  # whether that pass needs the inputs and outputs too
+    keeps_inputs: bool = True  # whether that pass needs these too
+    keeps_output: bool = True
     scratch_bytes: int = 0  # the most that a real run may allocate on the way
 
 
@@ -141,6 +142,6 @@ def run_logical(recorder: Recorder, logical: Logical) -> Sequence[torch.Tensor]:
         return outputs
     with recorder.unseen():
         # `.data` has a version counter of its own, so keeping it forbids no in-place operator that torch allows.
-        kept = [tensor.data for tensor in (*inputs, *outputs[:1])] if logical.keeps_tensors else []
+        kept = [tensor.data for tensor in (*inputs * logical.keeps_inputs, *outputs[: logical.keeps_output])]
         closed: Sequence[torch.Tensor] = _Close.apply(pending, kept + state, *outputs)
     return closed

@@ -1,4 +1,4 @@
-"""Attention, recurrent layers and dropout, which every device runs its own way, as one operator each."""
+"""Attention, recurrent layers, dropout and RMS norm, which every device runs its own way, as one operator each."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,6 +15,7 @@ from runcast.tracing.grouping import Logical, run_logical
 from runcast.tracing.intercepting import Interceptor
 from runcast.tracing.recorder import Recorder, current_recorder
 from runcast.tracing.schemas import schema_of
+from runcast.workloads.tensors import tensors_in
 
 _INTERCEPTOR = Interceptor("AutocastIPU")
 
@@ -59,8 +60,30 @@ def _dropout(operator: Any, input: torch.Tensor, p: float, train: bool) -> torch
         run=lambda args: [operator(args["input"], p, train)],
         outputs=[_dense(input.shape, input.dtype, input.stride())],
         state=_dense(input.shape, torch.bool),
-        keeps_tensors=False,
+        keeps_inputs=False,
+        keeps_output=False,
         scratch_bytes=2 * input.nbytes,
+    )
+    return run_logical(recorder, logical)[0]
+
+
+@_INTERCEPTOR.kernel("rms_norm")
+def _rms_norm(operator: Any, *positional: Any, **keywords: Any) -> torch.Tensor:
+    given = schema_of(operator).bind(positional, keywords)
+    input, shape, weight = given["input"], tuple(given["normalized_shape"]), given["weight"]
+    fits = input.shape[input.ndim - len(shape) :] == shape and input.is_floating_point()
+    fuses = fits and (weight is None or (weight.dtype, weight.shape) == (input.dtype, shape))
+    recorder = _listener(*tensors_in((input, weight))) if fuses else None
+    if recorder is None:
+        return operator(*positional, **keywords)
+    logical = Logical(
+        name="rms_norm",
+        args={"input": input, "normalized_shape": shape, "weight": weight},
+        run=lambda args: [operator(args["input"], shape, args["weight"], given["eps"])],
+        outputs=[_dense(input.shape, input.dtype)],
+        state=_dense(input.shape[: input.ndim - len(shape)], torch.float32),
+        keeps_output=False,
+        scratch_bytes=12 * input.numel(),
     )
     return run_logical(recorder, logical)[0]
 

@@ -29,10 +29,16 @@ def layer_norm(out: tuple[Tensor, ...], **_: Any) -> Count:
     return Count(NORM_FLOPS * out[0].elements)
 
 
-@formula("layer_norm", "_fused_rms_norm renorm")
+@formula("layer_norm", "rms_norm _fused_rms_norm renorm")
 def rms_norm(out: tuple[Tensor, ...], **_: Any) -> Count:
     """Square, sum, divide, scale."""
     return Count(4 * out[0].elements)
+
+
+@formula("layer_norm", "rms_norm_backward")
+def rms_norm_backward(input: Tensor, **_: Any) -> Count:
+    """It also reads the incoming gradient, which is no argument of a logical operator."""
+    return Count(8 * input.elements, read_bytes=2 * input.stored_bytes)
 
 
 def _norm_backward(**args: Any) -> Count:

@@ -80,6 +80,17 @@ def _cpu_dropout(graph: Graph, node: Node, at: int, target: Target) -> None:
         graph.add_scratch(size, node.reads[0], at)
 
 
+def _cpu_rms_norm(graph: Graph, node: Node, at: int, target: Target) -> None:
+    """A CPU runs it in parts, and keeps the unscaled result for the weight's gradient."""
+    size = node.facts.inputs[0].stored_bytes
+    if "backward" in node.facts.call.name:
+        graph.add_scratch(3 * size, node.reads[0], at)
+    elif (state := _saved_state(graph, node)) and state.size_bytes:
+        state.size_bytes += size
+    else:
+        graph.add_scratch(size, node.reads[0], at)
+
+
 def _cpu_convolution(graph: Graph, node: Node, at: int, target: Target) -> None:
     """oneDNN copies operands into its blocked layout and results out of it; PyTorch's own kernel unfolds the input."""
     parts = [part for part in node.facts.work.parts if isinstance(part, ConvolutionPass)]
@@ -149,6 +160,8 @@ _ON_CPU: dict[str, _Rule] = {
     "optimizer_step": _optimizer,
     "attention": _attention,
     "dropout": _cpu_dropout,
+    "rms_norm": _cpu_rms_norm,
+    "rms_norm_backward": _cpu_rms_norm,
     "convolution": _cpu_convolution,
     "convolution_backward": _cpu_convolution,
     "native_batch_norm_backward": _cpu_batch_norm_backward,
