@@ -44,7 +44,7 @@ def _log_lines(label: str, total: int | None, done: int) -> Callable[[int], None
             return
         last_line = now
         line = f"{label}: {done}" + f"/{total}" * (total is not None)
-        if total is not None and done > done_then:
+        if total is not None and done_then < done < total:
             line += f", about {timedelta(seconds=round((now - start) / (done - done_then) * (total - done)))} left"
         print(line, file=sys.stderr, flush=True)
 

@@ -69,3 +69,9 @@ def test_ctrl_c_ends_without_a_traceback(tmp_path):
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
+
+
+@pytest.mark.parametrize("group", [(), ("results",), ("blocks",)])
+def test_no_summary_is_cut_short(cli, group, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "..." not in cli(*group, "--help").stdout.partition("Commands:")[2]

@@ -1,5 +1,6 @@
 """The `runcast` command: finds the subcommand and turns errors into exit statuses."""
 
+import inspect
 import os
 import sys
 from collections.abc import Sequence
@@ -49,7 +50,17 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
             app.add_typer(command, name=name)
         else:
             app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(command)
+    _keep_summaries_whole(app)
     return app
+
+
+def _keep_summaries_whole(app: typer.Typer) -> None:
+    """A list of commands cuts each summary at the end of its line, unless the summary is given outright."""
+    for command in app.registered_commands:
+        command.short_help = inspect.cleandoc(command.callback.__doc__ or "").partition("\n\n")[0]
+    for group in app.registered_groups:
+        if group.typer_instance is not None:
+            _keep_summaries_whole(group.typer_instance)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
