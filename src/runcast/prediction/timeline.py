@@ -63,7 +63,7 @@ def launch_seconds(schedule: Schedule, engine: str, costs: Costs, host: HostCost
         between = (
             host.view_seconds * (schedule.views + schedule.module_calls) + host.autograd_seconds * schedule.autograd
         )
-        return costs.host_seconds[schedule.kernel] + between
+        return np.where(schedule.sums, host.gradient_sum_seconds, costs.host_seconds[schedule.kernel]) + between
     replayed = engine == "serving" and schedule.phase == "decode"  # from a CUDA graph
     return np.full(len(schedule.kernel), 0 if replayed else host.compiled_launch_seconds, dtype=np.float64)
 

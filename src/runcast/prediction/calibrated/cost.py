@@ -82,7 +82,8 @@ def _unbacked(wanted: Sequence[Features], measured: Sequence[Features], name: st
 
 def host_costs(device: Device) -> HostCosts:
     """All host time is in `between_seconds` on a CPU, and in the time per launch on an accelerator."""
-    return HostCosts(0.0, 0.0, _calibration(device).launch_seconds, 0.0, 0.0, 0.0)
+    launch = _calibration(device).launch_seconds
+    return HostCosts(0.0, 0.0, launch, 0.0, 0.0, 0.0, launch)
 
 
 def between_seconds(stage: Stage, device: Device) -> float:

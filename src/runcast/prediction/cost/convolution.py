@@ -15,7 +15,7 @@ def _shape_class(kernel: Convolution) -> str:
     per_group = kernel.in_channels // kernel.groups
     if kernel.groups > 1:
         return "own depthwise" if is_own_kernel(kernel) else "depthwise" if per_group == 1 else "grouped"
-    if per_group <= 4:
+    if per_group <= 4 and len(kernel.window) <= 2:
         return "stem"
     return "pointwise" if prod(kernel.window) == 1 else "dense"
 

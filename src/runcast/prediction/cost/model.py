@@ -50,6 +50,7 @@ class HostCosts:
     step_seconds: float  # once per call: the first launch and the final wait
     generate_step_seconds: float  # once per token in transformers' generate()
     serving_step_seconds: float  # once per serving step; the device idles meanwhile
+    gradient_sum_seconds: float  # replaces Costs.host_seconds where the autograd engine adds two gradients
 
 
 @dataclass(frozen=True, slots=True)

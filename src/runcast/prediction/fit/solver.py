@@ -1,4 +1,4 @@
-"""Find the most probable parameters: Levenberg-Marquardt on logarithms, with priors and a loss that forgives outliers."""
+"""The most probable parameters: Levenberg-Marquardt on logarithms, with priors and a loss that forgives outliers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -38,7 +38,8 @@ class Schedule:
     module: Indices  # into the trace's modules
     views: Indices  # operators before it that launch nothing
     module_calls: Indices
-    autograd: NDArray[np.bool_]  # whether it records or computes a gradient
+    autograd: Indices  # 1 if it starts an operator that records or computes a gradient
+    sums: Indices  # 1 if it adds up two gradients
     waits: Indices  # the launches that the host waits for, in order; the last launch is always one
     overlaps: tuple[Overlap, ...] = ()
 
@@ -64,28 +65,31 @@ def schedule_of(
     modules: dict[str, int],
     head: tuple[str, float, int],
 ) -> Schedule:
-    rows: list[tuple[int, int, int, int, int]] = []
+    rows: list[tuple[int, ...]] = []
     waits: list[int] = []
     launched: list[int] = []  # for each node, the last launch up to it
-    trained = views = module_calls = 0
+    views = module_calls = 0
     for at, node in enumerate(nodes):
         op = node.op
         views += op.views
         module_calls += op.module_calls
         if node.family == "optimizer":
             views += _OPTIMIZER_VIEWS * len(node.reads)
-        elif head[0] == "train":
-            trained = len(rows)
+        elif node.family == "concat":  # each part is unpacked and checked
+            views += len(node.reads) // 2
+        # The engine adds up gradients between its nodes, and with no Python in the way.
+        sums = op.phase == "backward" and op.call.name == "add"
+        autograd = head[0] == "train" and node.family != "optimizer" and not sums
         if not node.kernels:
             views += 1
         for kernels in (node.kernels, node.collectives) if node.collectives else (node.kernels,):
             for number in index.numbers(kernels):
-                rows.append((number, at, modules[node.module], views, module_calls))
-                views = module_calls = 0
+                rows.append((number, at, modules[node.module], views, module_calls, autograd, sums))
+                views, module_calls, autograd = 0, 0, False
         if rows and (node.family == "sync" or op.call.name in _WAITS):
             waits.append(len(rows) - 1)
         launched.append(max(0, len(rows) - 1))
-    columns = np.array(rows, dtype=np.int64).reshape(-1, 5).T.copy()
+    columns = np.array(rows, dtype=np.int64).reshape(-1, 7).T.copy()
     overlaps = tuple(
         Overlap(
             np.array(index.numbers(tuple(collective for _, collective in each.collectives))),
@@ -96,4 +100,4 @@ def schedule_of(
         if each.collectives and rows
     )
     ends = np.unique(np.array([*waits, len(rows) - 1] if rows else [], dtype=np.int64))
-    return Schedule(*head, *columns, np.arange(len(rows)) < trained, ends, overlaps)  # type: ignore[call-arg]
+    return Schedule(*head, *columns, ends, overlaps)  # type: ignore[call-arg]
