@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from runcast.files.documents import read_json
 from runcast.files.tables import Row, read_table
 
 FOLDS = 5
+DEFAULT_NORMS = "timm default norms"  # the eager rows again, to show what rests on the inferred setting
 
 
 @dataclass(frozen=True)
@@ -191,7 +192,7 @@ def _timm(data: Path, folds: dict[str, int]) -> Iterator[Case]:
         workload = _workload(f"{source}:{model}", channels_last=row.text("layout") == "nhwc", **options)
         # Half of the workloads are enough to fit on, and take half as long. All are scored.
         fitted = zlib.crc32(f"{workload} {compiled}".encode()) % 1000 < 500
-        yield Case(
+        case = Case(
             table="timm training" if train else "timm compiled" if compiled else "timm eager",
             label=f"{model} {row.text('image_size')}px {row.text('layout')} {options['dtype']} x{row.text('batch')}",
             device=row.text("device"),
@@ -203,6 +204,10 @@ def _timm(data: Path, folds: dict[str, int]) -> Iterator[Case]:
             engine="compiled" if compiled else "eager",
             software=f"torch {row.text('torch')}",
         )
+        yield case
+        if case.table == "timm eager":
+            plain = tuple(option for option in workload.options if option[0] != "fast_norm")
+            yield replace(case, table=DEFAULT_NORMS, workload=replace(workload, options=plain), weight=0)
 
 
 def _energaizer(data: Path, folds: dict[str, int]) -> Iterator[Case]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .cases import DEFAULT_NORMS
 from .outcomes import OPERATORS_ONLY, Outcome
 
 # Rows of one GPU err together, and there are few GPUs. The middle 80% of known errors held only 60 to 70% of new ones.
@@ -28,6 +29,7 @@ def _quantiles(outcomes: Sequence[Outcome]) -> list[float]:
 
 def intervals_from(outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
     usable = [each for each in outcomes if each.method != OPERATORS_ONLY and not each.case.anomalous]
+    usable = [each for each in usable if each.case.table != DEFAULT_NORMS]
     intervals = {}
     for situation in sorted({each.situation for each in outcomes}):
         own = [each for each in usable if each.situation == situation]

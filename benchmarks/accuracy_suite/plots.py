@@ -26,7 +26,8 @@ def draw(outcomes: Sequence[Outcome], scores: Sequence[dict[str, Any]], folder: 
     plt.switch_backend("agg")
     plt.rcParams.update({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
     _scatter(outcomes).savefig(folder / "accuracy-scatter.png", dpi=100)
-    _bars([line for line in scores if line["baseline"] != "roofline"]).savefig(folder / "accuracy-peers.png", dpi=100)
+    published = [line for line in scores if line["baseline"] not in ("roofline", "")]
+    _bars(published).savefig(folder / "accuracy-peers.png", dpi=100)
 
 
 def _scatter(outcomes: Sequence[Outcome]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from runcast.devices.catalogue import find_device
 from runcast.report.console import show, table
 
-from .cases import Case
+from .cases import DEFAULT_NORMS, Case
 from .intervals import inside_interval
 from .outcomes import FAMILY_OUT, GPU_OUT, OPERATORS_ONLY, SCALED, Outcome
 
@@ -20,13 +20,14 @@ WORST_LISTED = 3
 @dataclass(frozen=True)
 class Line:
     title: str
-    table: str
+    table: str  # empty for all of them
     method: str = FAMILY_OUT
     baseline: str = "roofline"
     keep: Callable[[Case], bool] = lambda case: True
 
     def of(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        return [o for o in outcomes if (o.case.table, o.method) == (self.table, self.method) and self.keep(o.case)]
+        rows = [each for each in outcomes if each.method == self.method and self.keep(each.case)]
+        return [o for o in rows if (o.case.table == self.table if self.table else o.case.table != DEFAULT_NORMS)]
 
 
 def _sound(case: Case) -> bool:
@@ -50,12 +51,16 @@ LINES = (
     Line("timm eager inference", "timm eager"),
     Line("timm eager, GPU left out", "timm eager", GPU_OUT),
     Line("timm eager, scaled from another GPU", "timm eager", SCALED, "datasheet ratio"),
+    Line("timm eager, rebuilt with default norms", DEFAULT_NORMS),
+    Line("timm eager, default norms, GPU left out", DEFAULT_NORMS, GPU_OUT),
     Line("timm training", "timm training"),
     Line("timm compiled", "timm compiled"),
     Line("timm compiled, GPU left out", "timm compiled", GPU_OUT),
     Line("EnergAIzer", "energaizer"),
     Line("EnergAIzer, without anomalous rows", "energaizer", keep=_sound),
     Line("torchvision at batch 12", "torchvision"),
+    Line("All tables, without anomalous rows", "", baseline="", keep=_sound),
+    Line("All tables, GPU left out", "", GPU_OUT, baseline="", keep=_sound),
 )
 
 
@@ -92,7 +97,7 @@ def score(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
                 "p90_error": np.quantile(errors, 0.9),
                 "inside_interval": np.mean(judged) if judged else None,
                 "baseline": line.baseline,
-                "baseline_mean_error": _baseline_error(rows),
+                "baseline_mean_error": _baseline_error(rows) if line.baseline else None,
                 "worst": [
                     {"row": f"{each.case.device} {each.case.label}", "ratio": each.seconds / each.case.seconds}
                     for each in sorted(worst.values(), key=lambda each: -each.error)[:WORST_LISTED]

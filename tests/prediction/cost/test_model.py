@@ -169,3 +169,12 @@ def test_kernels_that_nothing_measured_are_flagged():
     table = KernelTable([Matmul(1, 8, 64, 64, "bf16"), Matmul(1, 8, 64, 64, "bf16", weight_dtype="int4")])
     (note,) = cost_kernels(table, find_device("l4")).notes
     assert note.endswith("the cost of: half-precision matmul with int4 weights.")
+
+
+def test_a_price_that_only_an_old_cudnn_backs_is_flagged():
+    def notes(groups):
+        kernel = Convolution(8, 256, 256, (14, 14), (14, 14), (3, 3), (1, 1), "fp16", groups, True, "weight_gradient")
+        return " ".join(cost_kernels(KernelTable([kernel]), find_device("rtx-3090")).notes)
+
+    assert "cuDNN 8" in notes(2)
+    assert "cuDNN 8" not in notes(32)

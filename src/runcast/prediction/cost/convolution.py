@@ -1,11 +1,12 @@
 """Convolutions: implicit matrix products, except for depthwise ones, plus the library's own layout changes."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from runcast.prediction.cost.depthwise import is_own_kernel, price_depthwise
-from runcast.prediction.cost.gpu import MICRO, Array, Gpu, Price, round_up
+from runcast.prediction.cost.gpu import MICRO, Amount, Array, Gpu, Price, round_up
 from runcast.prediction.cost.matmul import overlap, product_seconds
 from runcast.prediction.kernels import DTYPE_BYTES, Convolution
 
@@ -18,6 +19,17 @@ def _shape_class(kernel: Convolution) -> str:
     if per_group <= 4 and len(kernel.window) <= 2:
         return "stem"
     return "pointwise" if prod(kernel.window) == 1 else "dense"
+
+
+def _falls_back(groups: Amount, ins: Amount, outs: Amount) -> Any:
+    """With channels last, cuDNN 8 takes the gradients of few or uneven groups with plain loops."""
+    return (groups < 8) | (ins != outs)
+
+
+def has_dated_price(kernel: Convolution) -> bool:
+    backward = kernel.which != "forward" and (kernel.channels_last or kernel.compiled)
+    slow = _falls_back(kernel.groups, kernel.in_channels, kernel.out_channels)
+    return backward and slow and _shape_class(kernel) == "grouped"
 
 
 def describe_convolution(kernel: Convolution) -> tuple[tuple[object, ...], tuple[float, ...]]:
@@ -62,9 +74,10 @@ def price_convolution(gpu: Gpu, columns: Array, dtype: str, shape: str, channels
     if which != "forward":
         compute = compute * fitted[f"convolution.{which}_cost"]
         if shape == "grouped":
-            layout = "last" if channels_last else "first"
-            narrow, wide = (fitted[f"convolution.{of}_{layout}_backward_cost"] for of in ("narrow", "wide"))
-            compute = compute * np.where(ins <= 32, narrow, wide)
+            compute = compute * fitted[f"convolution.grouped_{'last' if channels_last else 'first'}_backward_cost"]
+        if shape == "grouped" and channels_last:
+            direct = gpu.busy_seconds(flops / 2 * fitted["convolution.direct_mac_cycles"])
+            compute = np.where(_falls_back(groups, ins, outs), np.maximum(direct, compute), compute)
 
     inputs, outputs = batch * groups * in_pixels * width, batch * groups * out_pixels * width
     weights = groups * ins * outs * window * width

@@ -18,6 +18,10 @@ from runcast.prediction.kernels import Attention, Collective, Convolution, Kerne
 from runcast.units import parse_bytes
 
 BOUNDS = ("compute", "memory", "link")
+_DATED = (
+    "Channels-last gradients of convolutions with few groups are priced as cuDNN 8 ran them, without matrix cores. "
+    "A newer cuDNN may be several times faster."
+)
 
 # Kernel type -> (kernel -> (what its group shares, its own numbers), the price of a group).
 _FAMILIES: dict[type, tuple[Callable[[Any], tuple[tuple[object, ...], tuple[float, ...]]], Callable[..., Price]]] = {
@@ -81,6 +85,7 @@ class KernelTable:
         arithmetic = [kernel for kernel in self.kernels if not isinstance(kernel, Stream | Collective)]
         self.dtypes = sorted({kernel.dtype for kernel in arithmetic})
         self.topics = sorted({topic for kernel in self.kernels if (topic := topic_of(kernel))})
+        self.dated = any(isinstance(each, Convolution) and convolution.has_dated_price(each) for each in self.kernels)
 
 
 def topic_of(kernel: Kernel) -> str:
@@ -132,7 +137,7 @@ def cost_kernels(
         seconds[group.positions] = price.seconds
         host_seconds[group.positions] = price.host_seconds
         bound[group.positions] = 2 if group.family is Collective else np.where(price.compute_bound, 0, 1)
-    return Costs(seconds, bound, host_seconds, unbacked(device, table.topics))
+    return Costs(seconds, bound, host_seconds, unbacked(device, table.topics) + (_DATED,) * table.dated)
 
 
 def host_costs_of(gpu: Gpu) -> HostCosts:
