@@ -3,7 +3,7 @@
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Annotated, Any
 
@@ -89,6 +89,19 @@ def _parse_seq(text: str) -> int | list[int]:
     return lengths[0] if len(lengths) == 1 else lengths
 
 
+def declare_flags(wrapper: Command, replaced: str, flags: Mapping[str, Any]) -> None:
+    """Show typer `flags`, by name and annotation, where the wrapped command has its parameter `replaced`."""
+    kind = inspect.Parameter.KEYWORD_ONLY
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(wrapper).parameters.values():
+        if parameter.name == replaced:
+            parameters += [inspect.Parameter(name, kind, default=None, annotation=flags[name]) for name in flags]
+        else:
+            parameters.append(parameter.replace(kind=kind))
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+
+
 def workload_options(*, without: Iterable[str] = ()) -> Callable[[Command], Command]:
     """Give a command the workload flags. Its parameter `options` gets those that were set, by Python name."""
     names = [name for name in _WORKLOAD_OPTIONS if name not in without]
@@ -103,17 +116,7 @@ def workload_options(*, without: Iterable[str] = ()) -> Callable[[Command], Comm
             Options.from_dict(({"mode": "generate"} if "new_tokens" in options else {}) | options)
             command(**values, options=options)
 
-        kind = inspect.Parameter.KEYWORD_ONLY
-        parameters: list[inspect.Parameter] = []
-        for parameter in inspect.signature(command, eval_str=True).parameters.values():
-            if parameter.name == "options":
-                parameters += [
-                    inspect.Parameter(name, kind, default=None, annotation=_WORKLOAD_OPTIONS[name]) for name in names
-                ]
-            else:
-                parameters.append(parameter.replace(kind=kind))
-        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        declare_flags(with_options, "options", {name: _WORKLOAD_OPTIONS[name] for name in names})
         with_options.__doc__ = f"{inspect.cleandoc(command.__doc__ or '')}\n\n{_PRESETS_HELP}"
         return with_options
 

@@ -1,11 +1,12 @@
 """Options that `bench`, `results` and `serve` share."""
 
-import inspect
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
+
+from runcast.cli.options import Command, declare_flags
 
 Store = Annotated[
     str | None,
@@ -37,16 +38,15 @@ _FILTERS = {
 }
 
 
-def with_filters(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_filters(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
     """Give a command the filter flags. Its parameter `wanted` gets them as a `Filter`."""
     names = [name for name in _FILTERS if name not in without]
 
-    def flag(name: str) -> inspect.Parameter:
+    def flag(name: str) -> Any:
         option = typer.Option(metavar="N" if name == "batch" else "NAME", help=_FILTERS[name])
-        annotation = Annotated[int | None, option] if name == "batch" else Annotated[str | None, option]
-        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        return Annotated[int | None, option] if name == "batch" else Annotated[str | None, option]
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def decorate(command: Command) -> Command:
         @wraps(command)
         def filtered(**values: Any) -> None:
             from runcast.results.selection import Filter
@@ -54,10 +54,7 @@ def with_filters(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., No
             wanted = Filter(**{name: values.pop(name) for name in names})
             command(**values, wanted=wanted)
 
-        own = [each for each in inspect.signature(command).parameters.values() if each.name != "wanted"]
-        parameters = [*own, *map(flag, names)]
-        filtered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        filtered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        declare_flags(filtered, "wanted", {name: flag(name) for name in names})
         return filtered
 
     return decorate

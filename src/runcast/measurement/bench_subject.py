@@ -12,10 +12,9 @@ from typing import Any
 from runcast.errors import RuncastError
 from runcast.results.privacy import FACTORY, clean_data, public_name
 from runcast.results.selection import Entry
-from runcast.workloads.configs import read_config
+from runcast.workloads.configs import HUB_ID, read_config
 from runcast.workloads.presets import preset_name
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _TIMM_NAME = re.compile(r"timm:[\w.]+", re.IGNORECASE)
 
 
@@ -75,7 +74,7 @@ def subject_of(entry: Entry, scratch: Path) -> Subject:
     if kind == "config" and isinstance(config := record.details.get("config"), dict):
         (scratch / "config.json").write_text(json.dumps(_anonymous(config)))
         return Subject(record.model, str(scratch), {"kind": kind, "config": read_config(str(scratch))})
-    named = {"timm": _TIMM_NAME, "hub": _HUB_ID}.get(str(kind))
+    named = {"timm": _TIMM_NAME, "hub": HUB_ID}.get(str(kind))
     if not FACTORY.fullmatch(record.model):
         if named and named.fullmatch(record.model):
             return find_subject(record.model)

@@ -1,8 +1,10 @@
 """The one way to print: results on stdout, everything else on stderr."""
 
+import io
 import json
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from rich import box
@@ -20,12 +22,24 @@ def plain(text: object) -> str:
 def show(*renderables: RenderableType) -> None:
     """Strings are never read as markup: style with `rich.text.Text`."""
     console = Console(markup=False, highlight=False, emoji=False)
+    text = "".join(f"{line}\n" for line in _lines(console, renderables))
+    # An old console or a C locale may lack a character.
+    sys.stdout.write(text.encode(console.encoding, "replace").decode(console.encoding))
+
+
+def as_text(renderables: Iterable[RenderableType]) -> str:
+    """What `show` would print, without colour, for a `__str__`."""
+    console = Console(
+        file=io.StringIO(), force_terminal=False, force_jupyter=False, markup=False, highlight=False, emoji=False
+    )
+    return "\n".join(_lines(console, renderables))
+
+
+def _lines(console: Console, renderables: Iterable[RenderableType]) -> list[str]:
     with console.capture() as capture:
         for renderable in renderables:
             console.print(plain(renderable) if isinstance(renderable, str) else renderable)
-    # Tables pad their lines with spaces, and an old console or a C locale may lack a character.
-    text = "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
-    sys.stdout.write(text.encode(console.encoding, "replace").decode(console.encoding))
+    return [line.rstrip() for line in capture.get().splitlines()]  # tables pad their lines with spaces
 
 
 def show_json(document: Any) -> None:

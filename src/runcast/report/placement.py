@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 
-from runcast.report.console import plain, table
+from runcast.report.console import as_text, plain, table
 from runcast.units import format_seconds
 
 Report = Mapping[str, Any]
@@ -30,11 +30,7 @@ def placement_view(report: Report, *, verbose: bool = False) -> Iterator[Rendera
 
 
 def placement_text(report: Report) -> str:
-    console = Console(markup=False, highlight=False, emoji=False, color_system=None, force_jupyter=False)
-    with console.capture() as captured:
-        for part in placement_view(report):
-            console.print(part)
-    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+    return as_text(placement_view(report))
 
 
 def _race(report: Report) -> Table:

@@ -1,14 +1,12 @@
 """A profile in the terminal."""
 
-import io
-
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from runcast.ops.summary import Summary, trace_of
 from runcast.report import profile_figures as figures
-from runcast.report.console import plain, table
+from runcast.report.console import as_text, plain, table
 
 _WIDE_COLUMNS = 110
 
@@ -46,10 +44,4 @@ def profile_view(summary: Summary, depth: int | None = None, top: int | None = N
 
 
 def profile_text(summary: Summary, depth: int | None = None, top: int | None = None) -> str:
-    buffer = io.StringIO()
-    console = Console(
-        file=buffer, force_terminal=False, force_jupyter=False, markup=False, highlight=False, emoji=False
-    )
-    for part in profile_view(summary, depth, top):
-        console.print(part)
-    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+    return as_text(profile_view(summary, depth, top))

@@ -14,7 +14,7 @@ MAX_CONFIG_BYTES = 16 * 2**20
 MAX_LAYERS = 10_000
 
 _HUB_TIMEOUT_SECONDS = 10
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".py", ".pt", ".pth", ".onnx", ".safetensors", ".gz", ".toml", ".yaml")
 _SIZES = re.compile(
     r"(num_(hidden_)?|n_|encoder_|decoder_)layers?|hidden_size|n_embd|d_model|vocab_size|n_head|num_attention_heads"
@@ -73,7 +73,7 @@ def _download(model: str) -> Path:
         raise RuncastError(f"cannot read {model}: there is no such file or folder.")
     near = did_you_mean(model.rpartition("/")[2], PRESETS)
     ways = "`runcast profile --help` lists the presets; a config.json, timm:NAME or file.py:factory also works."
-    if not _HUB_ID.fullmatch(model):
+    if not HUB_ID.fullmatch(model):
         raise RuncastError(f'unknown model "{model}".{near} {ways}')
 
     import huggingface_hub as hub

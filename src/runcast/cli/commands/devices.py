@@ -5,14 +5,13 @@ from typing import Annotated
 
 import typer
 
+from runcast.cli.options import Json
 from runcast.devices.catalogue import all_devices, find_device, load_device, save_device
 from runcast.devices.datasheet import read_datasheet
 from runcast.devices.device import Device
 from runcast.report.console import note, show_json
 
 command = typer.Typer(rich_markup_mode=None)
-
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 
 @command.callback(invoke_without_command=True)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from runcast.cli.options import Json, Overwrite
 from runcast.errors import RuncastError
 from runcast.files.writing import check_output
 from runcast.report.console import note, show_json
@@ -19,8 +20,8 @@ def command(
         Path | None, typer.Option("--output", "-o", help="Write the result to this JSON file, and save no device.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="Name the device that is fitted on recordings.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing output.")] = False,
-    json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
 ) -> None:
     """Fit a device on your recordings, or the GPU cost model on operator tables.
 
