@@ -56,6 +56,8 @@ def write_trace(trace: Trace, path: StrPath, totals: Mapping[str, Any]) -> None:
         "modules": list(trace.modules.items()),
         "parameters": trace.parameters,
         "calls": [call_document(call) for call in calls],
+        # The order of a call's arguments matters, and formatters sort an object's keys.
+        "argument_order": [" ".join(call.args) for call in calls],
         "stages": stages,
     }
     write_text(path, json.dumps(document, separators=(",", ":"), allow_nan=False) + "\n")
@@ -142,8 +144,17 @@ def _stage(document: dict[str, Any], calls: list[Call], paths: list[str]) -> Sta
     return Stage(ops, storages, steps)
 
 
+def _calls(document: dict[str, Any]) -> list[Call]:
+    if "argument_order" not in document:
+        if next(iter(document)) != "format":
+            raise ValueError("its keys were reordered, which loses the order of each call's arguments")
+        return [call_from(call) for call in document["calls"]]
+    pairs = zip(document["calls"], document["argument_order"], strict=True)
+    return [call_from(call | {"args": {name: call["args"][name] for name in order.split()}}) for call, order in pairs]
+
+
 def _trace(document: dict[str, Any]) -> Trace:
-    calls = [call_from(call) for call in document["calls"]]
+    calls = _calls(document)
     modules = {str(path): str(class_name) for path, class_name in document["modules"]}
     measured = document["measured"]
     _expect("" in modules and bool(document["stages"]), "model")
