@@ -35,6 +35,8 @@ def intervals_from(outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
         own = [each for each in usable if each.situation == situation]
         kindred = [each for each in usable if each.situation.endswith(_NEW) == situation.endswith(_NEW)]
         low, high = _quantiles(own if len(own) >= _LEAST_ROWS else kindred or usable)
+        if situation == "scaled":  # scaling the other way round gives the reciprocal error
+            low, high = min(low, 1 / high), max(high, 1 / low)
         if situation.endswith(_NEW) and (measured := intervals.get(situation.removesuffix(_NEW))):
             low, high = min(low, measured[0] / _NEW_GPU_MARGIN), max(high, measured[1] * _NEW_GPU_MARGIN)
         intervals[situation] = [round(float(low), 3), round(float(high), 3)]
