@@ -191,7 +191,8 @@ def _with_inferred_inputs(workload: Workload, weights: bool) -> Workload:
         check_length(workload.name, maker.module, options)
 
     def make_inputs(options: Options) -> Inputs:
-        args, kwargs = maker(options)
+        with torch.device("cpu"):  # where their generator is, whatever the caller's default device
+            args, kwargs = maker(options)
         return args, kwargs | settings
 
     args, kwargs = make_inputs(options)

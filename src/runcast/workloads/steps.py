@@ -103,6 +103,9 @@ def running(workload: Workload, device: torch.device | str = "cpu") -> Iterator[
         module = copy_module(
             module, lambda tensor: tensor.detach().to(device, copy=updated or not isinstance(tensor, nn.Parameter))
         )
+        for part in module.modules():
+            if isinstance(part, nn.RNNBase):  # or cuDNN would pack the copied weights again in every call
+                part.flatten_parameters()
     elif moves:
         module.to(device)
     args, kwargs = map_tensors(lambda tensor: like(tensor, tensor.to(device)), (workload.args, dict(workload.kwargs)))
