@@ -42,7 +42,7 @@ def show_calibration(device: Device) -> None:
     rates = [f"{format_count(rate)}FLOP/s in {dtype}" for dtype, rate in device.flops_per_second.items()]
     show(
         f"{device.name}: {device.title}",
-        f"Reaches {', '.join([*rates, f'{device.memory_bytes_per_second / 1e9:.3g} GB/s'])}.",
+        f"Reaches {', '.join([*rates, f'{format_count(device.memory_bytes_per_second)}B/s'])}.",
         "",
     )
     errors = table("Left out of the fit", ">Count", ">Mean error", ">Median", ">80% within")

@@ -12,8 +12,9 @@ from runcast.errors import RuncastError
 from runcast.prediction.calibrated import cost
 from runcast.prediction.calibrated.fit import fit_device, fit_devices
 from runcast.prediction.calibrated.records import write_recording
+from runcast.prediction.calibrated.regression import KernelTimes
 from runcast.prediction.calibrated.stored import calibration_of, measured_on
-from runcast.prediction.kernels import Collective, Convolution, Matmul
+from runcast.prediction.kernels import Collective, Convolution, Matmul, Stream
 
 STORED = Path(__file__).parents[2] / "stored"
 
@@ -149,3 +150,16 @@ def test_a_long_recording_moves_the_whole_device_to_its_pace_and_a_brief_one_doe
     after = [seconds(fit_device(with_pace(new, itertools.repeat(1.5)), "toy", device), old) for new in (brief, long)]
     assert after[0] == pytest.approx(seconds(device, old), rel=0.02)
     assert after[1] == pytest.approx(1.5 * toy.true_seconds(old), rel=0.08)
+
+
+def test_a_kind_timed_only_on_a_few_elements_is_not_extrapolated_from_its_cost_per_call():
+    def stream(kind, elements):
+        return Stream(kind, 4 * elements, 4 * elements, elements, row_length=elements, name=kind)
+
+    def on_a_gpu(elements):
+        return 20e-6 + 8 * elements / 2e12
+
+    measured = {stream("elementwise", 2**power): on_a_gpu(2**power) for power in range(4, 28)}
+    measured |= {stream("sort", elements): on_a_gpu(elements) for elements in (5, 7, 10, 11)}
+    (seconds,) = KernelTimes(measured).seconds([stream("sort", 2**24)])
+    assert seconds < 3 * on_a_gpu(2**24)

@@ -13,7 +13,7 @@ from runcast.ops.trace import Stage
 from runcast.prediction.calibrated.between import between_counts
 from runcast.prediction.calibrated.features import Features, features_of
 from runcast.prediction.calibrated.heap import fresh_bytes
-from runcast.prediction.calibrated.regression import KernelTimes
+from runcast.prediction.calibrated.regression import FAR, KernelTimes
 from runcast.prediction.calibrated.stored import calibration_of, measured_on
 from runcast.prediction.cost.model import Costs, HostCosts
 from runcast.prediction.kernels import Collective, Kernel
@@ -21,7 +21,6 @@ from runcast.prediction.kernels import Collective, Kernel
 # A stated margin, as a logarithm, for what no calibration sees: the heap's history and the machine's later state.
 _UNSEEN_MARGIN = 0.10
 _UNKNOWN_ERROR = 1.0  # where there were too few measurements to leave any out
-_FAR = 10  # times the most work that was measured
 _NOTABLE_SHARE = 0.01
 
 _times: dict[tuple[str, ...], KernelTimes] = {}
@@ -69,13 +68,13 @@ def _unbacked(wanted: Sequence[Features], measured: Sequence[Features], name: st
         family, dtype, variant = each.path[:3]
         if each.path[:3] not in most:
             absent.add(f"{dtype} {family} ({variant})")
-        elif each.flops + each.moved_bytes > _FAR * most[each.path[:3]]:
+        elif each.flops + each.moved_bytes > FAR * most[each.path[:3]]:
             far.add(family)
     advice = "`runcast record --model` times a model's own."
     notes = [f"Never timed on {name}, so priced like the nearest kind: {', '.join(sorted(absent))}. {advice}"] * bool(
         absent
     )
-    return notes + [f"Extrapolated to over {_FAR} times the largest timed on {name}: {', '.join(sorted(far))}."] * bool(
+    return notes + [f"Extrapolated to over {FAR} times the largest timed on {name}: {', '.join(sorted(far))}."] * bool(
         far
     )
 

@@ -19,6 +19,7 @@ from runcast.prediction.kernels import Kernel
 Floats = NDArray[np.float64]
 
 MAX_NEIGHBOURS = 1500  # per family; the correction's cost is cubic in it
+FAR = 10  # times the most work that was measured
 
 # Priors, as standard deviations of natural logarithms.
 _NOISE_SCALE = 0.15  # of a measurement about the costs
@@ -109,7 +110,7 @@ class KernelTimes:
         """A family with no measurement is priced from its arithmetic and its bytes alone."""
         features = [features_of(kernel) for kernel in kernels]
         names = np.array([each.path[0] for each in features])
-        seconds = np.maximum(_roofline_terms(features) @ self._roofline, 1e-9)
+        seconds = self._roofline_seconds(features)
         for name in set(names):
             if (family := self._family(name)) is not None:
                 rows = np.flatnonzero(names == name)
@@ -117,7 +118,23 @@ class KernelTimes:
                     seconds[chunk] = (family.seconds if corrected else family.costed_seconds)(
                         [features[index] for index in chunk]
                     )
+                seconds[rows] = np.minimum(seconds[rows], self._ceiling(name, [features[index] for index in rows]))
         return seconds
+
+    def _roofline_seconds(self, features: Sequence[Features]) -> Floats:
+        return np.maximum(_roofline_terms(features) @ self._roofline, 1e-9)
+
+    def _ceiling(self, name: str, features: Sequence[Features]) -> Floats:
+        """Tiny kernels show only the cost of a call, so a family of them cannot price a far larger one.
+
+        That one is taken to fall no further behind the device's roofline than any of them did.
+        """
+        rows = [index for index, each in enumerate(self.features) if each.path[0] == name]
+        timed = [self.features[row] for row in rows]
+        lag = (self._seconds[rows] / self._roofline_seconds(timed)).max()
+        largest = max(each.flops + each.moved_bytes for each in timed)
+        far = [each.flops + each.moved_bytes > FAR * largest for each in features]
+        return np.where(far, lag * self._roofline_seconds(features), np.inf)
 
     def _family(self, name: str) -> _Family | None:
         if name not in self._families:
