@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import torch
 from torch import nn
 
@@ -52,3 +55,12 @@ def test_a_model_that_asks_about_autocast_gets_a_gpus_answer():
     for dtype, expected in (("amp-bf16", "bf16"), ("fp32", "fp32")):
         result = runcast.profile(HalfNorm(), (torch.randn(4, 16),), dtype=dtype, weight_free=True)
         assert [call.outputs[0].dtype for call in calls(result, "native_layer_norm")] == [expected]
+
+
+def test_torch_compile_still_folds_questions_about_autocast_after_a_profile():
+    script = (
+        "import runcast, torch; runcast.profile('resnet-18');"
+        "torch.compile(lambda x: x + torch.is_autocast_enabled('cpu'), fullgraph=True, backend='eager')(torch.ones(1))"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
@@ -85,6 +86,7 @@ def drop_weights(module: nn.Module) -> nn.Module:
 @contextmanager
 def autocast_as_on_cpu(*device_types: str, on_enable: Callable[[], None] = lambda: None) -> Iterator[None]:
     """A model may set or ask about autocast for its input's device. For the meta device, torch itself raises."""
+    import_module("torch._dynamo")  # it notes these functions when imported, and must not find the stand-ins
     initialize, thread = torch.autocast.__init__, threading.get_ident()
 
     def on_the_cpu(
