@@ -4,7 +4,6 @@ python benchmarks/gpu_check.py my-gpu.jsonl [--on DEVICE] [--rows]
 """
 
 import argparse
-import gzip
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -12,6 +11,7 @@ from statistics import mean, median
 from typing import Any
 
 import runcast
+from runcast.files.documents import read_text
 from runcast.report.console import note, show, table
 
 
@@ -30,8 +30,7 @@ def main() -> None:
     parser.add_argument("--on", help="default: the GPU that the file names")
     parser.add_argument("--rows", action="store_true", help="also list each run")
     arguments = parser.parse_args()
-    with (gzip.open if arguments.runs.suffix == ".gz" else open)(arguments.runs, "rt") as lines:
-        rows = [*map(json.loads, lines)]
+    rows = map(json.loads, read_text(arguments.runs).splitlines())
     each = table("workload", ">measured, ms", ">time", ">memory", title="Predicted / measured")
     results = defaultdict(list)
     for row in rows:

@@ -8,7 +8,6 @@ Each line of the first file names a workload: `model`, `options`, and whether to
 
 import argparse
 import gc
-import gzip
 import json
 import multiprocessing
 import re
@@ -22,6 +21,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from runcast.errors import describe
+from runcast.files.documents import read_text
 from runcast.measurement.clocks import wall_clock_for
 from runcast.ops.options import Options
 from runcast.ops.trace_file import call_document
@@ -150,8 +150,8 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--workers", type=int, default=3)
     arguments = parser.parse_args()
-    with (gzip.open if arguments.workloads.suffix == ".gz" else open)(arguments.workloads, "rt") as lines:
-        asked = [{key: row[key] for key in _ASKED} for row in map(json.loads, lines)]
+    rows = map(json.loads, read_text(arguments.workloads).splitlines())
+    asked = [{key: row[key] for key in _ASKED} for row in rows]
     # Once the profiler has run, launches are slower for the rest of the process.
     asked.sort(key=lambda row: row["operators"])
     context = multiprocessing.get_context("spawn")

@@ -142,6 +142,8 @@ def run_logical(recorder: Recorder, logical: Logical) -> Sequence[torch.Tensor]:
         return outputs
     with recorder.unseen():
         # `.data` has a version counter of its own, so keeping it forbids no in-place operator that torch allows.
-        kept = [tensor.data for tensor in (*inputs * logical.keeps_inputs, *outputs[: logical.keeps_output])]
+        kept = [tensor.data for tensor in inputs] if logical.keeps_inputs else []
+        if logical.keeps_output:
+            kept.append(outputs[0].data)
         closed: Sequence[torch.Tensor] = _Close.apply(pending, kept + state, *outputs)
     return closed

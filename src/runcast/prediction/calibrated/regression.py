@@ -97,6 +97,9 @@ class KernelTimes:
         self.measured = measured
         self.features = [features_of(kernel) for kernel in measured]
         self._seconds = np.array(list(measured.values()))
+        self._rows: defaultdict[str, list[int]] = defaultdict(list)  # by family
+        for index, each in enumerate(self.features):
+            self._rows[each.path[0]].append(index)
         self._families: dict[str, _Family | None] = {}
         self._roofline = fit_costs(_roofline_terms(self.features), self._seconds)
 
@@ -129,7 +132,7 @@ class KernelTimes:
 
         That one is taken to fall no further behind the device's roofline than any of them did.
         """
-        rows = [index for index, each in enumerate(self.features) if each.path[0] == name]
+        rows = self._rows[name]
         timed = [self.features[row] for row in rows]
         lag = (self._seconds[rows] / self._roofline_seconds(timed)).max()
         largest = max(each.flops + each.moved_bytes for each in timed)
@@ -138,7 +141,7 @@ class KernelTimes:
 
     def _family(self, name: str) -> _Family | None:
         if name not in self._families:
-            rows = [index for index, each in enumerate(self.features) if each.path[0] == name]
+            rows = self._rows[name]
             self._families[name] = _Family([self.features[row] for row in rows], self._seconds[rows]) if rows else None
         return self._families[name]
 

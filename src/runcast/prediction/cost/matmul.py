@@ -58,13 +58,8 @@ def describe_matmul(kernel: Matmul) -> tuple[tuple[object, ...], tuple[float, ..
     # Rows of k and of n elements must start on a vector boundary. A matrix-vector product has its own kernels.
     rows = k if min(m, n) == 1 else k | n
     alignment = min(_VECTOR_BYTES, (rows & -rows) * DTYPE_BYTES[kernel.dtype]) if rows else _VECTOR_BYTES
-    return (kernel.dtype, kernel.weight_dtype, kernel.shared), (
-        max(batch, 1),
-        max(m, 1),
-        max(n, 1),
-        max(k, 1),
-        alignment,
-    )
+    group = (kernel.dtype, kernel.weight_dtype, kernel.shared)
+    return group, (max(batch, 1), max(m, 1), max(n, 1), max(k, 1), alignment)
 
 
 def price_matmul(gpu: Gpu, columns: Array, dtype: str, weight_dtype: str | None = None, shared: bool = False) -> Price:
