@@ -35,6 +35,8 @@ class ScriptLaunch:
     steps: Whole | None = option(None, "How many steps to record after the first. Default: 1 to 24.")
     total_steps: Whole | None = option(None, "The job's optimizer steps. Default: the script's own, if it shows.")
     timeout: Duration = option(120, "How many seconds the script may go without a backward pass.")
+    allow_network: bool = option(False, "Let the script reach any host. What it sends there is made up.")
+    allow_weak_isolation: bool = option(False, "Run the script even where the kernel cannot isolate it.")
 
     def __post_init__(self) -> None:
         if self.gpus > MAX_DEVICES:
@@ -111,6 +113,7 @@ def run_script(
     for device, gpu in zip(devices, facts, strict=True):
         node_gpus = _node_gpus(asked, question, device)
         job = ScriptJob(os.fspath(script), module, words, asked.gpus, node_gpus, gpu, asked.steps, asked.timeout)
+        job = replace(job, allow_network=asked.allow_network, allow_weak_isolation=asked.allow_weak_isolation)
         if (found := next((each for each in runs if _runs_alike(job, each[0], each[2])), None)) is None:
             runs.append(found := (job, *launch(job, output_to_stderr=output_to_stderr)))
         _, trace, outcome = found

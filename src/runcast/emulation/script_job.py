@@ -19,6 +19,8 @@ class ScriptJob:
     gpu: dict[str, Any]  # the facts that the script can ask about its device
     steps: int | None  # to record after the first
     timeout_seconds: float
+    allow_network: bool = False
+    allow_weak_isolation: bool = False
 
     @property
     def name(self) -> str:

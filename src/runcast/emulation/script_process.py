@@ -23,6 +23,7 @@ from runcast.emulation.cuda.device_queries import Runtime
 from runcast.emulation.cuda.device_recorder import DeviceRecorder
 from runcast.emulation.cuda.places import THREAD
 from runcast.emulation.cuda.tensor_methods import patch_tensors
+from runcast.emulation.isolation.inside import adapt_to_isolation
 from runcast.emulation.libraries.checkpoint_files import stand_in_for_checkpoints
 from runcast.emulation.libraries.data_loaders import time_loaders
 from runcast.emulation.libraries.deferred_generation import Generations
@@ -43,7 +44,6 @@ from runcast.emulation.script_job import (
 from runcast.emulation.steps.steady_step import steady_trace
 from runcast.emulation.steps.watch import Watch
 from runcast.emulation.user_code import UserCode
-from runcast.emulation.writes.protection import protect_files
 from runcast.errors import RuncastError, describe
 from runcast.ops.trace import Trace
 from runcast.ops.trace_file import write_trace
@@ -65,7 +65,7 @@ class Emulation:
     def run(self) -> NoReturn:
         job = self.job
         folder = Path.cwd() if job.is_module else Path(job.script).resolve().parent
-        self._install([Path.cwd(), folder])
+        self._install()
         sys.path.insert(0, str(folder))
         sys.argv = [job.script, *job.args]
         self.code.include(folder)
@@ -81,7 +81,7 @@ class Emulation:
             self._report(error)
         self.finish("ended")
 
-    def _install(self, project: list[Path]) -> None:
+    def _install(self) -> None:
         runtime, recorder, regions = self.runtime, self.recorder, CompiledRegions()
         torch.utils._device._device_constructors()  # a default device applies to the functions that this finds now
         torch.set_num_threads(1)  # as under torchrun, and in a data loader's workers
@@ -97,7 +97,8 @@ class Emulation:
             stand_in_for_kernels(runtime)
             replace_packages(self.code, self.refuse)
             time_loaders(self.watch)
-            stand_in_for_checkpoints(self.scratch, protect_files(self.scratch, project))
+            stand_in_for_checkpoints(self.scratch)
+            adapt_to_isolation(self.scratch, allow_network=self.job.allow_network)
             self.watch.install()
         recorder.setting = lambda: (regions.covers_now(), runtime.streams.current.stream_id, self.code.line())
 
@@ -116,7 +117,6 @@ class Emulation:
         if isinstance(error, KeyError) and error.args[:1] in zip(RANK_VARIABLES) and "RANK" not in os.environ:
             self._end(ScriptOutcome(error="It needs torchrun.", needs_torchrun=True))
         report = traceback.TracebackException.from_exception(error)
-        ours = report.stack[-1].filename.startswith(_OWN_FOLDER)
         if not os.environ.get("RUNCAST_TRACEBACK"):
             hidden = (_OWN_FOLDER, "<frozen runpy>")
             report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
@@ -125,8 +125,7 @@ class Emulation:
         where = next((f" at {name}:{line}" for name, line in lines if name), "")
         if any(words in str(error) for words in _NEEDS_A_GPU):
             self.fail(f"needs a part of CUDA that runcast cannot stand in for{where}: {describe(error)}")
-        hint = " Only Python's own writes work under runcast." * (isinstance(error, PermissionError) and not ours)
-        self.fail(f"failed{where}: {describe(error)}{hint}")
+        self.fail(f"failed{where}: {describe(error)}")
 
     def refuse(self, need: str) -> NoReturn:
         where = f" at {line}" if (line := self.code.line()) else ""

@@ -39,8 +39,8 @@ def command(
 ) -> None:
     """Run an unchanged training script with no GPU, and predict its step.
 
-    The script believes that it has the GPUs. No weights are loaded, and it is stopped after a few steps. Its files
-    stay as they were, but it is your code that runs: this is no sandbox. Options go before the script.
+    The script believes that it has the GPUs. No weights are loaded, and it is stopped after a few steps. What it
+    writes is thrown away, and of the network it can only read the Hugging Face hub. Options go before the script.
 
     \b
     Examples:

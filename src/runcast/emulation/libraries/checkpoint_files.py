@@ -2,12 +2,10 @@
 
 import json
 import os
-import posix
 import re
 import struct
 import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,6 @@ from torch.utils._pytree import tree_map_only
 
 from runcast.emulation.cuda.places import GPU, HOST, is_stand_in, stand_in_for
 from runcast.emulation.patching import Inert, always, around, assign, nothing, on_import
-from runcast.emulation.writes.overlay import Overlay
 from runcast.workloads.weightless import SMALL_FLOATS
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".h5", ".onnx", ".gguf")
@@ -30,7 +27,7 @@ class Unfetched(dict[str, Any]):
     """Stands for weights that were not downloaded. Any model loads it."""
 
 
-def stand_in_for_checkpoints(scratch: Path, overlay: Overlay) -> None:
+def stand_in_for_checkpoints(scratch: Path) -> None:
     @around(torch, "load")
     def load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if _is_placeholder(f):
@@ -91,13 +88,7 @@ def stand_in_for_checkpoints(scratch: Path, overlay: Overlay) -> None:
             if kwargs.get("repo_type") in (None, "model") and filename.endswith(_WEIGHT_SUFFIXES):
                 (placeholder := scratch / f"{_PLACEHOLDER}{Path(filename).suffix}").touch()
                 return str(placeholder)
-            path = original(repo_id, filename, **kwargs)
-            with suppress(
-                OSError, AttributeError
-            ):  # native readers need the path of a download that went to the overlay
-                if (real := overlay.real(found := overlay.resolve(path, follow=False))) != found and posix.stat(real):
-                    return real
-            return path
+            return original(repo_id, filename, **kwargs)
 
     @on_import("huggingface_hub.hf_api")
     def hub_uploads(module: Any) -> None:

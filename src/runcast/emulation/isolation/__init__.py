@@ -1,0 +1,1 @@
+"""Keeping a script from changing anything outside its scratch folder."""
