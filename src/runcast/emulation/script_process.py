@@ -136,9 +136,12 @@ class Emulation:
         self._end(outcome)
 
     def fail(self, reason: str) -> NoReturn:
-        self._end(ScriptOutcome(error=f"{self.job.name} {reason}"))
+        error = f"{self.job.name} {reason}"
+        if not self.watch.closed and len(self.watch.loading_seconds) > 2:  # a whole step has followed the warm-up
+            self.finish("enough", error)
+        self._end(ScriptOutcome(error=error))
 
-    def finish(self, why: str) -> NoReturn:
+    def finish(self, why: str, failure: str | None = None) -> NoReturn:
         watch, line = self.watch, self.code.line()
         watch.closed = THREAD.candid = True
         watch.allow(self.job.timeout_seconds)
@@ -157,7 +160,7 @@ class Emulation:
         uploaded = (sent[-1] - sent[0]) / (len(sent) - 1) if len(sent) > 1 else 0
         length = watch.length.count(trace.loop.passes if trace.loop else 1)
         source = length.source if length else ""
-        self._end(ScriptOutcome(None, False, sorted(self.runtime.asked), watch.setup_highs, source, uploaded))
+        self._end(ScriptOutcome(failure, False, sorted(self.runtime.asked), watch.setup_highs, source, uploaded))
 
     def _trace(self, why: str) -> Trace:
         watch = self.watch
