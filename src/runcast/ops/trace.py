@@ -190,6 +190,7 @@ class Loop:
     replicas: int = 1  # the devices, or groups of them, that each take samples of their own
     total_steps: int | None = None  # that the script means to take
     loading_seconds: float | None = None  # that one step's data took to load on the tracing machine
+    framework: str = "pytorch"  # whose trainer ran the loop
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -42,6 +42,10 @@ class Predictor:
         if trace.loop and self.setup.layout == Layout():
             # That layout chooses the cost model and sizes the job, and takes no part in the lowering.
             self.question = replace(question, setup=replace(self.setup, layout=_layout_of(trace, trace.loop)))
+        if trace.loop and self.setup.recipe.framework == "pytorch":
+            # The trainer's kernels are in the trace already, so only its measured overheads are added.
+            recipe = replace(self.setup.recipe, framework=trace.loop.framework)
+            self.question = replace(self.question, setup=replace(self.question.setup, recipe=recipe))
         options, passes = trace.options, self.setup.layout.accumulate
         tokens = (
             (options.batch or 1) * (options.new_tokens or 0) if options.mode == "generate" else sum(options.lengths)

@@ -59,6 +59,7 @@ def steady_trace(watch: Watch, why: str) -> Trace:
     loop = replace(
         loop_of(chosen),
         summed=False,
+        framework=watch.framework,
         devices=devices,
         replicas=max(1, devices // _sharing_layers(stages)),
         total_steps=length.steps if length else None,

@@ -26,6 +26,7 @@ from runcast.emulation.patching import around
 from runcast.emulation.steps.job_length import JobLength
 from runcast.emulation.steps.models import Families
 from runcast.emulation.steps.repeats import Repeats
+from runcast.emulation.steps.running_framework import running_framework
 from runcast.emulation.user_code import UserCode
 from runcast.tracing.live import LiveRecording
 from runcast.tracing.recorder.modules import in_backward
@@ -67,6 +68,7 @@ class Watch:
         self.generations: list[range] = []  # the ops of each generate() that really ran
         self.setup_highs: list[tuple[int, str]] = []
         self.length = JobLength(code)
+        self.framework = "pytorch"
         self.loading_seconds = [0.0]  # of each step
         self.uploaded_bytes: list[int] = []  # by the end of each step
         self.ran_on_host = self.closed = False
@@ -193,6 +195,7 @@ class Watch:
         passes = len(self.pass_ends)
         if passes == 1:
             self.length.look(in_pass=True)
+            self.framework = running_framework()
         if passes <= _PATIENT_PASSES:
             self.allow(self.runtime.job.timeout_seconds)
         if (
