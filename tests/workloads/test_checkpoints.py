@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -71,6 +72,121 @@ def test_modelopts_own_file_is_read(config):
     assert formats(folder) == dict.fromkeys(ATTENTION, "fp8")
 
 
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """hub(files, status) stands in for Hugging Face, which answers with that status for any other file."""
+    import huggingface_hub
+
+    def serve(files, status=404):
+        def metadata(url, **_):
+            if url.rpartition("/")[2] not in files:
+                error = OSError(f"status {status}")
+                error.response = SimpleNamespace(status_code=status)
+                raise error
+
+        def download(model, file):
+            (tmp_path / file).write_text(json.dumps(files[file]))
+            return tmp_path / file
+
+        monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", metadata)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+
+    return serve
+
+
+def test_modelopts_own_file_is_fetched_by_hub_id(hub):
+    hub({"config.json": MIXTRAL})
+    assert formats("someone/plain") == {}
+    described = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    hub({"config.json": MIXTRAL, "hf_quant_config.json": described})
+    assert formats("nvidia/model-NVFP4") == dict.fromkeys(ALL, "nvfp4")
+    assert load_workload("nvidia/model-NVFP4", options=Options()).checkpoint.kv_cache_dtype == "fp8"
+
+
+def test_a_failing_hub_is_not_taken_to_mean_an_unquantised_model(hub):
+    hub({"config.json": MIXTRAL}, status=503)
+    with pytest.raises(RuncastError, match="cannot reach Hugging Face"):
+        formats("nvidia/model-NVFP4")
+
+
+@pytest.mark.parametrize(
+    "figures",
+    [
+        {"expert_dtype": "fp4", "quantization_config": {"quant_method": "fp8"}},
+        {"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}},
+        {"quantization_config": {"quant_method": "fp8", "store_dtype": "mxfp4"}},
+    ],
+)
+def test_experts_have_a_type_of_their_own(config, figures):
+    assert formats(config(MIXTRAL | figures)) == dict.fromkeys(ATTENTION, "fp8") | dict.fromkeys(EXPERTS, "mxfp4")
+
+
+def test_layers_that_modelopt_skipped_in_an_fp8_checkpoint_stay_in_fp8(config):
+    layers = {"layers.0.ffn.experts": {"quant_algo": "NVFP4"}}
+    scheme = {"quant_method": "fp8", "quantized_layers": layers, "ignore": ["*.attn.*"], "expert_dtype": "fp4"}
+    expected = dict.fromkeys(ATTENTION, "fp8") | dict.fromkeys(EXPERTS, "nvfp4")
+    assert formats(config(MIXTRAL | {"quantization_config": scheme})) == expected
+
+
+def test_a_head_that_the_scheme_names_is_quantised(config):
+    scheme = {"quant_method": "modelopt", "quantized_layers": {"lm_head": {"quant_algo": "W4A16_NVFP4"}}}
+    folder = config(MIXTRAL | {"quantization_config": scheme})
+    assert formats(folder) == {"lm_head": "nvfp4"}
+    assert load_workload(folder, options=Options()).checkpoint.weight_only == ("nvfp4",)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "size"),
+    [
+        (compressed(tensors(4, "int", group_size=32, symmetric=True)), 0.5 + 2 / 32),
+        (compressed(tensors(4, "int", group_size=64, symmetric=False)), 0.5 + 2.5 / 64),
+        (compressed(tensors(4, "int", strategy="channel")), 0.5),
+        ({"quant_method": "awq", "bits": 4, "group_size": 32}, 0.5 + 2.5 / 32),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 32, "sym": True}, 1 + 3 / 32),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 0.5 + 4 / 64),
+        ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, 1 + 1 / 32),
+    ],
+)
+def test_a_weights_size_includes_the_scales_of_its_group(config, scheme, size):
+    checkpoint = load_workload(config(MIXTRAL | {"quantization_config": scheme}), options=Options()).checkpoint
+    assert list(checkpoint.bytes_per_weight.values()) == [size]
+
+
+@pytest.mark.parametrize(
+    ("figures", "named"),
+    [
+        ({"quantization_config": {"quant_method": "fp8", "sparsity_config": {"format": "2:4"}}}, "sparsity_config"),
+        ({"quantization_config": {"quant_algo": "FP8", "kv_cache_quant_algo": "INT2"}}, "kv_cache_quant_algo"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 8}}}}, "dynamic"),
+        ({"quantization_config": compressed(tensors(8, "float"), tensors(3, "int", ["mlp"]))}, "not understood"),
+        ({"expert_dtype": "fp6"}, "expert_dtype"),
+        ({"indexer_cache_dtype": "fp8"}, "indexer_cache_dtype"),
+    ],
+)
+def test_what_may_change_the_cost_and_is_not_read_gets_a_note(config, figures, named):
+    assert any(named in note for note in load_workload(config(MIXTRAL | figures), options=Options()).notes)
+
+
+def test_keys_that_do_not_change_the_cost_get_no_note(config):
+    scheme = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    folder = config(MIXTRAL | {"torch_dtype": "bfloat16", "quantization_config": scheme})
+    assert load_workload(folder, options=Options()).notes == ("The config's quantization is taken as fp8.",)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {"model_type": "own_name", "architectures": ["MixtralForCausalLM"]},
+        {"model_type": "mixtral", "architectures": ["OwnNameForCausalLM"]},
+    ],
+)
+def test_a_known_architecture_under_another_name_is_built_without_its_code(config, names):
+    workload = load_workload(config(MIXTRAL | names | {"auto_map": {"AutoConfig": "own.Own"}}), options=Options())
+    assert type(workload.module).__name__ == "MixtralForCausalLM"
+    assert any("in place of the code that comes with it" in note for note in workload.notes)
+
+
 def test_dtype_and_quantisation_are_found_under_text_config(config):
     text = GEMMA | {"torch_dtype": "float16", "quantization_config": {"quant_method": "awq", "bits": 4}}
     vision = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
@@ -100,11 +216,12 @@ def test_a_scheme_that_cannot_be_read_is_refused(config):
 
 def test_a_saved_profile_keeps_formats_windows_and_the_context_limit(config, tmp_path):
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 512}
-    figures = GEMMA | layers | {"max_position_embeddings": 4096, "quantization_config": {"quant_method": "fp8"}}
+    scheme = {"quant_method": "fp8", "kv_cache_quant_algo": "FP8"}
+    figures = GEMMA | layers | {"max_position_embeddings": 4096, "quantization_config": scheme}
     runcast.profile(config(figures), seq=4).save(tmp_path / "run.json")
     trace = trace_of(runcast.profile(tmp_path / "run.json"))
     assert trace.windows == {"model.layers.0.self_attn": Window(512)}
-    assert trace.max_context == 4096
+    assert (trace.max_context, trace.checkpoint.kv_cache_dtype) == (4096, "fp8")
     assert sum(each.quantized == "fp8" for each in trace.parameters) == 2 * 7
 
 

@@ -49,6 +49,7 @@ class Matmul:
     bias: bool = False
     layout: str = "nn"  # of each operand: n is row-major, t is transposed. A linear layer's forward pass is "nt".
     shared: bool = False  # on a GPU: the whole batch has one [k, n] operand
+    weight_size: float = 1.0  # against the usual size of their format, where the weights have more scales or fewer
 
     @property
     def macs(self) -> int:

@@ -158,6 +158,18 @@ class Parameter(NamedTuple):
     quantized: str = ""  # the format that a checkpoint stores it in, where that is not `dtype`
 
 
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """What a published model's config says that no operator shows."""
+
+    bytes_per_weight: Mapping[str, float] = field(default_factory=dict)  # with scales; by format, where it is stated
+    weight_only: tuple[str, ...] = ()  # formats whose weights are widened, even where there is arithmetic for them
+    kv_cache_dtype: str | None = None  # that it asks a serving engine for
+    has_draft_layers: bool = False  # for multi-token prediction
+    is_multimodal: bool = False
+    notes: tuple[str, ...] = ()  # on how the config was read; they are among the trace's too
+
+
 class Window(NamedTuple):
     """How far back an attention layer looks."""
 
@@ -208,6 +220,7 @@ class Trace:
     loop: Loop | None = None
     # A batch of 1 can hide its axis. These are then the stages at `PROBE_BATCH`, or none if that could not be traced.
     probe: tuple[Stage, ...] | None = None
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
     def share(self, stage: Stage) -> float:
         """How much of the stage's time goes into one step."""

@@ -5,7 +5,7 @@ Version 2 only adds keys, and columns at the end of rows, so one reader with def
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -23,6 +23,7 @@ from runcast.ops.trace import (
     PHASES,
     ROLES,
     Call,
+    Checkpoint,
     Loop,
     Measured,
     Op,
@@ -67,6 +68,7 @@ class _Document:
     loop: Loop | None = None
     lines: tuple[str, ...] = ()
     probe: list[_Stage] | None = None
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
 
 _adapter = cache(TypeAdapter)
@@ -104,6 +106,7 @@ def write_trace(trace: Trace, path: StrPath, totals: Mapping[str, Any]) -> None:
         "versions": dict(trace.versions),
         "max_context": trace.max_context,
         "windows": dict(trace.windows),
+        "checkpoint": asdict(trace.checkpoint),
         "modules": list(trace.modules.items()),
         "parameters": [each if each.quantized else each[:-1] for each in trace.parameters],
         "lines": list(lines),
@@ -119,7 +122,7 @@ def write_trace(trace: Trace, path: StrPath, totals: Mapping[str, Any]) -> None:
 def call_document(call: Call) -> dict[str, Any]:
     def encoded(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return {name: field for name, field in value._asdict().items() if field != Tensor._field_defaults.get(name)}
+            return {name: part for name, part in value._asdict().items() if part != Tensor._field_defaults.get(name)}
         return [encoded(item) for item in value] if isinstance(value, tuple) else value
 
     optional = {"mutated": call.mutated, "overload": call.overload, "tag": call.tag, "declared": call.declared}
@@ -211,6 +214,8 @@ def _trace(document: _Document, calls: list[Call]) -> Trace:
     modules, loop, windows = dict(document.modules), document.loop, document.windows or {}
     _expect("" in modules and all(_are_sizes(each.shape) for each in document.parameters), "model")
     _expect(all(each.tokens > 0 for each in windows.values()), "window")
+    _expect(all(0 < size <= 8 for size in document.checkpoint.bytes_per_weight.values()), "size of a weight")
+    _expect(document.checkpoint.kv_cache_dtype in (None, "fp8", "nvfp4"), "type of the cache")
     _expect(not loop or min(loop.steps, loop.devices, loop.replicas, loop.passes) > 0, "loop")
     built: dict[str, Any] = {
         "options": Options.from_dict(document.options),

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from runcast.errors import RuncastError
 from runcast.lowering.graph import Graph
-from runcast.lowering.kernels import DTYPE_BYTES, Attention, Kernel, Matmul
+from runcast.lowering.kernels import Attention, Kernel, Matmul
 from runcast.lowering.lower import last_step
-from runcast.lowering.passes.engine_attention import window_of
+from runcast.lowering.passes.engine_attention import cached_bytes, window_of
 from runcast.lowering.passes.serving import routed_part
 from runcast.lowering.peak import PARTS, lifetimes_of
 from runcast.lowering.setup import Setup
@@ -78,7 +78,10 @@ def served_model(trace: Trace, setup: Setup) -> ServedModel:
     # A norm's weights are read once whatever the rows. Left out, all that a stream moves is proportional to them.
     small = {each.name for each in trace.parameters if len(each.shape) < 2}
     storages = tuple(each._replace(size_bytes=0) if each.name in small else each for each in last.storages)
-    graph, *_ = last_step(replace(trace, stages=(*trace.stages[:-1], replace(last, storages=storages))), setup)
+    stages = (*trace.stages[:-1], replace(last, storages=storages))
+    # The cache is lowered in the model's own type, since a deployment chooses its own.
+    checkpoint = replace(trace.checkpoint, kv_cache_dtype=None)
+    graph, *_ = last_step(replace(trace, stages=stages, checkpoint=checkpoint), setup)
     products = [at for at, node in enumerate(graph.nodes) if node.family == "matmul" and node.kernels]
     head = next(at for at in reversed(products) if graph.weight_factor(graph.nodes[at]) is not None)
     attends = [node for node in graph.nodes if node.family == "attention"]
@@ -104,9 +107,7 @@ def served_model(trace: Trace, setup: Setup) -> ServedModel:
     for node in attends:
         kernel, args = node.kernels[-1], node.facts.call.args
         assert isinstance(kernel, Attention)
-        decode = replace(
-            kernel, requests=(), key_bytes=kernel.key_bytes or 2 * kernel.head_dim * DTYPE_BYTES[kernel.dtype]
-        )
+        decode = replace(kernel, requests=(), key_bytes=cached_bytes(kernel))
         prefill = replace(decode, causal=True)
         if kernel.key_bytes:  # a prompt's latent cache is expanded
             width = (args["query"].shape[-1] + args["value"].shape[-1]) // 2
@@ -130,7 +131,7 @@ def served_model(trace: Trace, setup: Setup) -> ServedModel:
         activation_bytes=float(live[:head].max() - live[0]) / rows if head else 0.0,
         vocabulary=logits.shape[-1],
         sinks=any(name.endswith("sinks") for name in small),
-        notes=(*graph.notes, *notes),
+        notes=(*checkpoint.notes, *graph.notes, *notes),
     )
 
 
@@ -141,7 +142,7 @@ def _blocks(graph: Graph, trace: Trace, other_bytes: float, hidden: int) -> tupl
     rows = [[other_bytes, 0.0, 0.0, 0]]
     for node in graph.nodes:
         if node.family == "attention" and isinstance(kernel := node.kernels[-1], Attention):
-            size = kernel.kv_heads * (kernel.key_bytes or 2 * kernel.head_dim * DTYPE_BYTES[kernel.dtype])
+            size = kernel.kv_heads * cached_bytes(kernel)
             if cached:
                 rows.append([0.0, 0.0, 0.0, 0])
             rows[-1][2:] = size * (node.reads[1] not in cached), window_of(node, trace).tokens  # some layers share one

@@ -136,7 +136,7 @@ def _trace(attempt: Attempt) -> Trace:
         )
     parameters = described(dict(attempt.module.named_parameters()) | attempt.loss_parameters)
     stored = [each._replace(quantized=workload.formats.get(each.name, "")) for each in parameters]
-    return assemble(workload.name, options, recorder, stages, stored, notes)
+    return replace(assemble(workload.name, options, recorder, stages, stored, notes), checkpoint=workload.checkpoint)
 
 
 def _trace_step(attempt: Attempt) -> tuple[Recorder, list[Stage]]:

@@ -57,6 +57,12 @@ _BUILT_IN = ("eager", "sdpa", "grouped_mm", "batched_mm")
 # Tried in order when a config names no class.
 _USUAL_TASKS = ("speech-seq2seq", "seq2seq-lm", "masked-lm", "causal-lm", "image-classification", "base")
 
+# For a model type that transformers has, whose class it has renamed.
+_TASKS_BY_ENDING = {
+    "ForCausalLM": ("causal-lm", "image-text-to-text"),
+    "ForConditionalGeneration": ("image-text-to-text", "speech-seq2seq", "seq2seq-lm"),
+}
+
 
 @contextmanager
 def _quiet() -> Iterator[None]:
@@ -113,7 +119,10 @@ def _parse(source: str, figures: Mapping[str, Any], options: Options) -> Any:
         path = Path(source).expanduser()
         place = str(path.parent if path.is_file() else path) if path.exists() else source
         return transformers.AutoConfig.from_pretrained(place, trust_remote_code=True)
-    if model_type not in transformers.CONFIG_MAPPING:
+    if model_type not in transformers.CONFIG_MAPPING and (head := _named_class(figures.get("architectures"))):
+        # A known architecture under a name of its own, as Kimi K2 is DeepSeek V3's. Engines go by the class too.
+        figures = {**figures, "model_type": head.config_class.model_type}
+    elif model_type not in transformers.CONFIG_MAPPING:
         if "auto_map" in figures:
             raise _needs_trust(source)
         raise RuncastError(
@@ -139,6 +148,14 @@ def _needs_trust(source: str) -> RuncastError:
     return RuncastError(f"{source} is defined by code that comes with it. To run that code, pass --trust-remote-code.")
 
 
+def _named_class(names: Any) -> Any:
+    for name in names if isinstance(names, list) else [names]:
+        head = getattr(transformers, str(name), None)
+        if isinstance(head, type) and issubclass(head, transformers.PreTrainedModel):
+            return head
+    return None
+
+
 def _head(source: str, config: Any, options: Options) -> Any:
     remote = getattr(config, "auto_map", None) or {}
     names = [config.architectures] if isinstance(config.architectures, str) else config.architectures or []
@@ -158,9 +175,11 @@ def _head(source: str, config: Any, options: Options) -> Any:
         for auto, reference in remote.items():
             if auto.startswith("AutoModel") and str(reference).endswith(f".{name}"):
                 return getattr(transformers, auto)
-        head = getattr(transformers, name, None)
-        if isinstance(head, type) and issubclass(head, transformers.PreTrainedModel):
+        if head := _named_class(name):
             return head
+    for ending, tasks in _TASKS_BY_ENDING.items():
+        if any(name.endswith(ending) for name in names) and (task_named := next(filter(offered, tasks), None)):
+            return getattr(transformers, TASKS[task_named])
     if not names and (usual := next(filter(offered, _USUAL_TASKS), None)):
         generates = options.mode == "generate" and usual == "masked-lm" and offered("causal-lm")
         return getattr(transformers, TASKS["causal-lm" if generates else usual])

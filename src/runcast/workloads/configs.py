@@ -17,6 +17,7 @@ MAX_LAYERS = 10_000
 INDEX = "model_index.json"  # of a diffusers pipeline
 
 _PARTS = ("text_encoder", "text_encoder_2", "text_encoder_3", "unet", "transformer", "vae", "scheduler")
+_MODELOPT = "hf_quant_config.json"
 _HUB_TIMEOUT_SECONDS = 10
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".py", ".pt", ".pth", ".onnx", ".safetensors", ".gz", ".toml", ".yaml")
@@ -36,12 +37,28 @@ def read_config(model: str) -> dict[str, Any]:
         return hub_config(model)
     elif path.suffix.lower() in (".pt", ".pth", ".onnx", ".safetensors", ".bin", ".gguf"):
         raise RuncastError(f"{path} holds weights, which runcast does not read. Give a config.json or file.py:factory.")
-    return _read(path, model, path.parent.joinpath)
+    return _with_modelopt(_read(path, model, path.parent.joinpath), partial(path.with_name, _MODELOPT))
 
 
 def hub_config(model: str) -> dict[str, Any]:
     """`model` is never taken for a path."""
-    return _read(_download(model, "config.json", INDEX), model, partial(_download, model))
+    config = _read(_download(model, "config.json", INDEX), model, partial(_download, model))
+    return _with_modelopt(config, partial(_download_if_there, model, _MODELOPT))
+
+
+def _with_modelopt(config: dict[str, Any], find: Callable[[], Path | None]) -> dict[str, Any]:
+    """TensorRT Model Optimizer describes its checkpoints in a file of its own. What the config says comes first."""
+    scheme = config.get("quantization_config") or {}
+    if "model_type" not in config or not isinstance(scheme, dict):
+        return config
+    if (scheme and scheme.get("quant_method") != "modelopt") or not (path := find()) or not path.is_file():
+        return config
+    described = read_json(path, max_bytes=MAX_CONFIG_BYTES)
+    if not isinstance(described, dict) or not isinstance(inner := described.get("quantization", described), dict):
+        raise RuncastError(f"{path} does not describe a quantization.")
+    if scheme:
+        inner = {"kv_cache_quant_algo": inner.get("kv_cache_quant_algo")} | scheme
+    return config | {"quantization_config": inner}
 
 
 def _read(path: Path, model: str, beside: Callable[[str], Path]) -> dict[str, Any]:
@@ -50,11 +67,7 @@ def _read(path: Path, model: str, beside: Callable[[str], Path]) -> dict[str, An
         raise RuncastError(f"{path} holds saved results, not a model that can be run. Give the model itself.")
     if isinstance(config, dict) and "_class_name" in config and "scheduler" in config:
         return _pipeline(config, model, beside)
-    checked_config(config, model)
-    # TensorRT Model Optimizer describes its checkpoints in a file of its own.
-    if (quantization := path.with_name("hf_quant_config.json")).is_file():
-        config.setdefault("quantization_config", read_json(quantization, max_bytes=MAX_CONFIG_BYTES))
-    return config
+    return checked_config(config, model)
 
 
 def checked_config(config: Any, model: str) -> dict[str, Any]:
@@ -108,6 +121,20 @@ def _largest(value: Any) -> int:
     return max(map(_largest, value), default=0) if isinstance(value, list) else value if isinstance(value, int) else 0
 
 
+def _download_if_there(model: str, file: str) -> Path | None:
+    """Offline, the cache is all that there is. An error of the server does not say that the file is absent."""
+    try:
+        return _download(model, file)
+    except RuncastError as error:
+        if error.__cause__ is None or _status(error.__cause__) not in (None, 404):
+            raise
+    return None
+
+
+def _status(failure: BaseException) -> int | None:
+    return getattr(getattr(failure, "response", None), "status_code", None)
+
+
 def _download(model: str, *files: str) -> Path:
     """The first of the files that the model has."""
     if model.lower().endswith(_FILE_SUFFIXES) or model.startswith((".", "/", "~")):
@@ -129,7 +156,7 @@ def _download(model: str, *files: str) -> Path:
             failure = error
         else:
             raise RuncastError(f"{file} of {model} is larger than the limit of {format_bytes(MAX_CONFIG_BYTES)}.")
-        if getattr(getattr(failure, "response", None), "status_code", None) != 404:
+        if _status(failure) != 404:
             break
     invalid = isinstance(failure, hub.errors.HFValidationError)
     for file in () if invalid else files:
@@ -137,7 +164,7 @@ def _download(model: str, *files: str) -> Path:
             return Path(cached)
     if isinstance(failure, hub.errors.GatedRepoError):
         message = f"{model} is gated on Hugging Face. Accept its terms there and set HF_TOKEN, or use a preset.{near}"
-    elif invalid or getattr(getattr(failure, "response", None), "status_code", None) in (401, 403, 404):
+    elif invalid or _status(failure) in (401, 403, 404):
         message = (
             f'unknown model "{model}": not a preset or a file, and Hugging Face offers no {files[0]} for it '
             f"(a private model needs HF_TOKEN).{near} {ways}"

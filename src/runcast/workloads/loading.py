@@ -17,10 +17,12 @@ from runcast.declaring import positive
 from runcast.errors import RuncastError, describe, did_you_mean
 from runcast.ops.options import Options
 from runcast.ops.size_limits import check_size
+from runcast.ops.trace import Checkpoint
 from runcast.units import format_bytes
 from runcast.workloads.adapting import adapt, materialized, own_attention, trainable_precision
 from runcast.workloads.alexnet import alexnet
-from runcast.workloads.checkpoints import scheme_of, stated, stored_formats
+from runcast.workloads.checkpoint_notes import stand_in_notes, unread_notes
+from runcast.workloads.checkpoints import WeightFormat, checkpoint_of, scheme_of, stated, stored_formats
 from runcast.workloads.configs import is_timm_config
 from runcast.workloads.factories import call_factory
 from runcast.workloads.inferring import check_length, input_maker
@@ -59,7 +61,8 @@ def load_workload(
     inputs = _as_inputs(args, kwargs)
     sizes: dict[str, int] = {}
     notes: list[str] = []
-    formats: dict[nn.Parameter, str] = {}
+    formats: dict[nn.Parameter, WeightFormat] = {}
+    checkpoint = Checkpoint()
     with torch.random.fork_rng([]), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
         if isinstance(model, nn.Module):
@@ -68,7 +71,8 @@ def load_workload(
             return _pipeline(model, inputs, options, loss, weights)
         elif isinstance(model, Published):
             name = model.name
-            module, options, formats = _published(*model, options, notes, weights=weights)
+            module, options, formats, checkpoint = _published(*model, options, weights=weights)
+            notes += checkpoint.notes
         elif not isinstance(model, str | os.PathLike):
             raise RuncastError(f"a model is a torch.nn.Module, a name or a path, not {type(model).__name__}.")
         else:
@@ -99,7 +103,8 @@ def load_workload(
         module=module,
         options=options,
         notes=tuple(notes),
-        formats={path: formats[each] for path, each in named.items() if each in formats},
+        formats={path: formats[each].name for path, each in named.items() if each in formats},
+        checkpoint=checkpoint,
         originals={each: unadapted.get(path, path) for path, each in originals.items()},
     )
     return _with_inputs(bare, sizes, weights)
@@ -156,10 +161,10 @@ def _builder(name: str, figures: Mapping[str, Any], options: Options) -> Callabl
 
 
 def _published(
-    name: str, figures: Mapping[str, Any], options: Options, notes: list[str], *, weights: bool
-) -> tuple[nn.Module, Options, dict[nn.Parameter, str]]:
+    name: str, figures: Mapping[str, Any], options: Options, *, weights: bool
+) -> tuple[nn.Module, Options, dict[nn.Parameter, WeightFormat], Checkpoint]:
     """The model with the dtype and the quantised weights that its checkpoint has, unless the options say otherwise."""
-    scheme = scheme_of(figures)
+    scheme, notes = scheme_of(figures), []
     module = _build(name, _builder(name, figures, options))
     if options.dtype is None and not stated(figures, "dtype", "torch_dtype"):
         # Configs from before 16-bit checkpoints name no dtype either. Those models are small, or have no rotary angles.
@@ -170,18 +175,22 @@ def _published(
             notes.append("The config names no dtype, so bf16 is assumed.")
     if weights:
         module = _build(name, _builder(name, figures, options), like=module)
-    formats = stored_formats(scheme, module) if scheme and not weights and options.quantize != "none" else {}
+    if options.task is None and not options.trust_remote_code:
+        notes += stand_in_notes(figures, module)
+    applied = {} if weights or options.quantize == "none" else scheme
+    formats = stored_formats(applied, module) if applied else {}
+    notes += unread_notes(figures, applied, module)
     if scheme and options.quantize is None:
         sizes: Counter[str] = Counter()
-        for weight, kind in formats.items():
-            sizes[kind] += weight.numel()
+        for weight, stored in formats.items():
+            sizes[stored.name] += weight.numel()
         options = replace(options, quantize=max(sizes, key=sizes.__getitem__, default=None))
         notes.append(
             f"The config's quantization is taken as {' and '.join(sizes)}."
             if sizes
             else "The config's quantization is left out, so every weight has its full size."
         )
-    return module, options, formats
+    return module, options, formats, replace(checkpoint_of(figures, applied, formats), notes=tuple(notes))
 
 
 def _timm_builder(name: str, options: Options, **settings: Any) -> Callable[[], nn.Module]:

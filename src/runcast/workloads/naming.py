@@ -8,7 +8,7 @@ from runcast.workloads.configs import INDEX, read_config
 from runcast.workloads.pipeline_presets import PIPELINES
 from runcast.workloads.presets import PRESETS, preset_name
 
-_SCHEME_KEYS = ("quantization_config", "compression_config", "quantization")
+_SCHEME_KEYS = ("quantization_config", "compression_config", "quantization", "expert_dtype")
 
 
 class Published(NamedTuple):

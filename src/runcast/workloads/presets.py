@@ -72,6 +72,7 @@ _MINIMAX = _config("minimax_m2", "MiniMaxM2ForCausalLM", vocab_size=200064, max_
 _LATENT: Config = {"max_position_embeddings": 163840, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _DEEPSEEK_V2 = _config("deepseek_v2", "DeepseekV2ForCausalLM", vocab_size=102400, q_lora_rank=None, **_LATENT)
 _DEEPSEEK_V3 = _config("deepseek_v3", "DeepseekV3ForCausalLM", vocab_size=129280, q_lora_rank=1536, **_LATENT, **_FP8)
+_DEEPSEEK_V3 = {**_DEEPSEEK_V3, "num_nextn_predict_layers": 1}
 _LLAMA_1 = {**_LLAMA, "vocab_size": 32000, "max_position_embeddings": 2048}
 _TIED: Config = {"tie_word_embeddings": True}
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from runcast.errors import RuncastError
 from runcast.ops.options import Options
+from runcast.ops.trace import Checkpoint
 
 Loss = Callable[[Any], torch.Tensor]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,6 +39,7 @@ class Workload:
     make_inputs: Callable[[Options], Inputs] | None = None
     formats: Mapping[str, str] = field(default_factory=dict)
     """Of the parameters that the published checkpoint stores quantised, by name."""
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
     originals: Mapping[torch.Tensor, str] = field(default_factory=dict)
     """The caller's own parameters, which a loss may hold on to, and their names in `module`."""
     repeat: Repeat | None = None

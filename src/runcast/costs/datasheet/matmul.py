@@ -59,12 +59,17 @@ def describe_matmul(kernel: Matmul) -> tuple[tuple[object, ...], tuple[float, ..
     # Rows of k and of n elements must start on a vector boundary. A matrix-vector product has its own kernels.
     rows = k if min(m, n) == 1 else k | n
     alignment = min(_VECTOR_BYTES, (rows & -rows) * DTYPE_BYTES[kernel.dtype]) if rows else _VECTOR_BYTES
-    group = (kernel.dtype, kernel.weight_dtype, kernel.shared)
+    group = (kernel.dtype, kernel.weight_dtype, kernel.shared, kernel.weight_size)
     return group, (max(batch, 1), max(m, 1), max(n, 1), max(k, 1), alignment, kernel.layout == "tn")
 
 
 def price_matmul(
-    gpu: Gpu, columns: Array, dtype: str, weight_dtype: str | None = None, shared: bool = False
+    gpu: Gpu,
+    columns: Array,
+    dtype: str,
+    weight_dtype: str | None = None,
+    shared: bool = False,
+    weight_size: float = 1.0,
 ) -> GroupCost:
     batch, m, n, k, alignment, by_columns = columns
     fitted, unit, width = gpu.fitted, gpu.runs_as(dtype), DTYPE_BYTES[dtype]
@@ -73,7 +78,7 @@ def price_matmul(
         compute = compute * fitted["scalar.weight_gradient_cost"] ** by_columns
     # A weight was last read a whole step ago, so it is not in the cache.
     weights_count = (1 if shared else batch) * k * n
-    weights = weights_count * DTYPE_BYTES[weight_dtype or dtype]
+    weights = weights_count * DTYPE_BYTES[weight_dtype or dtype] * weight_size
     activations = batch * m * (k * width + n * max(width, 2))
     memory = (gpu.dram_seconds(weights) + gpu.traffic_seconds(activations)) * fitted["matmul.traffic"]
     if weight_dtype:

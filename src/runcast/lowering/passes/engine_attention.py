@@ -8,6 +8,7 @@ from math import ceil
 from runcast.lowering.context import Context, When, lowering_pass
 from runcast.lowering.graph import Graph, Node
 from runcast.lowering.kernels import DTYPE_BYTES, Attention, Kernel, Matmul, Stream
+from runcast.lowering.passes.quantize import checkpoint_cache_dtype
 from runcast.ops.trace import Trace, Window
 
 Requests = tuple[tuple[int, int, int], ...]
@@ -17,6 +18,11 @@ _SHUFFLES = ("clone", "_to_copy", "repeat_interleave", "index_select", "repeat",
 
 def window_of(node: Node, trace: Trace) -> Window:
     return trace.windows.get(node.op.module) or Window(node.facts.call.args.get("window") or 0)
+
+
+def cached_bytes(kernel: Attention) -> float:
+    """Of one token, for one key head."""
+    return kernel.key_bytes or 2 * kernel.head_dim * DTYPE_BYTES[kernel.dtype]
 
 
 @lru_cache(maxsize=4096)
@@ -72,10 +78,14 @@ def _replace_attention(graph: Graph, context: Context, at: int, kernel: Attentio
         caches = latents
         if generated:
             kernel, absorbed = _absorb(graph, at, kernel, writer[value], [writer[index] for index in latents])
+    cache_share = 1.0
+    if narrower := checkpoint_cache_dtype(context.trace):
+        cache_share = DTYPE_BYTES[narrower] / DTYPE_BYTES[kernel.dtype]
+        kernel = replace(kernel, key_bytes=cached_bytes(kernel) * cache_share)
     node.kernels = (*absorbed, attending(kernel, _requests(batch, queries, keys, lengths, generated), window))
     for index in caches:
         if index in writer and writer[index].facts.call.name == "cat" and len(writer[index].reads) == 2:
-            _append_in_place(graph, writer[index], window.tokens)
+            _append_in_place(graph, writer[index], window.tokens, cache_share)
 
 
 def _behind(index: int, writer: dict[int, Node]) -> tuple[int, int]:
@@ -131,8 +141,11 @@ def _requests(batch: int, queries: int, keys: int, lengths: tuple[int, ...], gen
     return tuple((count * batch // len(lengths), *sizes) for sizes, count in sorted(counts.items()))
 
 
-def _append_in_place(graph: Graph, node: Node, window: int) -> None:
-    """A paged cache takes the new tokens without copying the old ones, and frees those outside a window."""
+def _append_in_place(graph: Graph, node: Node, window: int, cache_share: float) -> None:
+    """A paged cache takes the new tokens without copying the old ones, and frees those outside a window.
+
+    `cache_share` is the size of the cache's type against the model's.
+    """
     past, new = node.facts.inputs
     if node.kernels and (past.elements == 0 or past.shape[-1] == new.shape[-1] == node.facts.call.outputs[0].shape[-1]):
         node.kernels = (Stream("strided", new.stored_bytes, new.stored_bytes, new.elements, new.dtype, name="copy_"),)
@@ -142,6 +155,8 @@ def _append_in_place(graph: Graph, node: Node, window: int) -> None:
             whole = node.op.call.outputs[0]
             grown.size_bytes = whole.stored_bytes * min(1, window / whole.shape[-2])
             grown.token_power, grown.most_tokens = 0, window
+        if grown.role == "kv_cache":
+            grown.size_bytes *= cache_share
         if old.role == "kv_cache":
             old.freed = max(old.born, min(old.freed, grown.born - 1))
             old.size_bytes, old.most_tokens = min(old.size_bytes, grown.size_bytes), grown.most_tokens

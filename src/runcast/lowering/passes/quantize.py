@@ -10,12 +10,23 @@ from runcast.errors import RuncastError
 from runcast.lowering.context import Context, When, lowering_pass
 from runcast.lowering.graph import FORWARD_PHASES, Graph
 from runcast.lowering.kernels import DTYPE_BYTES, Kernel, Matmul
-from runcast.ops.trace import ITEM_BYTES, Trace
+from runcast.ops.trace import ITEM_BYTES, Checkpoint, Trace
 
 # With the scales: int4 keeps a 16-bit scale and a 4-bit zero point for every 128 weights.
 _BYTES_PER_WEIGHT = DTYPE_BYTES | {"int4": 0.5 + 2.5 / 128}
 # The matrix cores that a format needs, and the type that its products then run in. Otherwise it is weight-only.
 _NATIVE = {"fp8": ("fp8", "fp8"), "mxfp4": ("fp4", "fp8"), "nvfp4": ("fp4", "fp4")}
+
+
+def is_as_stored(trace: Trace) -> bool:
+    """Whether the weights are taken as the checkpoint has them, and not as a what-if."""
+    stored = {each.quantized for each in trace.parameters if each.quantized}
+    return trace.options.quantize in stored if stored else trace.options.quantize is None
+
+
+def checkpoint_cache_dtype(trace: Trace) -> str | None:
+    """Weights in another format are those of another checkpoint, which need not ask for a narrower cache."""
+    return trace.checkpoint.kv_cache_dtype if trace.checkpoint.kv_cache_dtype and is_as_stored(trace) else None
 
 
 @lowering_pass(When.WEIGHTS)
@@ -25,7 +36,7 @@ def store_weights(graph: Graph, context: Context) -> None:
         return
     if "formats" not in context.memo:
         stored = {each.name: each.quantized for each in trace.parameters if each.quantized}
-        context.memo["formats"] = stored if kind in stored.values() else dict.fromkeys(_linear(graph, trace), kind)
+        context.memo["formats"] = stored if is_as_stored(trace) else dict.fromkeys(_linear(graph, trace), kind)
     if not (formats := context.memo["formats"]):
         raise RuncastError(f"quantize applies to linear layers, and {trace.name} has none that it can store so.")
     # Trained weights keep their full-precision copy, so all that they can gain is fp8 arithmetic.
@@ -60,12 +71,14 @@ def _linear(graph: Graph, trace: Trace) -> set[str]:
 def _quantize(graph: Graph, trace: Trace, formats: dict[str, str], trained: set[str], lacks: frozenset[str]) -> None:
     dtypes = {each.name: each.dtype for each in trace.parameters}
     chosen = {index: name for index, source in graph.weights.items() if (name := graph.buffers[source].name) in formats}
+    checkpoint = trace.checkpoint if is_as_stored(trace) else Checkpoint()
+    bytes_per_weight = {**_BYTES_PER_WEIGHT, **checkpoint.bytes_per_weight}
     copies = set()
     for index, name in chosen.items():
         if name in trained:
             continue
         if graph.weights[index] == index:
-            share = _BYTES_PER_WEIGHT[formats[name]] / ITEM_BYTES[dtypes.get(name, "fp32")]
+            share = bytes_per_weight[formats[name]] / ITEM_BYTES[dtypes.get(name, "fp32")]
             graph.buffers[index].size_bytes *= min(1, share)
         else:
             graph.buffers[index].size_bytes = 0
@@ -74,19 +87,21 @@ def _quantize(graph: Graph, trace: Trace, formats: dict[str, str], trained: set[
     for node in graph.nodes:
         if node.family == "matmul":
             if kind := next((formats[chosen[index]] for index in node.reads if index in chosen), None):
-                node.kernels = _quantized(node.kernels, kind, lacks)
-                if kind == "fp8" and "fp8" not in lacks:
+                widened = lacks | {_NATIVE[kind][0]} if kind in checkpoint.weight_only else lacks
+                node.kernels = _quantized(node.kernels, kind, widened, bytes_per_weight[kind] / _BYTES_PER_WEIGHT[kind])
+                if kind == "fp8" and "fp8" not in widened:
                     in_fp8.add(node.op.module)
             elif node.op.phase == "backward" and node.op.module in in_fp8:
-                node.kernels = _quantized(node.kernels, "fp8", lacks)
+                node.kernels = _quantized(node.kernels, "fp8", lacks, 1.0)
         elif node.family == "copy" and copies.intersection(node.op.writes):
             node.kernels = ()
 
 
 @lru_cache(maxsize=1024)
-def _quantized(kernels: tuple[Kernel, ...], kind: str, lacks: frozenset[str]) -> tuple[Kernel, ...]:
+def _quantized(kernels: tuple[Kernel, ...], kind: str, lacks: frozenset[str], weight_size: float) -> tuple[Kernel, ...]:
     def stored(kernel: Matmul) -> Matmul:
         dtype = _NATIVE[kind][1] if kind in _NATIVE and _NATIVE[kind][0] not in lacks else kernel.dtype
-        return replace(kernel, dtype=dtype, weight_dtype=None if dtype == kind.removeprefix("nv") else kind)
+        weight_dtype = None if dtype == kind.removeprefix("nv") else kind
+        return replace(kernel, dtype=dtype, weight_dtype=weight_dtype, weight_size=weight_size)
 
     return tuple(stored(kernel) if isinstance(kernel, Matmul) else kernel for kernel in kernels)
