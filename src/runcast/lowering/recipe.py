@@ -19,6 +19,11 @@ class Framework:
     flash_attention: bool = False
     loss_kernel: str = "plain"
     sequence_parallel: bool = False
+    sync_each_batch: bool = True
+    master_shards: bool = False  # it keeps master weights under FSDP, though not elsewhere
+    always_fsdp: bool = False  # even where nothing is divided, so its 16-bit weights are only ever gathered copies
+    wraps_head_alone: bool = False  # FSDP gathers the embedding and the output head apart, each while it is needed
+    fused_norms: bool = False  # its models call torch's own RMSNorm
     fused_optimizer: bool = False
     clips_gradients: bool = False
     merges_projections: bool = False  # query, key and value are one layer, and so are gate and up
@@ -55,6 +60,7 @@ class Recipe:
         None, "A chunked loss never holds all the logits."
     )
     sequence_parallel: bool | None = option(None, "With --tp, divide the norms and residuals by tokens.")
+    sync_each_batch: bool | None = option(None, "With FSDP, reduce gradients after each pass, and keep no whole ones.")
     recompute: Annotated[str, *one_of("none", "attention", "full")] = option(
         "none", "What is run again in the backward pass instead of kept."
     )
@@ -68,7 +74,13 @@ class Recipe:
         name = "deepspeed" if self.framework == "pytorch" and shard.startswith("zero") else self.framework
         chosen = {key: value for key, value in vars(self).items() if value is not None and key in Framework.__slots__}
         own = frameworks()[name]
-        return replace(replace(own, master_weights=own.master_weights or shard.startswith("zero")), **chosen)
+        if shard.startswith("zero") or (shard == "fsdp" and own.master_shards):
+            own = replace(own, master_weights=True)
+        return replace(own, **chosen)
+
+    def offloads(self, what: str) -> bool:
+        """`what` is "optimizer" or "activations"."""
+        return self.offload in (what, "both")
 
     @property
     def family(self) -> str:

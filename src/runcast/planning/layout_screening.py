@@ -19,10 +19,9 @@ from runcast.lowering.kernels import Collective
 from runcast.lowering.layout import SHARDS, Layout
 from runcast.lowering.lower import Lowered, lower
 from runcast.lowering.setup import Setup
-from runcast.ops.counting import work_of
 from runcast.ops.trace import Trace
-from runcast.ops.work import GroupedProduct
 from runcast.planning.framework_settings import trainers
+from runcast.planning.thinning import experts_of
 from runcast.prediction.timeline import Timeline
 
 _SIMPLER = 0.02  # what sharded weights or a pipeline must gain, to be tried before a simpler layout
@@ -59,7 +58,7 @@ class Screening:
     ) -> None:  # fmt: skip
         """`thin` gives the trace with so many blocks at a batch."""
         self.layers, self.trainer, self.global_batch = max(layers, 1), trainers()[base.recipe.framework], global_batch
-        self._node_devices = base.node_devices
+        self._node_devices, self._recipe = base.node_devices, base.recipe
         self.divisions: list[Division] = []
         self.refusals: list[str] = []
         sketches: list[Sketch] = []
@@ -104,16 +103,19 @@ class Screening:
         def sizes(axis: str, limit: float) -> list[int]:
             return [2**power for power in range(9) if not power or (axis in self.trainer.axes and 2**power <= limit)]
 
-        calls = {op.call for op in trace.stages[0].ops}
-        groups = [part.groups for call in calls for part in work_of(call).parts if isinstance(part, GroupedProduct)]
         tokens = max(trace.options.lengths, default=0)
-        chosen = trace.options.checkpointing or base.recipe.recompute != "none"
-        spreads = [each for each in sizes("ep", max(groups, default=1)) if each in (1, 4, 8, 32, 64, 256)]
+        recomputes: Sequence[str] = ("none", "full")
+        if trace.options.checkpointing or base.recipe.recompute != "none":
+            recomputes = (base.recipe.recompute,)
+        elif base.recipe.offloads("activations"):
+            recomputes = self.trainer.recompute_with_offload
+        has_tp = tokens and (self.trainer.splits_adapters or not trace.options.lora_rank)
+        spreads = [each for each in sizes("ep", experts_of(trace)) if each in (1, 4, 8, 32, 64, 256)]
         for tp, cp, ep, recompute in product(
-            sizes("tp", max(_USUAL_MOST_TP, base.node_devices) * bool(tokens)),
+            sizes("tp", max(_USUAL_MOST_TP, base.node_devices) if has_tp else 1),
             sizes("cp", tokens / _LEAST_CP_TOKENS if tokens > 2 * _LEAST_CP_TOKENS else 1),
             spreads,
-            [base.recipe.recompute] if chosen else ["none", "full"],
+            recomputes,
         ):
             if max(tp * cp, ep) <= most:
                 with suppress(RuncastError):
@@ -127,16 +129,27 @@ class Screening:
             if rest or dp % inner.dp or self.global_batch % (dp * batch):
                 continue
             accumulate, replicas = self.global_batch // (dp * batch), dp * inner.cp
-            interleaves = pp > 1 and self.trainer.interleaves and accumulate % pp == 0
-            chunks = [1, *[each for each in range(2, _MOST_CHUNKS + 1) if self.layers // pp % each == 0][-1:]]
+            if self.trainer.fills_pipeline and accumulate < pp:
+                continue
+            chunks = [1]
+            if self.trainer.interleaves and pp >= self.trainer.least_interleaved_pp and accumulate % pp == 0:
+                chunks += [each for each in range(2, _MOST_CHUNKS + 1) if self.layers // pp % each == 0][-1:]
             kinds = {
                 (3, min(replicas, self._node_devices // inner.tp)) if name == "hybrid" else (SHARDS[name], replicas)
                 for name in self.trainer.shards
             }
             kinds = {(level, shards) if level and shards > 1 else (0, 1) for level, shards in kinds}
-            for (level, shards), chunk in product(sorted(kinds), chunks[: 1 + interleaves]):
-                if replicas % shards == 0:
+            for (level, shards), chunk in product(sorted(kinds), chunks):
+                if self._can_shard(inner, replicas, shards):
                     yield Sketch(len(self.divisions), dp, pp, chunk, accumulate, level, shards, devices)
+
+    def _can_shard(self, inner: Layout, replicas: int, shards: int) -> bool:
+        """Whether the framework can divide the state of so many replicas into so many shards."""
+        if self.trainer.shards_hold_cp_and_ep and (shards % inner.cp or shards * inner.tp % inner.ep):
+            return False
+        if self.trainer.offload_needs_shards and self._recipe.offloads("optimizer") and shards == 1 < replicas:
+            return False
+        return replicas % shards == 0
 
     def _memory(self, pair: tuple[Lowered, Lowered], sketches: Sequence[Sketch]) -> Array:
         """Rows: what the first stage needs, and its whole weights and gradients."""
@@ -154,6 +167,9 @@ class Screening:
         )
         gathered = np.where(of.pp > 1, weights + gradients, 2 * block[0] + rest[0])
         state += np.where(of.level == 3, gathered, (of.level == 0) * (of.dp > 1) * weights)
+        if not (framework := self._recipe.settled("fsdp")).sync_each_batch:
+            narrowed = 0.5 if framework.master_weights else 1
+            state += np.where((of.level == 3) & (of.accumulate > 1), gradients * narrowed, 0)
         waiting = np.minimum(np.where(of.chunks > 1, of.pp + (of.pp - 1) / of.chunks, of.pp), of.accumulate)
         activations = np.maximum(block[3] * blocks * waiting + block[4], block[3] * blocks + one[4] - block[3])
         scratch = (block[5] * blocks + rest[5]) / np.where(of.level > 0, shards, 1)

@@ -12,7 +12,7 @@ from runcast.errors import RuncastError
 from runcast.lowering.layout import Layout
 from runcast.ops.rescaling import NotRescalable, at_batch
 from runcast.ops.trace import Trace
-from runcast.planning.framework_settings import settings_for
+from runcast.planning.framework_settings import settings_for, trainers
 from runcast.planning.layout_screening import Screening
 from runcast.planning.limits import Limits
 from runcast.planning.search import MAX_BATCH, Candidate, Search
@@ -43,7 +43,7 @@ def search_for(
 
 class LayoutSearch(Search):
     def run(self, devices: Sequence[Device]) -> None:
-        self._keep_master_weights()
+        self._settle_recipe()
         screening = self._screening(devices)
         self.notes.append(f"{len(screening.sketches):,} layouts were screened, and the best were predicted in full.")
         figures = {}
@@ -78,16 +78,24 @@ class LayoutSearch(Search):
                 for size in sorted(set(screening.devices))[-_FASTER_SIZES:]:
                     settle(device, 1, screening.devices == size)
 
-    def _keep_master_weights(self) -> None:
-        """Few long runs survive Adam in 16 bits, and ZeRO would keep them where FSDP did not."""
+    def _settle_recipe(self) -> None:
+        """What is predicted must be what the settings run."""
         setup, options = self.question.setup, self.trace.options
-        narrow = options.storage_dtype in ("bf16", "fp16") and not options.lora_rank
-        if narrow and setup.recipe.framework == "pytorch" and setup.recipe.master_weights is None:
-            recipe = replace(setup.recipe, master_weights=True)
-            self.question = replace(self.question, setup=replace(setup, recipe=recipe))
-            self.notes.append(
-                "Weights and optimizer state are kept in fp32. --no-master-weights keeps them in 16 bits."
-            )
+        recipe = setup.recipe
+        if recipe.framework == "pytorch":
+            # Few long runs survive Adam in 16 bits.
+            if options.storage_dtype in ("bf16", "fp16") and not options.lora_rank and recipe.master_weights is None:
+                recipe = replace(recipe, master_weights=True)
+                self.notes.append(
+                    "Weights and optimizer state are kept in fp32. --no-master-weights keeps them in 16 bits."
+                )
+            if options.lengths:
+                recipe = replace(recipe, framework="torchtitan")
+        trainer = trainers()[recipe.framework]
+        if trainer.can_sync_each_batch and recipe.sync_each_batch is None:
+            recipe = replace(recipe, sync_each_batch=True)
+        self.question = replace(self.question, setup=replace(setup, recipe=recipe))
+        self.notes.append(f"The settings are for {trainer.title}. Add your model, data and learning rate.")
 
     def _screening(self, devices: Sequence[Device]) -> Screening:
         whole, most = self.limits.global_batch or 1, self.max_devices
@@ -146,5 +154,4 @@ class LayoutSearch(Search):
         """The global batch leaves no batches in between."""
 
     def settings(self, candidate: Candidate) -> str | None:
-        batch, layers = candidate.prediction.batch or 1, len(blocks_of(self.trace))
-        return settings_for(candidate.setup, self.trace.options, batch, layers)
+        return settings_for(candidate.setup, self.trace, candidate.prediction.batch or 1)

@@ -3,12 +3,20 @@
 from dataclasses import replace
 
 from runcast.lowering.repeated_blocks import block_of
+from runcast.ops.counting import work_of
 from runcast.ops.selecting import selected
 from runcast.ops.trace import Op, Stage, Trace
+from runcast.ops.work import GroupedProduct
 
 
 def blocks_of(trace: Trace) -> list[str]:
     return list(dict.fromkeys(filter(None, (block_of(op.module) for op in trace.stages[0].ops))))
+
+
+def experts_of(trace: Trace) -> int:
+    """The most in any layer, and 1 for a dense model."""
+    parts = (part for call in {op.call for op in trace.stages[0].ops} for part in work_of(call).parts)
+    return max((part.groups for part in parts if isinstance(part, GroupedProduct)), default=1)
 
 
 def thinned(trace: Trace, kept: int) -> Trace:

@@ -6,6 +6,7 @@ from runcast.lowering.context import Context, When, lowering_pass
 from runcast.lowering.graph import Buffer, Graph
 from runcast.lowering.kernels import Stream
 from runcast.lowering.layout import SHARDS
+from runcast.lowering.parallel.data_parallel import defers_reduction
 
 
 @lowering_pass(When.STEP)
@@ -13,11 +14,13 @@ def accumulate(graph: Graph, context: Context) -> None:
     """Each fresh gradient is added to one that is kept for the whole step, unless its product adds it in place."""
     layout = context.setup.layout
     graph.passes = layout.accumulate
+    deferred = defers_reduction(layout, context.framework)
     sums: dict[int, tuple[Stream]] = {}
     for gradient in graph.gradients() if graph.passes > 1 or graph.summed_in_place else ():
         if (born := gradient.born) < 0:
             continue
-        gradient.born = -1
+        if not deferred:  # else its shard is made in the last pass
+            gradient.born = -1
         if not graph.summed_in_place:
             size = ceil(gradient.held_bytes)
             add = Stream("elementwise", 2 * size, size, size // 4 + 1, flops=size // 4, name="add_")

@@ -9,6 +9,7 @@ from runcast.lowering.context import Context, When, lowering_pass
 from runcast.lowering.graph import Background, Buffer, Graph, scaled_streams
 from runcast.lowering.kernels import Collective, Exchange
 from runcast.lowering.layout import SHARDS, Layout
+from runcast.lowering.recipe import Framework
 from runcast.lowering.repeated_blocks import block_of, handed_on_bytes, spans_of
 from runcast.ops.trace import ITEM_BYTES
 
@@ -42,7 +43,7 @@ def _holders(layout: Layout, spread: int) -> _Holders:
 @lowering_pass(When.REPLICAS)
 def replicate(graph: Graph, context: Context) -> None:
     layout, framework, options = context.setup.layout, context.framework, context.trace.options
-    if options.mode != "train" or layout.replicas == 1:
+    if options.mode != "train" or (layout.replicas == 1 and not framework.always_fsdp):
         return
     stage, end, gradients = SHARDS[layout.shard], graph.backward_end(), graph.gradients()
     by_spread = {spread: _holders(layout, spread) for spread in {1, *graph.spread.values()}}
@@ -53,6 +54,7 @@ def replicate(graph: Graph, context: Context) -> None:
     summing: Exchange = "reduce_scatter" if framework.scatters_gradients or stage > 1 else "all_reduce"
     scattered: Timed = []
     reduced: Timed = []
+    regathered: Timed = []
     for group in by_spread.values():
         own = [each for each in gradients if holders[each.name] is group]
         narrow = cast if framework.fp32_gradients is False else 1
@@ -69,9 +71,16 @@ def replicate(graph: Graph, context: Context) -> None:
     if stage == 3:
         if framework.holds_frozen_inputs and options.lora_rank:
             _hold_inputs(graph)
-        scattered += _gather_weights(graph, holders, cast, kept=layout.pp > 1)
+    if stage == 3 or framework.always_fsdp:
+        regathered = _gather_weights(graph, holders, cast, context)
     if stage == 3 and layout.pp > 1:  # a pipeline's micro-batches share one gather and one scatter
         stage = 1
+    if stage == 3 and defers_reduction(layout, framework):
+        # Whole gradients are summed over the passes, and each is freed when the last pass has scattered it.
+        graph.buffers += [Buffer(each.held_bytes * each.narrowed * cast, "activation", -1, each.born) for each in gradients]
+        scattered, reduced = regathered, reduced + scattered
+    else:
+        scattered += regathered
     # Replicas that hold whole gradients exchange them only after the last pass.
     graph.background.append(Background(sorted(scattered, key=lambda each: each[0]), end, every_pass=stage >= 2))
     graph.background.append(Background(sorted(reduced, key=lambda each: each[0]), end, every_pass=False))
@@ -81,6 +90,11 @@ def replicate(graph: Graph, context: Context) -> None:
         graph.buffers.append(Buffer(size, "gradient", -1, len(graph.nodes)))
     if stage:
         _divide_state(graph, holders, stage)
+
+
+def defers_reduction(layout: Layout, framework: Framework) -> bool:
+    """FSDP under `no_sync`."""
+    return layout.shard == "fsdp" and layout.accumulate > 1 and layout.pp == 1 and not framework.sync_each_batch
 
 
 def _buckets(gradients: Iterable[tuple[int, float]], end: int, *, overlapped: bool) -> Iterator[tuple[int, float]]:
@@ -118,38 +132,71 @@ def _hold_inputs(graph: Graph) -> None:
             graph.buffers.append(Buffer(2 * handed_on_bytes(graph, span), "activation", span.backward[1], end, 1, 1))
 
 
-def _gather_weights(graph: Graph, holders: dict[str, _Holders], cast: float, *, kept: bool) -> Timed:
-    """Divide the weights, and gather one block at a time, a block ahead. Returns the backward pass's gathers."""
+def _gather_weights(graph: Graph, holders: dict[str, _Holders], cast: float, context: Context) -> Timed:
+    """Divide the weights, and gather one unit at a time, a unit ahead. Returns the backward pass's gathers.
+
+    Each block is a unit. The weights outside them are the root's, which stays gathered. So does a pipeline's stage.
+    """
+    kept, framework = context.setup.layout.pp > 1, context.framework
+
+    def unit_of(name: str) -> str:
+        return block_of(name) or (name if framework.wraps_head_alone else "")
+
     sizes: dict[str, dict[_Holders, float]] = defaultdict(lambda: defaultdict(float))
     for index, source in graph.weights.items():
         buffer = graph.buffers[index]
         if index != source:
             buffer.size_bytes = 0
-        elif (group := holders[buffer.name]).shards > 1:
-            sizes[block_of(buffer.name)][group] += buffer.held_bytes * buffer.narrowed * cast
+        elif (group := holders[buffer.name]).shards > 1 or (framework.always_fsdp and buffer.narrowed * cast < 1):
+            sizes[unit_of(buffer.name)][group] += buffer.held_bytes * buffer.narrowed * cast
             buffer.share /= group.shards
 
     starts: dict[str, dict[str, int]] = {"forward": {}, "backward": {}}
     for at, node in enumerate(graph.nodes):
         for index in node.reads:
             if index in graph.weights and node.op.phase in starts:
-                starts[node.op.phase].setdefault(block_of(graph.buffers[graph.weights[index]].name), at)
-    starts["backward"].pop("", None)  # weights outside any block stay gathered
+                starts[node.op.phase].setdefault(unit_of(graph.buffers[graph.weights[index]].name), at)
+    for unit in [unit for unit in starts["backward"] if not block_of(unit)]:
+        del starts["backward"][unit]  # still gathered from the forward pass
 
     def gathers(phase: str) -> Timed:
         ahead = [min(starts[phase].values(), default=0), *starts[phase].values()]
         return [
             (at, each)
-            for at, block in zip(ahead, starts[phase], strict=False)
-            for group, size in sizes[block].items()
+            for at, unit in zip(ahead, starts[phase], strict=False)
+            for group, size in sizes[unit].items()
             for each in group.within("all_gather", size)
         ]
 
     if forward := gathers("forward"):
         graph.nodes[0].collectives += (forward[0][1],)
         graph.background.append(Background(forward[1:], graph.forward_end(), every_pass=not kept))
-    blocks = sorted(sum(size.values()) for block, size in sizes.items() if block)
-    graph.buffers.append(
-        Buffer(sum(sizes[""].values()) + sum(blocks if kept else blocks[-2:]), "weight", 0, graph.backward_end())
-    )
-    return [] if kept else gathers("backward")
+    gathered_bytes = {unit: sum(size.values()) for unit, size in sizes.items()}
+    if kept:
+        graph.buffers.append(Buffer(sum(gathered_bytes.values()), "weight", 0, graph.backward_end()))
+        return []
+    graph.buffers += _gathered(graph, gathered_bytes, starts)
+    return gathers("backward")
+
+
+def _gathered(graph: Graph, unit_bytes: dict[str, float], starts: dict[str, dict[str, int]]) -> Iterator[Buffer]:
+    """The whole weights that are held at a time. `starts` has where each unit is first read, in each direction."""
+    end = graph.backward_end()
+    two_blocks = sum(sorted(size for unit, size in unit_bytes.items() if block_of(unit))[-2:])
+    if "" in unit_bytes:
+        yield Buffer(unit_bytes[""] + two_blocks, "weight", 0, end)
+        return
+    blocks_start = min((at for unit, at in starts["forward"].items() if block_of(unit)), default=end)
+    outer = {unit: at for unit, at in starts["forward"].items() if not block_of(unit)}
+    blocks_end = min((at for at in outer.values() if at > blocks_start), default=graph.forward_end())
+    blocks_again = min(starts["backward"].values(), default=end)
+    yield Buffer(two_blocks, "weight", 0, blocks_end)
+    yield Buffer(two_blocks, "weight", blocks_again, end)
+    last_read = {
+        graph.buffers[graph.weights[index]].name: at
+        for at, node in enumerate(graph.nodes[: end + 1])
+        for index in node.reads
+        if index in graph.weights
+    }
+    for unit, at in outer.items():
+        yield Buffer(unit_bytes.get(unit, 0), "weight", at, last_read[unit])

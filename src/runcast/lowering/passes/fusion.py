@@ -36,14 +36,18 @@ def compile_step(graph: Graph, context: Context) -> None:
         fuse(graph, by_hand=not compiled)
         for node in graph.nodes:
             node.compiled = compiled
+    elif context.framework.fused_norms:
+        norms = {node.op.module for node in graph.nodes if node.facts.call.name == "rsqrt"}
+        fuse(graph, by_hand=True, apart={node.op.module for node in graph.nodes} - norms)
 
 
-def fuse(graph: Graph, *, by_hand: bool = False) -> None:
-    """Nobody writes kernels by hand for the casts, dropout and sums round an adapter."""
+def fuse(graph: Graph, *, by_hand: bool = False, apart: Iterable[str] = ()) -> None:
+    """The operators of the modules in `apart` stay as they are."""
+    # Nobody writes kernels by hand for the casts, dropout and sums round an adapter.
     adapted = {node.op.module.partition(".lora_")[0] for node in graph.nodes if by_hand and ".lora_" in node.op.module}
     if not by_hand:
         _share_casts(graph)
-    groups = _grouped(graph, adapted)
+    groups = _grouped(graph, adapted.union(apart))
     recomputed = _recomputed_in_backward(graph, groups)
     hidden = [index for group in groups for index in _emit(graph, group, recomputed)]
     for node in graph.nodes:

@@ -12,7 +12,7 @@ _LEAST_BYTES = 2**20
 
 @lowering_pass(When.ACTIVATIONS)
 def offload_activations(graph: Graph, context: Context) -> None:
-    if context.setup.recipe.offload not in ("activations", "both"):
+    if not context.setup.recipe.offloads("activations"):
         return
     last_forward: dict[int, int] = {}
     first_backward: dict[int, int] = {}

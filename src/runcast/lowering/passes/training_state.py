@@ -17,7 +17,8 @@ def keep_training_state(graph: Graph, context: Context) -> None:
     updates = [node for node in graph.nodes[end + 1 :] if node.family == "optimizer"]
     if not gradients or not updates:
         return
-    kind, fsdp = updates[0].facts.call.args["kind"], context.setup.layout.shard == "fsdp"
+    kind = updates[0].facts.call.args["kind"]
+    fsdp = context.setup.layout.shard == "fsdp" or framework.always_fsdp
     item = {each.name: ITEM_BYTES[each.dtype] for each in trace.parameters}
     count = sum(each.held_bytes / item.get(each.name, 4) for each in gradients)
     narrow = {each.name: 4 / item[each.name] for each in gradients if item.get(each.name, 4) < 4}
@@ -45,16 +46,16 @@ def keep_training_state(graph: Graph, context: Context) -> None:
         kernels = (_pass(gradient_bytes + written, written, count),)
     elif master:
         kernels = scaled_streams(kernels, 4 * count / weight_bytes)
-    if recipe.offload in ("optimizer", "both"):
+    if recipe.offloads("optimizer"):
         kernels = (
             _host("offload", gradient_bytes + weight_bytes, context),
             _host("host_update", 2 * state_bytes + gradient_bytes, context),
         )
     elif kind.startswith("paged"):
         kernels += (_host("offload", state_bytes, context),)
-    if recipe.offload in ("optimizer", "both") or kind.startswith("paged"):
+    if recipe.offloads("optimizer") or kind.startswith("paged"):
         _drop(state)
-    if fused or recipe.offload in ("optimizer", "both"):
+    if fused or recipe.offloads("optimizer"):
         _drop(scratch)
     if framework.clips_gradients:
         kernels = (_pass(gradient_bytes, 0, count), _pass(gradient_bytes, gradient_bytes, count), *kernels)
