@@ -4,13 +4,15 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.util import find_spec
 from time import monotonic
 from typing import Any
 
 from runcast.devices.device import Device
+from runcast.emulation.isolation.isolated import Isolation
+from runcast.emulation.isolation.request import Ending
 from runcast.emulation.script_job import (
     JOB_FILE,
     OUTCOME_FILE,
@@ -35,11 +37,13 @@ _CAPABILITIES = {
 _QUIET = {
     **{"WANDB_MODE": "disabled", "COMET_MODE": "DISABLED", "NEPTUNE_MODE": "debug", "SWANLAB_MODE": "disabled"},
     **{"CLEARML_OFFLINE_MODE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"},
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
 }
 # Importing torch makes no garbage, and looking for some would take a tenth of its time.
 _START = "import gc; gc.disable(); from runcast.emulation.script_process import main; main()"
-# Code is imported from these, or native libraries write there, so they must be real folders.
+# These must be writable under weak isolation too.
 _SCRATCH_FOLDERS = ("TMPDIR", "HF_MODULES_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
+_MOST_HOSTS_NAMED = 8
 
 
 def facts_of(device: Device) -> dict[str, Any]:
@@ -58,6 +62,7 @@ def launch(job: ScriptJob, *, output_to_stderr: bool) -> tuple[Trace, ScriptOutc
     """One GPU gets plain `python`, unless the script turns out to need torchrun's variables."""
     if os.name != "posix":
         raise RuncastError("running a script needs Linux or macOS. On Windows, use WSL.")
+    _compile_imports()
     trace, outcome = _attempt(job, job.gpus > 1, output_to_stderr)
     if outcome.needs_torchrun:
         trace, outcome = _attempt(job, True, output_to_stderr)
@@ -67,8 +72,8 @@ def launch(job: ScriptJob, *, output_to_stderr: bool) -> tuple[Trace, ScriptOutc
 
 
 def _attempt(job: ScriptJob, torchrun: bool, output_to_stderr: bool) -> tuple[Trace | None, ScriptOutcome]:
-    with TemporaryDirectory(prefix="runcast-", ignore_cleanup_errors=True) as name:
-        scratch = Path(name).resolve()
+    with Isolation(allow_network=job.allow_network, allow_weak_isolation=job.allow_weak_isolation) as isolation:
+        scratch = isolation.scratch
         save(job, scratch / JOB_FILE)
         (scratch / "tmp").mkdir()
         environment = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
@@ -76,25 +81,52 @@ def _attempt(job: ScriptJob, torchrun: bool, output_to_stderr: bool) -> tuple[Tr
         environment |= _torchrun_variables(job) if torchrun else {}
         sys.stdout.flush()
         start = monotonic()
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, str(scratch)],
-            env=environment,
-            stdout=2 if output_to_stderr else None,
-            start_new_session=True,
-        )
-        try:
-            status = process.wait()
-        finally:
-            with suppress(ProcessLookupError, PermissionError):  # and whatever workers it left behind
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        if not (scratch / OUTCOME_FILE).exists():
-            how = f"was ended by {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"
-            if status == 1 and monotonic() - start > job.timeout_seconds:  # its own watchdog
-                how = f"was stuck in native code past the limit of {job.timeout_seconds:g} s"
-            raise RuncastError(f"{job.name} {how}, before it had shown a step.")
-        outcome = ScriptOutcome(**fields_in(scratch / OUTCOME_FILE))
-        return None if outcome.error else read_trace(scratch / TRACE_FILE), outcome
+        command = [sys.executable, "-P", "-c", _START, str(scratch)]
+        ending = isolation.run(command, environment, [job.script, *job.args], stdout=2 if output_to_stderr else None)
+        if (scratch / OUTCOME_FILE).exists():
+            outcome = ScriptOutcome(**fields_in(scratch / OUTCOME_FILE))
+        else:
+            outcome = ScriptOutcome(error=_sudden_end(job, ending.status or 0, monotonic() - start))
+        notes = list(_isolation_notes(ending))
+        if outcome.error and not (ending.refused_hosts and (scratch / TRACE_FILE).exists()):
+            return None, replace(outcome, error=" ".join([_sentence(outcome.error), *notes]))
+        if outcome.error:
+            notes.append(f"{_sentence(outcome.error)} The answer is from the steps before that.")
+        trace = read_trace(scratch / TRACE_FILE)
+        return replace(trace, notes=(*notes, *trace.notes)), replace(outcome, error=None)
+
+
+def _sudden_end(job: ScriptJob, status: int, seconds: float) -> str:
+    if status == 1 and seconds > job.timeout_seconds:  # its own watchdog
+        how = f"was stuck in native code past the limit of {job.timeout_seconds:g} s"
+    elif status < 0:
+        how = f"was ended by {signal.strsignal(-status)}"
+    else:
+        how = f"ended with status {status}"
+    return f"{job.name} {how}, before it had shown a step."
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "?", "!")) else f"{text}."
+
+
+def _isolation_notes(ending: Ending) -> Iterator[str]:
+    if hosts := list(dict.fromkeys(ending.refused_hosts)):
+        named = ", ".join(hosts[:_MOST_HOSTS_NAMED])
+        if len(hosts) > _MOST_HOSTS_NAMED:
+            named += f" and {len(hosts) - _MOST_HOSTS_NAMED} more"
+        yield f"The script was kept from reaching {named}. --allow-network lets it, and what it sends is then made up."
+    if ending.not_isolated_because:
+        yield f"The script ran in a copy of its folder, under weak isolation ({ending.not_isolated_because})."
+
+
+def _compile_imports() -> None:
+    """Some installers leave that to the first import. In isolation the result would be thrown away at every run."""
+    torch = find_spec("torch")
+    if sys.dont_write_bytecode or not (torch and torch.origin and torch.cached) or os.path.exists(torch.cached):
+        return
+    if os.access(os.path.dirname(torch.origin), os.W_OK):
+        subprocess.run([sys.executable, "-P", "-c", "import runcast.emulation.script_process"], check=False)
 
 
 def _torchrun_variables(job: ScriptJob) -> dict[str, str]:

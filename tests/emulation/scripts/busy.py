@@ -57,10 +57,7 @@ assert os.listdir("old") == ["best.pt"]
 shutil.rmtree("old")
 assert not os.path.exists("checkpoints")
 sqlite3.connect("runs.db").execute("create table runs (loss)")
-try:
-    subprocess.run("rm log.txt; touch by-a-shell", shell=True, check=False, stderr=subprocess.DEVNULL)
-except PermissionError:
-    print("no shell here")
+subprocess.run("rm log.txt; touch by-a-shell", shell=True, check=True)
 
 
 class Slow(torch.utils.data.Dataset):

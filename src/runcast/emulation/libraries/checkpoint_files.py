@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import struct
 import zipfile
@@ -15,12 +16,17 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils._pytree import tree_map_only
 
 from runcast.emulation.cuda.places import GPU, HOST, is_stand_in, stand_in_for
+from runcast.emulation.libraries.exported_models import stand_in_for_exports
 from runcast.emulation.patching import Inert, always, around, assign, nothing, on_import
 from runcast.workloads.weightless import SMALL_FLOATS
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".h5", ".onnx", ".gguf")
 _PLACEHOLDER = "weights-not-downloaded"
 _WEIGHT_NAME = re.compile(r"(^|[._])(weight|bias|exp_avg|momentum_buffer)")
+# Isolation would refuse these, and the script would die of that.
+_HUB_CHANGES = re.compile(
+    r"(create|upload|preupload|delete|permanently_delete|update|move|merge|copy|batch|super_squash|duplicate|sync)_"
+)
 
 
 class Unfetched(dict[str, Any]):
@@ -28,6 +34,8 @@ class Unfetched(dict[str, Any]):
 
 
 def stand_in_for_checkpoints(scratch: Path) -> None:
+    stand_in_for_exports()
+
     @around(torch, "load")
     def load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if _is_placeholder(f):
@@ -60,9 +68,13 @@ def stand_in_for_checkpoints(scratch: Path) -> None:
     def timm(module: Any) -> None:
         assign(module, load_pretrained=nothing, load_custom_pretrained=nothing)
 
-    @on_import("torch.distributed.checkpoint")
-    def sharded(module: Any) -> None:
-        assign(module, save=nothing, load=nothing, save_state_dict=nothing, load_state_dict=nothing, async_save=Inert)
+    @on_import("torch.distributed.checkpoint.state_dict_saver")
+    def sharded_saving(module: Any) -> None:
+        assign(module, save=_save_sharded, save_state_dict=_save_sharded, async_save=_save_sharded)
+
+    @on_import("torch.distributed.checkpoint.state_dict_loader")
+    def sharded_loading(module: Any) -> None:
+        assign(module, load=nothing, load_state_dict=nothing)
 
     @on_import("safetensors.torch")
     def safetensors(module: Any) -> None:
@@ -92,12 +104,22 @@ def stand_in_for_checkpoints(scratch: Path) -> None:
 
     @on_import("huggingface_hub.hf_api")
     def hub_uploads(module: Any) -> None:
-        changes = re.compile(r"(create|upload|delete|update|move|merge|preupload|super_squash|duplicate|sync)_")
-        for name in filter(changes.match, dir(module.HfApi)):
+        for name in filter(_HUB_CHANGES.match, dir(module.HfApi)):
             answer = always(Inert())
             setattr(module.HfApi, name, answer)
             if hasattr(module, name):
                 setattr(module, name, answer)
+
+
+def _save_sharded(state_dict: Any, storage_writer: Any = None, *args: Any, **options: Any) -> Inert:
+    """Only the folder and an empty index are written, for the script to rename, list or delete."""
+    folder = options.get("checkpoint_id") or getattr(storage_writer, "path", None)
+    if folder and "://" not in str(folder):
+        from torch.distributed.checkpoint.metadata import Metadata
+
+        os.makedirs(folder, exist_ok=True)
+        Path(folder, ".metadata").write_bytes(pickle.dumps(Metadata(state_dict_metadata={})))
+    return Inert()
 
 
 def _is_placeholder(path: Any) -> bool:

@@ -1,10 +1,11 @@
-"""Having Linux refuse the writes that go round the overlay: those of native code and of other programs."""
+"""Having Linux refuse the writes of native code and of other programs, where it allows no overlay."""
 
-import ctypes
 import os
 import struct
 import sys
 from collections.abc import Iterable
+
+from runcast.emulation.isolation.syscalls import call
 
 # Landlock's system calls have the same numbers on every architecture.
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -16,21 +17,21 @@ def forbid_writes(*, outside: Iterable[str]) -> bool:
     """For this thread, and all the threads and processes that it starts. Returns whether the kernel can do that."""
     if sys.platform != "linux":
         return False
-    libc = ctypes.CDLL(None)
-
-    def call(number: int, *args: int | bytes) -> int:
-        return int(libc.syscall(number, *(ctypes.c_long(each) if isinstance(each, int) else each for each in args)))
-
-    version = call(_CREATE_RULESET, 0, 0, _ASK_VERSION)
+    try:
+        version = call("syscall", _CREATE_RULESET, 0, 0, _ASK_VERSION)
+    except OSError:
+        return False
     if version < 2:  # the first refuses every rename between folders
         return False
-    rights = _WRITE_FILE | _REMOVE_AND_MAKE | _REFER | _TRUNCATE * (version >= 3)
-    ruleset = call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
+    rights = _WRITE_FILE | _REMOVE_AND_MAKE | _REFER
+    if version >= 3:
+        rights |= _TRUNCATE
+    ruleset = call("syscall", _CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
     for folder in filter(os.path.isdir, outside):
         descriptor = os.open(folder, os.O_PATH)
-        call(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
+        call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
         os.close(descriptor)
-    libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    done = call(_RESTRICT_SELF, ruleset, 0) == 0
+    call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
-    return done
+    return True

@@ -1,1 +1,0 @@
-"""Keeping what a script writes away from the real files."""
