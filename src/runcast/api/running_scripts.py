@@ -50,7 +50,7 @@ class ScriptLaunch:
 class Ran(NamedTuple):
     device: Device
     question: Question
-    profile: Profile
+    profile: Profile  # a script may run differently on each device
     prediction: ScriptPrediction
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from runcast.costs.cost_model import BOUNDS, Array, CostModel, Costs
+from runcast.lowering.kernels import Collective, Kernel
 from runcast.lowering.lower import Lowered, lower
 from runcast.lowering.schedule import PARTS
 from runcast.lowering.setup import Setup
@@ -49,10 +50,18 @@ class Estimate:
         own = path.repeats - path.bubble if repeats is None else repeats
         parts = np.concatenate([schedule.part for schedule in line.schedules])
         busy = path.device * path.on_device * own[line.schedule_of]
-        linked = self.costs.bound[line.kernel] == _LINK
+        # A copy to the host, or an update there, belongs to the phase that needs it.
+        between_devices = np.array([_joins_devices(kernel) for kernel in line.kernels], bool)
+        linked = between_devices[line.kernel]
         seconds = np.bincount(parts, busy * ~linked + path.launch * path.on_host * own[line.schedule_of], len(PARTS))
         phases = dict(zip(PARTS, map(float, seconds), strict=True))
-        phases["communication"] = float(busy[linked].sum() + self._lost_to_collectives() @ own)
+        lost = self._lost_to_collectives()
+        communicates = np.bincount(line.behind_schedule, between_devices[line.behind_kernel], len(lost)) > 0
+        exchanges = np.logical_or.reduceat(between_devices[line.behind_kernel], line.runs)
+        schedule_of_run, on_copies = line.behind_schedule[line.runs], np.where(exchanges, 0, path.waits.seconds)
+        lost_to_copies = np.where(communicates, np.bincount(schedule_of_run, on_copies, len(lost)), lost)
+        phases["communication"] = float(busy[linked].sum() + (lost - lost_to_copies) @ own)
+        phases["backward"] += float(lost_to_copies @ own) / 2  # activations go out, and as many come back
         steps = np.array([schedule.updates and "training_step" in schedule.idle for schedule in line.schedules])
         phases["optimizer"] += self.model.host_costs().training_step * float(steps @ own)
         phases["forward"] += float((path.seconds + self.between) @ own) - sum(phases.values())
@@ -72,6 +81,10 @@ class Estimate:
     def situation(self, setup: Setup) -> str:
         host_share = self.by_limit()["host"] / (self.seconds() or 1)
         return situation_of(self.model.targeting(setup), self.trace.options.mode, host_share)
+
+
+def _joins_devices(kernel: Kernel) -> bool:
+    return isinstance(kernel, Collective) and kernel.kind not in ("offload", "host_update")
 
 
 def situation_of(setup: Setup, mode: str, host_share: float) -> str:

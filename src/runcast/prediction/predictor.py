@@ -138,10 +138,15 @@ class Predictor:
         }
 
     def _mfu(self, device: Device, seconds: float) -> float | None:
-        layout, ideal = self.setup.layout, seconds_at_peak(self._flops, self.trace.options.compute_dtype, device)
+        """The half of causal attention that is never computed is left out where it would take the MFU past 100%."""
+        layout, dtype = self.setup.layout, self.trace.options.compute_dtype
+        ideal = seconds_at_peak(self._flops, dtype, device)
         if ideal is None or not seconds:
             return None
-        return ideal * layout.accumulate * layout.dp / (seconds * layout.devices)
+        available = seconds * layout.devices / (layout.accumulate * layout.dp)
+        if ideal > available:
+            ideal = seconds_at_peak(flops_by_dtype(self.trace, halve_causal=True), dtype, device) or ideal
+        return ideal / available
 
     @cached_property
     def _flops(self) -> dict[str, float]:

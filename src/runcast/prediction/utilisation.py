@@ -7,22 +7,31 @@ from runcast.devices.device import Device
 from runcast.lowering.eager import eager_kernels
 from runcast.lowering.kernels import Attention, Convolution, Matmul, Recurrent
 from runcast.ops.counting import work_of
-from runcast.ops.trace import Trace
+from runcast.ops.trace import Call, Trace
 
 _MULTIPLYING = (Matmul, Convolution, Attention, Recurrent)
 
 
-def flops_by_dtype(trace: Trace) -> dict[str, float]:
+def flops_by_dtype(trace: Trace, *, halve_causal: bool = False) -> dict[str, float]:
     """Of the products, convolutions and attention in one pass, by the type that their kernels compute in."""
     totals: dict[str, float] = {}
     for stage in trace.stages:
         for call, count in Counter(op.call for op in stage.ops if not op.recomputed).items():
-            if macs := work_of(call).macs:
+            if macs := work_of(call).macs * _share_attended(call, halve_causal):
                 kernels = eager_kernels(call, tf32=trace.options.compute_dtype == "tf32")
                 dtypes = (each.dtype for each in kernels if isinstance(each, _MULTIPLYING))
                 dtype = next(dtypes, trace.options.compute_dtype)
                 totals[dtype] = totals.get(dtype, 0.0) + 2 * macs * count * stage.steps * trace.share(stage)
     return totals
+
+
+def _share_attended(call: Call, halve_causal: bool) -> float:
+    """Profiles count attention as dense. Published MFUs count a sliding window's keys only, but all of causal ones."""
+    if call.name not in ("attention", "attention_backward"):
+        return 1.0
+    keys = call.args["key"].shape[-2]
+    share = min(1.0, call.args["window"] / keys) if call.args.get("window") else 1.0
+    return share - share**2 / 2 if halve_causal and call.args.get("causal") else share
 
 
 def seconds_at_peak(flops: Mapping[str, float], job_dtype: str, device: Device) -> float | None:

@@ -22,7 +22,7 @@ def chrome_trace(summary: Summary) -> str:
     clock = "measured operator times" if measured else f"not measured: roofline times on {REFERENCE_DEVICE}"
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"{trace.name} ({clock})"}},
-        {"ph": "M", "pid": 1, "tid": 1, "name": "thread_name", "args": {"name": describe_options(trace.options)}},
+        {"ph": "M", "pid": 1, "tid": 1, "name": "thread_name", "args": {"name": describe_options(trace)}},
     ]
     now_ns = 0
     open_spans: list[tuple[str, dict[str, Any], int]] = []

@@ -7,7 +7,7 @@ from typing import Any
 from runcast.lowering.lower import lower
 from runcast.lowering.setup import Setup
 from runcast.ops.lifetimes import memory_of
-from runcast.ops.options import Options
+from runcast.ops.optimizer_kinds import BY_HAND, updates_named_in
 from runcast.ops.summary import Figures, Summary, total, trace_of
 from runcast.ops.trace import PHASES, Trace
 from runcast.report.module_tree import TreeNode, module_tree
@@ -29,8 +29,9 @@ Rows = list[tuple[str, Figures]]
 Columns = dict[str, Callable[[Figures], str]]
 
 
-def describe_options(options: Options) -> str:
+def describe_options(trace: Trace) -> str:
     """Such as "train, batch 8, seq 1024, amp-fp16, adamw"."""
+    options = trace.options
     lengths = options.seq
     seq = f"{min(lengths)} to {max(lengths)}" if isinstance(lengths, tuple) else lengths
     train = options.mode == "train"
@@ -45,11 +46,19 @@ def describe_options(options: Options) -> str:
         options.lora_rank and f"LoRA rank {options.lora_rank}",
         options.lora_targets and f"on {' '.join(options.lora_targets)}",
         options.attention == "eager" and "eager attention",
-        train and (options.optimizer if options.optimizer != "none" else "no optimizer"),
+        train and _describe_update(trace),
         train and options.checkpointing and "checkpointing",
         options.channels_last and "channels last",
     ]
     return ", ".join(str(part) for part in parts if part)
+
+
+def _describe_update(trace: Trace) -> str:
+    names = ["update by hand" if name == BY_HAND else name for name in updates_named_in(trace.notes)]
+    if trace.options.optimizer != "none":
+        names.insert(0, trace.options.optimizer)
+    updates = any(op.phase == "optimizer" for stage in trace.stages for op in stage.ops)
+    return " and ".join(names) if names or updates else "no optimizer"
 
 
 def format_rate(flops_per_second: float) -> str:

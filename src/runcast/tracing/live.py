@@ -1,15 +1,17 @@
 """Recording the user's own loop as it runs: its models, its optimizers and its steps."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from runcast.ops.optimizer_kinds import update_note
 from runcast.ops.options import Options
 from runcast.ops.selecting import selected
 from runcast.ops.trace import Loop, Parameter, Stage, Trace
@@ -17,11 +19,12 @@ from runcast.tracing.logical.optimizing import kind_of, record_step
 from runcast.tracing.recorder.dispatch_mode import Recorder
 from runcast.tracing.recorder.modules import in_backward
 from runcast.tracing.recorder.storages import local_part
-from runcast.tracing.step_finding import FoundStep, ModelCall, Update, find_steps
+from runcast.tracing.step_finding import FoundStep, ModelCall, Text, Update, find_steps
 from runcast.tracing.switching import assemble, described, listening, mark_gradients, stamp_input, unnested
 from runcast.workloads.tensors import own_dtype, tensors_in
 
 _AUTOCAST = {torch.float16: "amp-fp16", torch.bfloat16: "amp-bf16"}
+_NOT_WORDS = re.compile(r"pos|wpe|type|segment|relative|bias", re.IGNORECASE)
 
 
 class LiveRecording:
@@ -35,6 +38,7 @@ class LiveRecording:
         self.kind_of = kind_of
         self._loose: dict[str, torch.Tensor] = {}  # trained, but part of no model that was called
         self._stepping: list[torch.optim.Optimizer] = []  # one optimizer may wrap another
+        self._wrappers: set[int] = set()  # those that do, by id
         self._optimizer = "none"
         self._step_start: Any = None
         self._final: Trace | None = None
@@ -129,8 +133,11 @@ class LiveRecording:
             self._called = [self.recorder.modules.models.get(path.partition(".")[0], module)]
         call, first = self.calls[-1], local_part(args[0]) if args else None
         axes = 1 if isinstance(module, nn.Embedding) else 2  # that an input with a batch has at least
+        if isinstance(module, nn.Embedding) and _are_tokens(first, path, call.batch):
+            call.texts.append(Text(self.recorder.storages.find(first), int(first.storage_offset()), first.numel()))
         if call.input is None and isinstance(first, torch.Tensor) and not first.is_nested and first.ndim >= axes:
             call.input = self.recorder.storages.find(first)
+            call.offset = int(first.storage_offset()) if first.layout is torch.strided else 0
             call.batch = len(first) or None
             call.seq = first.shape[1] or None if first.ndim == 2 and not first.is_floating_point() else None
             if call.batch and not call.input.stamps:
@@ -142,9 +149,11 @@ class LiveRecording:
     def _on_return(self, output: Any) -> None:
         if not in_backward():
             self.calls[-1].end = self.recorder.position()
+            self.calls[-1].learns = any(each.requires_grad for each in tensors_in(output))
             self.calls[-1].outputs = [self.recorder.storages.find(local_part(each)) for each in tensors_in(output)]
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        self._wrappers.update(id(each) for each in self._stepping if each is not optimizer)
         self._stepping.append(optimizer)
         names = self.recorder.modules.names
         for parameter in (each for group in optimizer.param_groups for each in group["params"]):
@@ -185,6 +194,8 @@ class LiveRecording:
             stepped = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
             fused = any(group.get("fused") for group in optimizer.param_groups)
             record_step(recorder, kind, list(map(local_part, stepped)), states, marks, fused=fused)
+        elif id(optimizer) not in self._wrappers:
+            recorder.notes[update_note(type(optimizer).__name__)] = None
         del self._stepping[self._stepping.index(optimizer) :]
         if not self._stepping:
             recorder.phase = "forward"
@@ -193,10 +204,18 @@ class LiveRecording:
             self.on_update()
 
 
+def _are_tokens(indices: object, path: str, batch: int | None) -> TypeGuard[torch.Tensor]:
+    """Embeddings also look up positions and segments, which the samples share or which go by those names."""
+    if not isinstance(indices, torch.Tensor) or indices.is_nested or indices.ndim != 2:
+        return False
+    is_shared = 0 in indices.stride() or len(indices) < min(batch or 1, 2)
+    return not is_shared and not _NOT_WORDS.search(path.rpartition(".")[2])
+
+
 def loop_of(steps: Sequence[FoundStep]) -> Loop:
     return Loop(
         steps=len(steps),
         samples=fmean(sum(call.batch or 0 for call in step.batches) for step in steps),
-        tokens=fmean(sum((call.batch or 0) * (call.seq or 0) for call in step.batches) for step in steps),
+        tokens=fmean(step.tokens for step in steps),
         passes=max(step.passes for step in steps),
     )

@@ -1,7 +1,7 @@
 """Cutting the recording of a loop into its steps, and setting evaluation aside."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -14,6 +14,14 @@ from runcast.tracing.recorder.storages import Allocation
 _LEARNING = ("backward", "optimizer")
 
 
+class Text(NamedTuple):
+    """A tensor of token ids."""
+
+    block: Allocation | None
+    offset: int
+    tokens: int
+
+
 @dataclass(slots=True)
 class ModelCall:
     """A call of a module that no other module made."""
@@ -22,10 +30,17 @@ class ModelCall:
     start: int
     end: int = 0
     input: Allocation | None = None  # the first tensor that it or a module inside it was given
+    offset: int = 0  # of that tensor in its memory
     batch: int | None = None
     seq: int | None = None
     dtype: str | None = None  # under autocast
     outputs: list[Allocation] = field(default_factory=list)
+    learns: bool = False  # a gradient can flow back through its outputs
+    texts: list[Text] = field(default_factory=list)  # all that its embeddings looked up
+
+    @property
+    def first_text(self) -> Text:
+        return Text(self.input, self.offset, (self.batch or 0) * (self.seq or 0))
 
 
 class Update(NamedTuple):
@@ -38,13 +53,36 @@ class FoundStep(NamedTuple):
     batches: list[ModelCall]  # one call for each batch of samples that it took
     passes: int
     evaluations: int  # the model calls among its ops that were left out
+    other_tokens: int = 0  # of its inputs beside those batches, such as a second tower's or a decoder's
+
+    @property
+    def tokens(self) -> int:
+        return sum(call.first_text.tokens for call in self.batches) + self.other_tokens
 
 
 def cycle_ends(updates: Sequence[Update]) -> list[int]:
     """With several optimizers, a step lasts until the one that runs least often, and last, has run."""
-    counts = Counter(update.optimizer for update in updates)
-    rarest = min(reversed(counts), key=counts.__getitem__, default=None)
-    return [update.end for update in updates if update.optimizer == rarest]
+    ends: list[int] = []
+    for phase in _phases(updates):
+        counts = Counter(update.optimizer for update in phase)
+        rarest = min(reversed(counts), key=counts.__getitem__, default=None)
+        ends += [update.end for update in phase if update.optimizer == rarest]
+    return ends
+
+
+def _phases(updates: Sequence[Update]) -> Iterator[Sequence[Update]]:
+    """A script may put its optimizers away for new ones, after a warm-up or when it unfreezes layers."""
+    last_use = {update.optimizer: at for at, update in enumerate(updates)}
+    start = in_use_until = 0
+    for at, update in enumerate(updates):
+        if at > in_use_until:
+            phase = updates[start:at]
+            repeated = len({each.optimizer for each in phase}) < len(phase)
+            if repeated or last_use[update.optimizer] > at:
+                yield phase
+                start = at
+        in_use_until = max(in_use_until, last_use[update.optimizer])
+    yield updates[start:]
 
 
 def find_steps(stage: Stage, calls: Sequence[ModelCall], updates: Sequence[Update]) -> list[FoundStep]:
@@ -56,8 +94,7 @@ def find_steps(stage: Stage, calls: Sequence[ModelCall], updates: Sequence[Updat
         ends.append(len(stage.ops))
     elif not backward or backward[-1].start < ends[-1]:
         ends[-1] = len(stage.ops)
-    takes_turns = len({update.optimizer for update in updates}) > 1
-    return [_step(stage, range(start, end), calls, takes_turns) for start, end in pairwise([0, *ends]) if end > start]
+    return [step_in(stage, range(start, end), calls, updates) for start, end in pairwise([0, *ends]) if end > start]
 
 
 def _backward_passes(stage: Stage, span: range) -> list[range]:
@@ -102,7 +139,8 @@ def _fresh(stage: Stage, span: range, calls: Sequence[ModelCall]) -> list[ModelC
     return fresh
 
 
-def _step(stage: Stage, span: range, every_call: Sequence[ModelCall], takes_turns: bool) -> FoundStep:
+def step_in(stage: Stage, span: range, every_call: Sequence[ModelCall], updates: Sequence[Update]) -> FoundStep:
+    takes_turns = len({update.optimizer for update in updates if update.end - 1 in span}) > 1
     calls = [call for call in every_call if call.start in span]
     backward = _backward_passes(stage, span)
     idle, left_out = [], set[int]()
@@ -113,13 +151,33 @@ def _step(stage: Stage, span: range, every_call: Sequence[ModelCall], takes_turn
         left_out = upstream(stage, span, downstream(stage, span, seeds)) - needed
         calls = [call for call in calls if not needed.isdisjoint(range(call.start, call.end))]
     batches: dict[str, dict[int, ModelCall]] = {}
+    texts: set[tuple[int, Text]] = set()
+
+    def pass_of(call: ModelCall) -> int:
+        return sum(each.start < call.start for each in backward)
+
     for call in _fresh(stage, span, calls):  # two views of a batch that share a backward pass are one batch
-        batches.setdefault(call.path, {}).setdefault(sum(each.start < call.start for each in backward), call)
+        batches.setdefault(call.path, {}).setdefault(pass_of(call), call)
+        if call.learns or not backward:
+            texts.update((pass_of(call), text) for text in _texts(stage, call))
     # Where optimizers take turns, the model that is fed most often is fed noise, as a GAN's generator is.
     fewest = min(map(len, batches.values()), default=0)
     fed = (list(each.values()) for each in batches.values() if len(each) == fewest or not takes_turns)
     taken = max(fed, key=_amount, default=[])
-    return FoundStep([at for at in span if at not in left_out], taken, max(len(taken), 1), len(idle))
+    texts -= {(pass_of(call), call.first_text) for call in taken}
+    other_tokens = sum(text.tokens for _, text in texts)
+    return FoundStep([at for at in span if at not in left_out], taken, max(len(taken), 1), len(idle), other_tokens)
+
+
+def _texts(stage: Stage, call: ModelCall) -> list[Text]:
+    """Ids that the model makes from its first input, by shifting or hashing it, are no further tokens."""
+    if call.input is None or not call.seq:
+        return call.texts
+    derived = {call.input.index}
+    for op in stage.ops[call.start : call.end]:
+        if not derived.isdisjoint(op.reads):
+            derived.update(op.writes)
+    return [call.first_text, *(text for text in call.texts if text.block and text.block.index not in derived)]
 
 
 def _amount(calls: Sequence[ModelCall]) -> tuple[int, int]:

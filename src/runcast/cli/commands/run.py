@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.text import Text
 
 from runcast.api.running_scripts import SETTLED, ScriptLaunch, run_script
 from runcast.cli import running
@@ -65,16 +64,13 @@ def command(
         first.profile.save(output)
         note(f"Wrote {output}")
     if html and not first.prediction.error:
-        from runcast.report.pages.prediction_page import prediction_page
+        from runcast.report.pages.prediction_page import Priced, page_of
 
-        write_text(html, prediction_page(first.profile, first.question, devices, predictions))
+        write_text(html, page_of([Priced(*each) for each in results]))
         note(f"Wrote {html}")
     if as_json:
         show_json([each.to_dict() | {"measured": []} for each in predictions])
     if first.prediction.error:
         raise RuncastError(" ".join(dict.fromkeys(each.error or "" for each in predictions)))
     if not as_json:
-        title, *rest = predictions_view(trace_of(first.profile), predictions, {})
-        if "optimizer" in first.profile.phases:  # one that was recorded operator by operator has no name
-            title = Text(str(title).replace(", no optimizer", ""), style="bold")
-        show("", title, *rest)
+        show("", *predictions_view(trace_of(first.profile), predictions, {}))

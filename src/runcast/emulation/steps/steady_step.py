@@ -13,6 +13,7 @@ from runcast.emulation.steps.watch import Watch
 from runcast.errors import RuncastError
 from runcast.ops.counting import work_of
 from runcast.ops.lifetimes import live_bytes
+from runcast.ops.optimizer_kinds import BY_HAND, update_note
 from runcast.ops.options import Options
 from runcast.ops.selecting import selected
 from runcast.ops.trace import Call, Op, Parameter, Stage, Storage, Trace
@@ -83,7 +84,9 @@ def _steps(watch: Watch, stage: Stage, notes: list[str], why: str) -> list[Found
         ends = updates_by_hand(stage, unfinished=not ended)
         if not ends and watch.optimizers:
             raise RuncastError(f"its optimizer never stepped, in {len(watch.pass_ends):,} backward passes")
-        if not ends:
+        if ends:
+            notes.append(update_note(BY_HAND))
+        else:
             notes.append("No update to the weights was seen, so each backward pass is taken as a step.")
         updates = [Update(at, None) for at in ends or [*watch.pass_ends[:-1], end if ended else watch.pass_ends[-1]]]
     if updates:

@@ -1,6 +1,7 @@
 """Predictions as one HTML file: the comparison, then a profile's three views for each device."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from markupsafe import Markup
@@ -27,6 +28,15 @@ _MOST_DEVICES_IN_DETAIL = 4
 _ROLES = ("weight", "gradient", "optimizer", "activation", "kv_cache")  # in the order of memory.PARTS
 
 
+class Priced(NamedTuple):
+    """A prediction, with all that it was made from."""
+
+    device: Device
+    question: Question
+    profile: Summary
+    prediction: Prediction
+
+
 def prediction_page(
     summary: Summary,
     question: Question,
@@ -34,9 +44,15 @@ def prediction_page(
     predictions: Sequence[Prediction],
     advice: Sequence[Advice] = (),
 ) -> str:
-    predictor = Predictor(trace_of(summary), question)
-    pairs = [(device, each) for device, each in zip(devices, predictions, strict=True) if not each.error]
-    ran = [prediction for _, prediction in pairs]
+    pairs = zip(devices, predictions, strict=True)
+    return page_of([Priced(device, question, summary, prediction) for device, prediction in pairs], advice)
+
+
+def page_of(results: Sequence[Priced], advice: Sequence[Advice] = ()) -> str:
+    """Each device is drawn from its own profile. At least one of them has a time."""
+    predictions = [each.prediction for each in results]
+    priced = [each for each in results if not each.prediction.error]
+    ran = [each.prediction for each in priced]
     columns = text.main_columns(ran[0]) | text.further_columns(ran)
     rows = [[each.device, *(cell(each) for cell in columns.values())] for each in ran]
     sections = [
@@ -48,15 +64,16 @@ def prediction_page(
         rows = [[each.device, *(cell(each) for cell in phases.values())] for each in ran]
         about = "Communication counts only where nothing hides it."
         sections.append(html.Section("Where a step goes", html.table(["Device", *phases], rows), about))
-    for device, prediction in pairs[:_MOST_DEVICES_IN_DETAIL]:
-        result, ratio, _ = predictor.estimate(device)
+    for device, question, summary, prediction in priced[:_MOST_DEVICES_IN_DETAIL]:
+        result, ratio, _ = Predictor(trace_of(summary), question).estimate(device)
         sections += _device_sections(summary, result, ratio, prediction)
     notes = [text.about(each.device, each.error) for each in predictions if each.error]
     if len(ran) > _MOST_DEVICES_IN_DETAIL:
         notes.append(f"Only the first {_MOST_DEVICES_IN_DETAIL} devices have charts of their own.")
-    subtitle = f"{describe_options(predictor.trace.options)}, {text.describe_setup(ran[0])}"
+    first = priced[0].profile
+    subtitle = f"{describe_options(trace_of(first))}, {text.describe_setup(ran[0])}"
     figures = [(each.device, text.time_text(each.seconds)) for each in ran[:_MOST_DEVICES_IN_DETAIL]]
-    return html.page(summary.name, sections, subtitle=subtitle, figures=figures, notes=notes + text.footnotes(ran))
+    return html.page(first.name, sections, subtitle=subtitle, figures=figures, notes=notes + text.footnotes(ran))
 
 
 def _bounds_chart(predictions: Sequence[Prediction]) -> Markup:

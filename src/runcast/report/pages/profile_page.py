@@ -42,7 +42,7 @@ def profile_page(summary: Summary, depth: int | None = None, top: int | None = N
     return html.page(
         summary.name,
         sections,
-        subtitle=" · ".join((figures.describe_options(trace.options), *remarks)),
+        subtitle=" · ".join((figures.describe_options(trace), *remarks)),
         figures=[(name, value) for name, value, _ in headline],
         notes=figures.notes_of(summary),
     )
@@ -54,7 +54,7 @@ def notebook_view(summary: Summary) -> str:
         html.render(
             "notebook.html",
             title=summary.name,
-            subtitle=figures.describe_options(trace_of(summary).options),
+            subtitle=figures.describe_options(trace_of(summary)),
             headline=figures.headline(summary),
             notes=figures.notes_of(summary),
             tables=_tables(summary, figures.DEFAULT_DEPTH, figures.DEFAULT_TOP),

@@ -30,7 +30,7 @@ Columns = dict[str, Callable[[Choice], str]]
 
 
 def describe_search(trace: Trace, plan: Plan) -> str:
-    words = [word for word in describe_options(trace.options).split(", ") if not word.startswith("batch")]
+    words = [word for word in describe_options(trace).split(", ") if not word.startswith("batch")]
     shown = plan.best or plan.closest
     return ", ".join([*words, f"{shown.engine} engine"] if shown else words)
 

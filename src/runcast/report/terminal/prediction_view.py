@@ -16,6 +16,7 @@ from runcast.units import format_bytes, format_count, format_money, format_secon
 
 _MODULES_SHOWN = 3
 _MOST_DEVICES_IN_DETAIL = 8
+_FITS = {True: "yes", False: "no", None: "unknown"}
 _MEMORY_PARTS = {
     "weights_bytes": "weights",
     "gradients_bytes": "gradients",
@@ -64,7 +65,7 @@ def main_columns(sample: Prediction) -> dict[str, Cell]:
         ">80% interval": _interval,
         f">{rate_unit(sample).title()}/s": rate_text,
         ">Memory": lambda each: format_bytes(each.peak_memory_bytes or 0),
-        "Fits": lambda each: "yes" if each.fits else "no",
+        "Fits": lambda each: _FITS[each.fits],
         "Bound": lambda each: each.bound or "",
     }
 
@@ -170,7 +171,7 @@ def predictions_view(
 ) -> Iterator[RenderableType]:
     """At least one of the predictions has a time."""
     ran = [prediction for prediction in predictions if not prediction.error]
-    yield Text(plain(f"{trace.name}: {describe_options(trace.options)}, {describe_setup(ran[0])}"), style="bold")
+    yield Text(plain(f"{trace.name}: {describe_options(trace)}, {describe_setup(ran[0])}"), style="bold")
     yield from ("", _table(ran, main_columns(ran[0])))
     for columns in filter(None, (further_columns(ran), phase_columns(ran))):
         yield from ("", _table(ran, columns))

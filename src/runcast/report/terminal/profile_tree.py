@@ -31,7 +31,7 @@ def profile_view(summary: Summary, depth: int | None = None, top: int | None = N
             )
         return ["", result] if rows else []
 
-    title = Text.assemble((plain(summary.name), "bold"), ": ", figures.describe_options(trace_of(summary).options))
+    title = Text.assemble((plain(summary.name), "bold"), ": ", figures.describe_options(trace_of(summary)))
     notes: list[RenderableType] = [Text(plain(f"Note: {note}"), "yellow") for note in figures.notes_of(summary)]
     return [
         *(title, "", totals),
