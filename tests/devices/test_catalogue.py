@@ -58,6 +58,11 @@ def test_cards_with_eight_lanes_have_half_their_generations_rate():
     assert {name: find_device(name).link_bytes_per_second for name in rates} == rates
 
 
+@pytest.mark.parametrize(("name", "petaflops"), [("b200", 9), ("b300", 14), ("gb300", 15), ("rtx-5090", 1.676)])
+def test_the_fp4_peak_is_not_always_twice_that_of_fp8(name, petaflops):
+    assert find_device(name).flops_per_second["fp4"] == pytest.approx(petaflops * 1e15)
+
+
 def test_an_unknown_name_gets_suggestions():
     with pytest.raises(RuncastError, match=r'unknown device "h10"\. Did you mean h100-sxm'):
         find_device("h10")
