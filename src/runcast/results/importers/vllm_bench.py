@@ -53,6 +53,7 @@ def _record(run: dict[str, Any]) -> Record:
             "backend": text(run.get("backend")),
             "latency": timed,
             "rate": optional_number(run.get("request_rate")),
+            "ramp_up": _ramp_up(run),
             "concurrency": count(run.get("max_concurrency")),
             "tp": count(run.get("tp"), run.get("tensor_parallel_size")),
             **lengths,
@@ -60,6 +61,14 @@ def _record(run: dict[str, Any]) -> Record:
         reported=figures | own | {"requests": completed} if completed else {},
         notes=[sent > completed and f"{sent - completed:,} of {sent:,} requests failed."],
     )
+
+
+def _ramp_up(run: dict[str, Any]) -> str | None:
+    """Such a run has no one rate, and is not comparable with one whose requests came all at once."""
+    if not (strategy := text(run.get("ramp_up_strategy"))):
+        return None
+    start, end = (number(run.get(key), key) for key in ("ramp_up_start_rps", "ramp_up_end_rps"))
+    return f"{strategy} from {start:g} to {end:g} a second"
 
 
 RUNS = Importer(_recognises, _rows)
