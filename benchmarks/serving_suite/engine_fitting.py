@@ -13,7 +13,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from runcast.costs.cost_model import Array
+from runcast.devices.catalogue import find_device
 from runcast.serving.engines import EngineFit
+from runcast.serving.replica import model_on
 from runcast.serving.step_costs import LAUNCH_OVERLAP, StepCosts
 from runcast.serving.step_tables import STEP_PARTS, StepTables
 from serving_suite.runs import MeasuredRun
@@ -213,4 +215,18 @@ def fit_memory(runs: Sequence[MeasuredRun], fit: EngineFit) -> dict[str, float]:
     best = least_squares(
         errors, prior, bounds=(low, high), loss="soft_l1", f_scale=0.002, diff_step=0.05, x_scale=prior, max_nfev=8
     ).x
-    return {name: float(f"{value:.3g}") for name, value in zip(MEMORY, best, strict=True)}
+    fitted = dict(zip(MEMORY, best, strict=True)) | _fit_graphs(runs)
+    return {name: float(f"{value:.3g}") for name, value in fitted.items()}
+
+
+def _fit_graphs(runs: Sequence[MeasuredRun]) -> dict[str, float]:
+    """The CUDA graphs' reported memory, as a line in the layers of one device."""
+    reported = [run for run in runs if run.measured("cuda_graphs_gib")]
+    layers = [
+        model_on(run.trace, find_device(run.row["device"]), run.deployment.tp).layers / run.deployment.pp
+        for run in reported
+    ]
+    if len(set(layers)) < 2:
+        return {}
+    slope, start = np.polyfit(layers, [run.measured("cuda_graphs_gib") for run in reported], 1)
+    return {"graphs_gib": max(start, 0), "graphs_layer_gib": max(slope, 0)}

@@ -15,9 +15,9 @@ from runcast.declaring import take
 from runcast.devices.catalogue import find_device
 from runcast.ops.trace import Trace
 from runcast.serving.deployment import Deployment
-from runcast.serving.engines import EngineFit, engine_named, shipped_fit
+from runcast.serving.engines import EngineFit, shipped_fit
 from runcast.serving.fleet import run_load
-from runcast.serving.replica import replica_of
+from runcast.serving.replica import engine_of, replica_of
 from runcast.serving.simulation import summarise
 from runcast.serving.traffic import Load, Targets, Traffic
 
@@ -49,7 +49,7 @@ class MeasuredRun:
 
     @cached_property
     def engine(self) -> str:
-        return engine_named(self.deployment.engine, self.deployment.engine_version, shipped_fit()).label
+        return engine_of(self.deployment, find_device(self.row["device"]), shipped_fit()).label
 
     @property
     def unexplained(self) -> bool:

@@ -4,6 +4,7 @@ import pytest
 
 import runcast
 from runcast.results.importers.scan import Scan
+from runcast.serving.bench_files import read_bench
 
 LOAD = {"concurrency": 4, "num_requests": 20, "seq": 256, "new_tokens": 32}
 RESULT = {
@@ -13,6 +14,7 @@ RESULT = {
     **{"output_throughput": 320.0, "mean_ttft_ms": 50.0, "median_ttft_ms": 40.0, "mean_tpot_ms": 10.0},
     "generated_texts": ["private"],
 }
+RAMP = {"ramp_up_strategy": "linear", "ramp_up_start_rps": 1, "ramp_up_end_rps": 10}
 
 
 def saved(tmp_path, **changes):
@@ -35,12 +37,28 @@ def test_a_measured_run_is_reproduced_on_its_gpu_and_carries_over_to_others(dens
     [
         ({}, "does not say which GPU"),
         ({"gpu": "l4", "mean_tpot_ms": 5000}, "is far from the predicted"),
+        ({"gpu": "l4", **RAMP, "duration": 60}, "held back by its limit of 4 clients"),
         ({"gpu": "l4", "completed": 0}, "not a result of `vllm bench serve.*completed"),
     ],
 )
 def test_a_measured_run_that_cannot_be_used_names_the_cause(dense, tmp_path, changes, cause):
     with pytest.raises(runcast.RuncastError, match=cause):
         runcast.simulate(dense, on="a10", measured=saved(tmp_path, **changes), **LOAD)
+
+
+@pytest.mark.parametrize(("strategy", "seconds"), [("linear", 1000 * 2.303 / 9), ("exponential", 1000 * 0.9 / 2.303)])
+def test_a_ramp_up_is_replayed_at_its_rising_rate(tmp_path, strategy, seconds):
+    run = RAMP | {"ramp_up_strategy": strategy, "completed": 1000, "max_concurrency": None, "burstiness": float("inf")}
+    load = read_bench(saved(tmp_path, **run)).load()
+    arrivals = [each["arrival_s"] for each in load.requests]
+    assert load.concurrency is None
+    assert arrivals[-1] == pytest.approx(seconds, rel=0.01)  # the integral of one over the rate
+    assert (arrivals[1] - arrivals[0], arrivals[-1] - arrivals[-2]) == pytest.approx((1, 0.1), rel=0.02)
+
+
+def test_a_ramp_up_is_recorded_as_a_load_of_its_own(tmp_path):
+    (record,) = Scan().records([saved(tmp_path, **RAMP)])
+    assert record.choices["ramp_up"] == "linear from 1 to 10 a second"
 
 
 def test_the_same_file_imports_as_a_record_without_its_texts(tmp_path):

@@ -51,7 +51,7 @@ def test_an_overload_has_no_latency_and_names_a_rate_that_holds(dense):
 
 
 def test_the_highest_rate_holds_when_the_cache_is_the_limit(dense):
-    load = {"seq": 4096, "new_tokens": 1024, "gpu_memory_utilization": 0.07}
+    load = {"seq": 4096, "new_tokens": 1024, "gpu_memory_utilization": 0.09}
     backlog = simulate(dense, concurrency=1500, num_requests=1500, **load)
     assert backlog.preemptions
     assert 0.85 < simulate(dense, rate=1e5, **load).max_requests_per_second / backlog.requests_per_second < 1
@@ -134,7 +134,7 @@ def test_a_sliding_window_holds_only_its_last_tokens(small):
 
 
 def test_llama_8b_has_the_cache_that_vllm_reports_on_an_h100():
-    simulation = runcast.simulate("llama-3.1-8b", on="h100-sxm", gpu_memory_utilization=0.95, **ALONE)
+    simulation = simulate("llama-3.1-8b", "h100-sxm", engine_version="0.19.0", gpu_memory_utilization=0.95, **ALONE)
     assert simulation.kv_cache_tokens == pytest.approx(476_016, rel=0.01)
 
 

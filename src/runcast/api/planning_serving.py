@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from runcast.api.predicting import find_devices
@@ -16,11 +17,15 @@ from runcast.planning.serving_plan import ServingPlan, make_serving_plan
 from runcast.planning.serving_search import ServingLimits, ServingSearch
 from runcast.prediction.question import Question
 from runcast.serving.deployment import Deployment
+from runcast.serving.serve_command import ServedCheckpoint
 from runcast.serving.traffic import Load
-from runcast.workloads.presets import CHECKPOINTS
+from runcast.workloads.configs import is_hub_id
+from runcast.workloads.presets import CHECKPOINTS, UNSTRETCHED
 
 # The search chooses the layout, and looks at a steady state.
 _CHOSEN = ("tp", "pp", "ep", "dp", "prefill_replicas", "concurrency", "num_requests")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
+_UNKNOWN = "CHECKPOINT"
 _SHARED = options_of(Limits, Question, Options)
 FOR_A_RATE = tuple(name for name in options_of(Load, Deployment) if name not in (*_CHOSEN, *_SHARED))
 
@@ -40,13 +45,23 @@ def plan_serving(model: Any, on: str | Sequence[str] | None, given: dict[str, An
     trace, traffic = served_trace(model, load, options)
     slowdown, notes = correction_of(trace, deployment, measured)
     search = ServingSearch(trace, traffic, deployment, limits, slowdown)
-    return make_serving_plan(search, devices, all_prices(prices), _checkpoint(model, trace), notes)
+    return make_serving_plan(search, devices, all_prices(prices), _checkpoint(trace), notes)
 
 
-def _checkpoint(model: Any, trace: Trace) -> str:
-    """What an engine would load the model from."""
-    if isinstance(model, str | os.PathLike):
-        path = os.fspath(model)
-        if os.path.isdir(path) or os.path.basename(path) == "config.json":
-            return path if os.path.isdir(path) else os.path.dirname(path) or "."
-    return CHECKPOINTS.get(trace.name, trace.name)
+def _checkpoint(trace: Trace) -> ServedCheckpoint:
+    """What an engine would load the model from. A saved profile keeps the name of the model that it was made from."""
+    name = trace.name
+    path = Path(os.path.expanduser(name))
+    if path.name == "config.json" and path.is_file():
+        path = path.parent
+    if (path / "config.json").is_file():
+        has_weights = any(file.suffix in _WEIGHT_SUFFIXES for file in path.iterdir())
+        notes = () if has_weights else (f"The command needs the weights and the tokenizer in {path.absolute()}.",)
+        return ServedCheckpoint(str(path), notes=notes)
+    if name in CHECKPOINTS:
+        return ServedCheckpoint(CHECKPOINTS[name], *UNSTRETCHED.get(name, ()))
+    if name not in trace.modules.values() and is_hub_id(name):
+        return ServedCheckpoint(name)
+    return ServedCheckpoint(
+        _UNKNOWN, notes=(f"Put the checkpoint's folder or Hugging Face id in place of {_UNKNOWN}.",)
+    )

@@ -1,7 +1,7 @@
 """Choose among the devices that can serve a rate of requests."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from math import inf
 from typing import Any
 
@@ -10,7 +10,7 @@ from runcast.devices.price_list import Price
 from runcast.errors import RuncastError
 from runcast.planning.serving_search import ServingSearch, ServingTrial
 from runcast.progress import progress
-from runcast.serving.serve_command import vllm_command
+from runcast.serving.serve_command import ServedCheckpoint, vllm_commands
 from runcast.serving.simulation import Simulation, simulate_load
 
 
@@ -18,6 +18,10 @@ from runcast.serving.simulation import Simulation, simulate_load
 class ServingChoice(Simulation):
     cost_per_hour: float | None = None  # of the machines that hold its devices
     command: str | None = None  # that starts each of the `dp` replicas, if the engine is vLLM
+    worker_commands: tuple[str, ...] = ()  # one for each further node of a replica
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"worker_commands": list(self.worker_commands)}
 
     @property
     def description(self) -> str:
@@ -44,7 +48,11 @@ class ServingPlan:
 
 
 def make_serving_plan(
-    search: ServingSearch, devices: Sequence[Device], prices: Mapping[str, Price], checkpoint: str, notes: Sequence[str]
+    search: ServingSearch,
+    devices: Sequence[Device],
+    prices: Mapping[str, Price],
+    checkpoint: ServedCheckpoint,
+    notes: Sequence[str],
 ) -> ServingPlan:
     trials: list[ServingTrial] = []
     excluded: dict[str, str] = {}
@@ -58,13 +66,18 @@ def make_serving_plan(
     if not trials:
         raise RuncastError(" ".join(dict.fromkeys(excluded.values())))
 
+    command_notes: dict[str, tuple[str, ...]] = {}
+
     def choice(trial: ServingTrial) -> ServingChoice:
         replica, price = trial.replica, prices.get(trial.replica.device.name)
         simulation = simulate_load(replica, search.traffic, search.limits, price, trial.saturation)
-        is_vllm = replica.deployment.engine == "vllm"
-        command = vllm_command(checkpoint, replica, sum(search.traffic.longest)) if is_vllm else None
         hourly = price.per_hour * price.rented(trial.devices) if price else None
-        return ServingChoice(**vars(simulation), cost_per_hour=hourly, command=command)
+        chosen = ServingChoice(**vars(simulation), cost_per_hour=hourly)
+        if replica.deployment.engine != "vllm":
+            return chosen
+        commands = vllm_commands(checkpoint, replica, sum(search.traffic.longest))
+        command_notes[chosen.device] = commands.notes
+        return replace(chosen, command=commands.first, worker_commands=commands.others)
 
     missed = sorted((each for each in trials if each.ratio > 1), key=lambda each: each.ratio)
     excluded |= {each.replica.device.name: _shortfall(each) for each in missed}
@@ -80,11 +93,14 @@ def make_serving_plan(
         return ServingPlan(best=None, excluded=excluded, problem=problem, closest=choice(missed[0]), notes=tuple(notes))
     if unpriced := [each.device for each in choices if not each.cost_per_hour]:
         notes.append(f"Ranked last and by the number of devices, for lack of a price: {', '.join(unpriced)}.")
-    if (kind := trials[0].replica.what_if) not in (None, "fp8"):
-        notes.append(f"The command needs a checkpoint with {kind} weights in place of this one.")
-    if search.deployment.num_speculative_tokens:
-        notes.append("The command drafts by multi-token prediction. For EAGLE, name that method and its model.")
-    return ServingPlan(best=choices[0], choices=tuple(choices), excluded=excluded, notes=tuple(notes))
+    best = choices[0]
+    notes += command_notes.get(best.device, ())
+    if not best.command:
+        notes.append(
+            f"Start {best.engine} with steps of up to {best.max_num_batched_tokens:,} tokens and "
+            f"{best.max_num_seqs:,} requests."
+        )
+    return ServingPlan(best=best, choices=tuple(choices), excluded=excluded, notes=tuple(notes))
 
 
 def _shortfall(trial: ServingTrial) -> str:

@@ -19,7 +19,7 @@ from runcast.ops.trace import Trace
 from runcast.serving.deployment import Deployment
 from runcast.serving.engines import shipped_fit
 from runcast.serving.fleet import STABLE_SHARE, STEADY_REQUESTS, latencies, run_steady, saturation_rate
-from runcast.serving.replica import Replica, check_context, model_on, replica_of
+from runcast.serving.replica import Replica, check_context, engine_of, model_on, replica_of
 from runcast.serving.traffic import Targets, Traffic
 from runcast.units import format_seconds
 
@@ -99,7 +99,13 @@ class ServingSearch:
         deployment = trial.replica.deployment
         copies = rented * deployment.dp // deployment.devices
         replica = replace(trial.replica, deployment=replace(deployment, dp=copies))
-        return replace(trial, replica=replica, saturation=trial.saturation / deployment.dp * copies)
+        return replace(trial, replica=replica, saturation=self._saturation(replica, trial.saturation / deployment.dp))
+
+    def _saturation(self, replica: Replica, of_one: float) -> float:
+        """Of all the replicas. The more that share a conversation's turns, the more each must compute again."""
+        if self.traffic.has_prefixes and replica.deployment.dp > 1:
+            return saturation_rate(replica, self.traffic)
+        return of_one * replica.deployment.dp
 
     def _layouts(self, device: Device) -> Iterator[dict[str, int]]:
         """Smallest first. A pipeline goes on where a node ends, or where the heads divide no further."""
@@ -116,7 +122,13 @@ class ServingSearch:
                 yield {"tp": tp, "pp": size // tp, "ep": ep}
 
     def _replica(self, device: Device, settings: dict[str, Any]) -> Replica:
-        replica = replica_of(self.trace, device, replace(self.deployment, **settings), shipped_fit())
+        deployment = replace(self.deployment, **settings)
+        engine = engine_of(deployment, device, shipped_fit())
+        if not (engine.chunked_prefill or deployment.max_num_batched_tokens):
+            # A step need only hold the longest request of this load, or of the context that the user has set.
+            longest = deployment.max_model_len or sum(self.traffic.longest)
+            deployment = replace(deployment, max_num_batched_tokens=max(engine.max_num_batched_tokens, longest))
+        replica = replica_of(self.trace, device, deployment, shipped_fit())
         replica.check_fits(*self.traffic.longest)
         return replica.slowed(self.slowdown)
 
@@ -154,7 +166,7 @@ class ServingSearch:
         self, replica: Replica, saturation: float, copies: int, requests: int = _SCREENING_REQUESTS
     ) -> ServingTrial:
         replica = replace(replica, deployment=replace(replica.deployment, dp=copies))
-        saturation, limits = saturation * copies, self.limits
+        saturation, limits = self._saturation(replica, saturation), self.limits
         slow, slow_start = replica.intervals["tpot"][1], replica.intervals["ttft"][1]
         if (highest := STABLE_SHARE * saturation / slow) < self.rate:
             return ServingTrial(

@@ -1,6 +1,7 @@
 """What `vllm bench serve --save-result` writes, and the correction that it gives."""
 
-from typing import Annotated, Any
+from itertools import cycle
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
@@ -11,9 +12,10 @@ from runcast.files.writing import StrPath
 from runcast.serving.fleet import run_load
 from runcast.serving.replica import Replica
 from runcast.serving.request_files import MAX_REQUESTS
-from runcast.serving.traffic import Load, Traffic
+from runcast.serving.traffic import MOST_BURSTINESS, Load, Traffic
 
 _MOST_CORRECTION = 5.0
+_KEPT_UP = 0.9  # of the rate that was asked for
 _ENOUGH_REQUESTS = 5000  # of a longer run, which is simulated a dozen times
 _Time = Annotated[float, Field(gt=0, lt=1e12)]
 _Count = Annotated[int, Field(ge=1, lt=2**53)]
@@ -29,7 +31,10 @@ class BenchResult(BaseModel):
     total_output_tokens: _Count
     mean_tpot_ms: Annotated[float, Field(ge=0, lt=1e12)]
     request_rate: Annotated[float, Field(gt=0)] = float("inf")
-    burstiness: _Time = 1.0
+    burstiness: Annotated[float, Field(gt=0)] = 1.0  # infinite for even gaps
+    ramp_up_strategy: Literal["linear", "exponential"] | None = None
+    ramp_up_start_rps: _Time | None = None
+    ramp_up_end_rps: _Time | None = None
     max_concurrency: _Count | None = None
     input_lens: list[int] = []
     output_lens: list[int] = []
@@ -42,13 +47,38 @@ class BenchResult(BaseModel):
         if not lengths:
             totals = {"seq": self.total_input_tokens, "new_tokens": self.total_output_tokens}
             values = {name: max(1, round(total / self.completed)) for name, total in totals.items()}
-        # With both, the limit on the clients set the pace unless the run kept up with the rate.
-        kept_up = self.completed / self.duration > 0.9 * self.request_rate
         count = min(self.completed, max(_ENOUGH_REQUESTS, 2 * (self.max_concurrency or 0)))
+        if self.ramp_up_strategy:
+            return self._ramp(lengths or [(values["seq"], values["new_tokens"])], count)
+        # With both, the limit on the clients set the pace unless the run kept up with the rate.
+        kept_up = self.completed / self.duration > _KEPT_UP * self.request_rate
         if self.request_rate < 1e9 and (kept_up or not self.max_concurrency):
-            return Load(rate=self.request_rate, burstiness=self.burstiness, num_requests=count, **values)
+            return Load(rate=self.request_rate, burstiness=self._burstiness, num_requests=count, **values)
         clients = min(self.max_concurrency or count, count)
         return Load(concurrency=clients, num_requests=count, **values)
+
+    @property
+    def _burstiness(self) -> float:
+        return min(self.burstiness, MOST_BURSTINESS)
+
+    def _ramp(self, lengths: list[tuple[int, int]], count: int) -> Load:
+        """vLLM raises the rate from one request to the next, by equal steps or by equal factors."""
+        if not (self.ramp_up_start_rps and self.ramp_up_end_rps):
+            raise RuncastError("the measured run has a ramp-up, and lacks ramp_up_start_rps or ramp_up_end_rps.")
+        spaced = np.linspace if self.ramp_up_strategy == "linear" else np.geomspace
+        gaps = 1 / spaced(self.ramp_up_start_rps, self.ramp_up_end_rps, count)
+        if self.max_concurrency and gaps.mean() * self.completed < _KEPT_UP * self.duration:
+            raise RuncastError(
+                f"the measured run's ramp-up may have been held back by its limit of {self.max_concurrency:,} clients, "
+                "which cannot be simulated. Measure with a rate or with --max-concurrency alone."
+            )
+        arrivals = np.cumsum(gaps * np.random.default_rng(0).gamma(self._burstiness, 1 / self._burstiness, count))
+        return Load(
+            requests=[
+                {"arrival_s": arrival, "input_tokens": prompt, "output_tokens": output}
+                for arrival, (prompt, output) in zip(arrivals.tolist(), cycle(lengths), strict=False)
+            ]
+        )
 
 
 def parse_bench(document: Any, source: object) -> BenchResult:

@@ -1,4 +1,4 @@
-"""What is asked of the servers: the engine, its settings and the layout. Names and defaults are vLLM's."""
+"""What is asked of the servers: the engine, its settings and the layout. The names are vLLM's."""
 
 from typing import Annotated, Any
 
@@ -25,7 +25,7 @@ class Deployment:
     """None leaves a setting to the engine."""
 
     engine: Annotated[str, *one_of(*GENERATIONS)] = option("vllm", "")
-    engine_version: Annotated[str, Typed("X.Y")] | None = option(None, "Such as 0.11.0. Default: a recent one.")
+    engine_version: Annotated[str, Typed("X.Y")] | None = option(None, "Such as 0.11.0. Default: the newest known.")
     tp: Whole = option(1, "Tensor parallelism: devices that share each layer.")
     pp: Whole = option(1, "Pipeline parallelism: stages that divide the layers.")
     ep: Whole = option(1, "Expert parallelism: among how many of the tp times dp devices the experts are dealt.")
@@ -33,13 +33,16 @@ class Deployment:
     prefill_replicas: Whole | None = option(None, "Further replicas that only prefill, and hand their caches over.")
     max_num_seqs: Whole | None = option(None, "The most requests in a step. Default: the engine's.")
     max_num_batched_tokens: Whole | None = option(None, "The most tokens in a step. Default: the engine's.")
-    gpu_memory_utilization: Share | None = option(None, "The engine's share of the memory. Default: 0.9.")
+    gpu_memory_utilization: Share | None = option(None, "The engine's share of the memory. Default: the engine's.")
     kv_cache_dtype: Annotated[str, *one_of("auto", "fp8", "fp8-e4m3", "fp8-e5m2", "bf16", "fp16")] = option("auto", "")
     max_model_len: Whole | None = option(None, "The longest request, with its answer. Default: the model's limit.")
     enable_chunked_prefill: bool | None = option(None, "Default: the engine's.")
     enable_prefix_caching: bool | None = option(None, "Default: the engine's.")
     async_scheduling: bool | None = option(None, "Schedule a step while the one before it runs. Default: the engine's.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
+    max_cudagraph_capture_size: Whole | None = option(
+        None, "Tokens of the largest graphed step. Default: the engine's."
+    )
     num_speculative_tokens: Whole | None = option(None, "Tokens that a one-layer draft model proposes in each step.")
     acceptance_rate: Share | None = option(None, "The chance that each of those is accepted.")
     wiring: Wiring = group(Wiring)

@@ -15,13 +15,14 @@ from runcast.serving.request_files import MAX_REQUESTS
 from runcast.serving.scheduler import Request, Scheduler
 from runcast.serving.step_costs import along
 from runcast.serving.step_tables import ROWS
-from runcast.serving.traffic import Traffic
+from runcast.serving.traffic import Audience, Traffic
 
 # Closer to saturation than this, a queue takes so long to settle that its length says how long the run was.
 STABLE_SHARE = 0.95
 STEADY_REQUESTS = 2000
 CLIENT_DRIFT = 0.25
 _MOST_STEADY_REQUESTS = 100_000
+_LONGER_WITH_PREFIXES = 10
 _MOST_PROMPT_STEPS = 5_000_000
 
 
@@ -58,7 +59,10 @@ def _lanes(replica: Replica) -> tuple[int, int]:
     return deployment.dp // replica.policy.coupled * deployment.pp, (deployment.prefill_replicas or 0) * deployment.pp
 
 
-def _requests(replica: Replica, traffic: Traffic, count: int, rate: float | None = None) -> list[Request]:
+def _requests(
+    replica: Replica, traffic: Traffic, count: int, rate: float | None = None, *, one_in: int = 1
+) -> list[Request]:
+    """Those that reach a part of the deployment which gets one in so many."""
     prompt, output = traffic.longest
     replica.check_fits(prompt, output)
     if replica.policy.chunked and count * traffic.mean_prompt / replica.policy.max_tokens > _MOST_PROMPT_STEPS:
@@ -71,7 +75,8 @@ def _requests(replica: Replica, traffic: Traffic, count: int, rate: float | None
     drift, room = CLIENT_DRIFT * replica.policy.mixes, 2 * (prompt + output)
     fits = replica.cache.bytes_of(room + 2 * replica.policy.width) <= replica.cache.capacity_bytes
     room = min(replica.max_model_len or room, room if fits else prompt + output)
-    return traffic.requests(count, rate, drift=drift, room=room)
+    audience = Audience(one_in, replica.policy.coupled, replica.cache.page_tokens)
+    return traffic.requests(count, rate, audience, drift=drift, room=room)
 
 
 def serve(
@@ -125,7 +130,9 @@ def run_brief(replica: Replica, traffic: Traffic, rate: float, count: int = STEA
     """The middle of a run of that many requests. Alike replicas are simulated once, and get requests at random."""
     lanes = _lanes(replica)
     copies = gcd(*lanes) // replica.deployment.pp
-    requests = _requests(replica, traffic, count, rate / copies)
+    if traffic.has_prefixes:  # a cache takes long to warm
+        count = max(count, min(len(traffic.listed) // copies, _LONGER_WITH_PREFIXES * count, _MOST_STEADY_REQUESTS))
+    requests = _requests(replica, traffic, count, rate / copies, one_in=copies)
     schedulers = serve(replica, requests, (lanes[0] // copies, lanes[1] // copies))
     return Served(requests[count * 3 // 10 : count * 9 // 10], schedulers, requests, copies, rate)
 
@@ -161,7 +168,9 @@ def _backlog(
     if not sample[0].blocks:
         slots = min(slots, ceil(scheduler.cache.capacity_bytes / held))
     count = min(max(4 * slots, 400, min(len(traffic.listed), 4000)), MAX_REQUESTS // 10)
-    for number, request in enumerate(_requests(replica, traffic, count)):
+    decoders, fillers = _lanes(replica)
+    replicas = (fillers if prefill_only else decoders) // replica.deployment.pp
+    for number, request in enumerate(_requests(replica, traffic, count, one_in=replicas)):
         if staggered and number < slots:
             made = request.output * (slots - 1 - number) // slots
             request.prompt, request.output = request.prompt + made, request.output - made

@@ -58,7 +58,12 @@ class ServedModel:
     activation_bytes: float  # of one token, at the peak
     vocabulary: int
     sinks: bool  # attention has a learned score for attending to nothing
+    is_multimodal: bool
     notes: tuple[str, ...]
+
+    @property
+    def layers(self) -> int:
+        return self.attention.total() + self.state_layers
 
 
 def check_servable(trace: Trace) -> None:
@@ -114,6 +119,11 @@ def served_model(trace: Trace, setup: Setup) -> ServedModel:
             prefill = replace(prefill, kv_heads=kernel.heads, head_dim=width, key_bytes=0)
         attention[AttentionLayer(decode, prefill, window_of(node, trace))] += 1
 
+    # An engine updates a recurrent state in place, where the model's own code makes copies of it.
+    for node in graph.nodes:
+        for index in node.op.writes if node.facts.elements in state_sizes else ():
+            if graph.buffers[index].role == "activation":
+                graph.buffers[index].size_bytes = 0
     live = lifetimes_of(graph, 0, decodes=True).live_bytes()[PARTS.index("activations")]
     source, logits = graph.nodes[head].facts.inputs[-2], graph.nodes[head].facts.call.outputs[0]
     updating = {node.op.module for node in graph.nodes if not set(states).isdisjoint(node.op.writes)}
@@ -131,6 +141,7 @@ def served_model(trace: Trace, setup: Setup) -> ServedModel:
         activation_bytes=float(live[:head].max() - live[0]) / rows if head else 0.0,
         vocabulary=logits.shape[-1],
         sinks=any(name.endswith("sinks") for name in small),
+        is_multimodal=checkpoint.is_multimodal,
         notes=(*checkpoint.notes, *graph.notes, *notes),
     )
 

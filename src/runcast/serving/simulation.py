@@ -23,6 +23,7 @@ class Simulation:
     model: str
     device: str
     engine: str
+    engine_version: str | None = None  # whose defaults were taken
     tp: int = 1
     pp: int = 1
     ep: int = 1
@@ -144,11 +145,16 @@ def summarise(
     if traffic.drifts and replica.policy.mixes:
         notes.append(f"Answers' lengths vary by {CLIENT_DRIFT:.0%} either way, since real clients drift apart.")
     deployment, cache = replica.deployment, replica.cache
+    if traffic.has_prefixes and deployment.dp > 1:
+        notes.append("Requests go to replicas without regard to their prefixes, so many miss what another has cached.")
+    if traffic.replays and traffic.listed[0].arrival is None:
+        notes.append("The requests have no arrival times, so they are all sent at once.")
     if price:
         cost = price.per_hour * deployment.devices / (3600 * rate * output) * 1e6
         figures |= {"cost_per_million_tokens": cost, "price_per_hour": price.per_hour, "price_basis": price.basis}
     return Simulation(
         **described(replica.trace, replica.device.name, deployment),
+        engine_version=replica.costs.engine.release,
         max_num_seqs=replica.policy.max_requests,
         max_num_batched_tokens=replica.policy.max_tokens,
         overloaded=overloaded,

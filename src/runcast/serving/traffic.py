@@ -1,17 +1,17 @@
 """The load on the servers, and the requests that it makes."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
 from runcast.declaring import Amount, Duration, Rate, Typed, Whole, checked, declared, option
 from runcast.errors import RuncastError
 from runcast.serving.deployment import Share
-from runcast.serving.paged_cache import PAGE_TOKENS
 from runcast.serving.request_files import BLOCK_TOKENS, MAX_REQUESTS, MAX_TOKENS, Listed, read_requests
 from runcast.serving.scheduler import Request
 
 ROUNDS = 10  # requests from each client of a fixed concurrency
+MOST_BURSTINESS = 1e6
 
 
 def _seed(name: str, value: Any) -> int:
@@ -46,7 +46,7 @@ class Load:
             raise RuncastError(f"the load is over the limit of {MAX_REQUESTS:,} requests.")
         if max(self.seq or 0, self.new_tokens or 0) > MAX_TOKENS:
             raise RuncastError(f"a length is over the limit of {MAX_TOKENS:,} tokens.")
-        if not 0.01 <= self.burstiness <= 1e6:
+        if not 0.01 <= self.burstiness <= MOST_BURSTINESS:
             raise RuncastError("burstiness must lie between 0.01 and 1,000,000.")
         if self.rate and not 1e-4 <= self.rate <= 1e9:
             raise RuncastError("rate must lie between 0.0001 and 1,000,000,000 requests a second.")
@@ -65,6 +65,14 @@ class Targets:
         return bool(self.max_latency_seconds or self.max_prefill_seconds or self.max_decode_step_seconds)
 
 
+class Audience(NamedTuple):
+    """The servers that a run stands for."""
+
+    one_in: int = 1  # they get one of so many requests, at random
+    caches: int = 1  # that each of their schedulers stands for, since replicas that step together share no prefixes
+    page_tokens: int = 16
+
+
 class Traffic:
     """A load with its file read and its defaults filled in."""
 
@@ -74,9 +82,10 @@ class Traffic:
         self.load, self.replays = load, not (load.rate or load.concurrency)
         self.listed = [Listed(load.seq or seq, load.new_tokens or new_tokens)]
         if load.requests is not None:
-            self.listed = read_requests(load.requests, load.num_requests)
+            self.listed = read_requests(load.requests, load.num_requests, timed=self.replays)
         if (load.prefix_tokens or 0) > self.listed[0].prompt:
             raise RuncastError(f"prefix_tokens is longer than the prompt of {self.listed[0].prompt:,} tokens.")
+        self.has_prefixes = any(each.blocks for each in self.listed)  # which depend on the order of the requests
         self.count = load.num_requests  # None: as many as a steady state needs
         if self.replays:
             self.count = len(self.listed)
@@ -103,7 +112,7 @@ class Traffic:
         return f"{len(self.listed):,} requests, " * self.replays + f"{pace}, {lengths}"
 
     def requests(
-        self, count: int, rate: float | None = None, *, drift: float = 0.0, room: int = MAX_TOKENS
+        self, count: int, rate: float | None, audience: Audience, *, drift: float = 0.0, room: int = MAX_TOKENS
     ) -> list[Request]:
         """At that rate, at the file's times, or else all at once.
 
@@ -111,9 +120,8 @@ class Traffic:
         """
         spreads = (0.0, drift) if self.drifts else (self.load.length_spread or 0.0,) * 2
         random = np.random.default_rng(self.load.seed)
-        listed = [self.listed[number % len(self.listed)] for number in range(count)]
-        if not self.replays and count < len(self.listed):
-            listed = [self.listed[number] for number in np.sort(random.choice(len(self.listed), count, replace=False))]
+        numbers = self._numbers(count, audience, random)
+        listed = [self.listed[number % len(self.listed)] for number in numbers]
         prompts, outputs = (
             np.maximum(np.rint(np.array(lengths) * (1 + spread * random.permutation(_even(count)))), 1)
             .astype(int)
@@ -125,16 +133,25 @@ class Traffic:
             times = np.cumsum(random.gamma(self.load.burstiness, size=count) + 1e-12)
             arrivals = (times * (count / rate / times[-1])).tolist()
         requests = []
-        for number, (each, arrival, prompt, output) in enumerate(zip(listed, arrivals, prompts, outputs, strict=True)):
+        for number, each, arrival, prompt, output in zip(numbers, listed, arrivals, prompts, outputs, strict=True):
             request = Request(arrival, prompt, max(min(output, room - prompt), min(output, each.output)))
+            cache = int(random.integers(audience.caches)) if audience.caches > 1 else 0
             if each.blocks:  # a file that is gone through again stands for new text
                 lap = number // len(self.listed)
-                request.blocks = [(lap, block) for block in each.blocks] if lap else each.blocks
+                request.blocks = [(lap, cache, block) for block in each.blocks] if lap or cache else each.blocks
                 request.block_tokens = BLOCK_TOKENS
-            elif shared := min(self.load.prefix_tokens or 0, prompt) // PAGE_TOKENS * PAGE_TOKENS:
-                request.blocks, request.block_tokens = (shared,), shared
+            elif shared := min(self.load.prefix_tokens or 0, prompt) // audience.page_tokens * audience.page_tokens:
+                request.blocks, request.block_tokens = ((cache, shared),), shared
             requests.append(request)
         return requests
+
+    def _numbers(self, count: int, audience: Audience, random: np.random.Generator) -> list[int]:
+        """Which of the listed requests are sent. Past the last, the numbers go round again."""
+        if self.has_prefixes:  # a sample of a conversation's turns has fewer hits, so only routing may leave any out
+            return (np.cumsum(random.geometric(1 / audience.one_in, count)) - 1).tolist()
+        if not self.replays and count < len(self.listed):
+            return np.sort(random.choice(len(self.listed), count, replace=False)).tolist()
+        return list(range(count))
 
 
 def _even(count: int) -> Any:

@@ -98,6 +98,11 @@ def _pipeline(index: dict[str, Any], model: str, beside: Callable[[str], Path]) 
     return figures
 
 
+def is_hub_id(name: str) -> bool:
+    """By its form alone."""
+    return bool(HUB_ID.fullmatch(name)) and not name.lower().endswith(_FILE_SUFFIXES)
+
+
 def is_timm_config(config: Mapping[str, Any]) -> bool:
     return "model_type" not in config and isinstance(config.get("architecture"), str)
 

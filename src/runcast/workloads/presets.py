@@ -67,7 +67,9 @@ _GPT_OSS = _config(
     num_experts_per_tok=4,
     quantization_config={"quant_method": "mxfp4"},
 )
-_FP8: Config = {"quantization_config": {"quant_method": "fp8"}}
+_FP8: Config = {
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+}
 _MINIMAX = _config("minimax_m2", "MiniMaxM2ForCausalLM", vocab_size=200064, max_position_embeddings=196608, **_FP8)
 _LATENT: Config = {"max_position_embeddings": 163840, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _DEEPSEEK_V2 = _config("deepseek_v2", "DeepseekV2ForCausalLM", vocab_size=102400, q_lora_rank=None, **_LATENT)
@@ -147,6 +149,8 @@ CHECKPOINTS = {
     "deepseek-v2-lite": "deepseek-ai/DeepSeek-V2-Lite-Chat",
     "deepseek-v3": "deepseek-ai/DeepSeek-V3",
 }
+# The context and the rotary base of the checkpoints that reach their preset's context only when YaRN is turned on.
+UNSTRETCHED = {f"qwen2.5-{size}b": (32768, 1e6) for size in (7, 14, 72)}
 
 _OTHER_NAMES = {
     "bert": "bert-base",

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from runcast.planning.serving_plan import ServingPlan
 from runcast.report.pages import html
 from runcast.report.terminal.prediction_view import time_text
-from runcast.report.terminal.serving_plan_view import choice_columns, starting, verdict
+from runcast.report.terminal.serving_plan_view import choice_columns, command_lines, starting, verdict
 from runcast.report.terminal.simulation_view import (
     Columns,
     count_text,
@@ -44,7 +44,8 @@ def serving_plan_page(plan: ServingPlan) -> str:
     shown, sections = plan.best or plan.closest, []
     assert shown is not None
     if plan.best and shown.command:
-        sections.append(html.Section("Command", Markup("<code>{}</code>").format(shown.command), starting(shown)))
+        commands = Markup("<br>").join(Markup("<code>{}</code>").format(line) for line in command_lines(shown))
+        sections.append(html.Section("Command", commands, starting(shown)))
     if plan.choices:
         costs, latencies = choice_columns(plan.choices)
         sections.append(html.Section("The fewest of each device", _table(plan.choices, costs | latencies)))

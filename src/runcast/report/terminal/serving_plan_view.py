@@ -40,7 +40,16 @@ def verdict(plan: ServingPlan) -> str:
 
 
 def starting(choice: ServingChoice) -> str:
-    return f"Start {choice.dp:,} of these behind a load balancer:" if choice.dp > 1 else "Start it with:"
+    release = f"vLLM {choice.engine_version}"
+    if choice.worker_commands:
+        release += ", one line on each node"
+    if choice.dp > 1:
+        return f"Start {choice.dp:,} of these behind a load balancer ({release}):"
+    return f"Start it with ({release}):"
+
+
+def command_lines(choice: ServingChoice) -> list[str]:
+    return [choice.command, *choice.worker_commands] if choice.command else []
 
 
 def serving_plan_view(plan: ServingPlan) -> Iterator[RenderableType]:
@@ -49,7 +58,8 @@ def serving_plan_view(plan: ServingPlan) -> Iterator[RenderableType]:
     yield Text(plain(f"{first.model}: {describe_serving(first, layout=False)}"), style="bold")
     yield from ("", verdict(plan))
     if plan.best and plan.best.command:
-        yield from (starting(plan.best), "", Segments([Segment(plain(plan.best.command) + "\n")]))  # never wrapped
+        commands = [Segment(plain(line) + "\n") for line in command_lines(plan.best)]
+        yield from (starting(plan.best), "", Segments(commands))  # never wrapped
     if shown:
         costs, latencies = choice_columns(shown)
         yield from ("", device_table("The fewest of each device", shown, costs))

@@ -69,10 +69,11 @@ def tables_of(simulations: Sequence[Simulation]) -> Iterator[tuple[str, Columns]
 
 
 def describe_serving(simulation: Simulation, *, layout: bool = True) -> str:
-    """Such as "50 requests a second, 1,024 tokens in and 256 out, bf16, vllm, tp 2"."""
+    """Such as "50 requests a second, 1,024 tokens in and 256 out, bf16, vllm 0.36, tp 2"."""
     assert simulation._run is not None
     replica, traffic, _ = simulation._run
-    words = (traffic.describe(), *replica.formats, simulation.engine, simulation.layout_text * layout)
+    engine = f"{simulation.engine} {simulation.engine_version or ''}".strip()
+    words = (traffic.describe(), *replica.formats, engine, simulation.layout_text * layout)
     return ", ".join(filter(None, words))
 
 
