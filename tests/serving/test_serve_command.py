@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from itertools import pairwise
 
 import pytest
 
@@ -17,7 +18,7 @@ def plan(model, on="h100-sxm", **options):
 
 def flags_of(command):
     words = [*shlex.split(command)[3:], "--"]
-    pairs = zip(words, words[1:], strict=False)
+    pairs = pairwise(words)
     return {flag[2:]: value.startswith("--") or value for flag, value in pairs if flag.startswith("--")}
 
 
@@ -28,7 +29,7 @@ def test_a_hybrid_takes_no_more_requests_than_its_cache_has_states_for(small):
     state_bytes = 256 * 128 * 128 * 4  # of one layer in fp32, which is what one of vLLM's blocks holds here
     assert 16 < int(flags_of(best.command)["max-num-seqs"]) <= best.kv_cache_bytes / state_bytes < 1024
     with pytest.raises(RuncastError, match="does not start with max_num_seqs of 1,024"):
-        plan(model, gpu_memory_utilization=0.2, max_num_seqs=1024)
+        runcast.simulate(model, on="h100-sxm", rate=0.1, gpu_memory_utilization=0.2, max_num_seqs=1024)
 
 
 def test_qwen_instruct_is_asked_for_more_than_its_config_states_only_with_yarn():

@@ -83,7 +83,10 @@ class ServingSearch:
             raise failure or RuncastError(f"{self.trace.name} cannot be laid out on {device.name}.")
         layout = {name: getattr(best.replica.deployment, name) for name in ("tp", "pp", "ep")}
         tried = {best.replica.policy}
+        has_states = model_on(self.trace, device, layout["tp"]).state_layers > 0
         for settings in _SETTINGS:
+            if has_states:  # the cache then decides how many requests an engine may take
+                settings = {"max_num_batched_tokens": settings["max_num_batched_tokens"]}
             if all(getattr(self.deployment, name) is None for name in settings):
                 with suppress(RuncastError):  # larger steps may leave too little cache
                     if (replica := self._replica(device, layout | settings)).policy not in tried:

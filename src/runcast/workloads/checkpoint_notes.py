@@ -14,6 +14,7 @@ from runcast.workloads.checkpoints import (
     has_unknown_formats,
     parts_of,
     stated,
+    unusual_bits,
 )
 
 _READ_KEYS = frozenset(
@@ -57,6 +58,8 @@ def unread_notes(figures: Mapping[str, Any], scheme: Mapping[str, Any], module: 
         yield f"These keys of the config may change the cost, and are not taken into account: {named}."
     if has_unknown_formats(scheme):
         yield "Some layers are in a format that is not understood, and are counted at their full size."
+    for bits in unusual_bits(scheme):
+        yield f"The {bits}-bit weights have their own size, and the kernels of int{4 if bits < 4 else 8}."
     if _has_integer_activations(scheme):
         yield "The checkpoint also narrows the activations of integer weights. Their products are priced at 16 bits."
 

@@ -102,12 +102,19 @@ def checkpoint_of(
 
 
 def has_unknown_formats(scheme: Mapping[str, Any]) -> bool:
+    return not all(map(_format_name, _layer_entries(scheme)))
+
+
+def unusual_bits(scheme: Mapping[str, Any]) -> list[int]:
+    """The widths of integer weights that no kernel was measured on."""
+    entries = [entry for entry in (scheme, *_layer_entries(scheme)) if entry.get("type") != "float"]
+    return [bits for bits in (1, 2, 3, 5, 6, 7) if any(_bits(entry) == bits for entry in entries)]
+
+
+def _layer_entries(scheme: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     groups = (scheme.get("config_groups") or {}).values()
-    entries = [
-        *(scheme.get("quantized_layers") or {}).values(),
-        *filter(None, (each.get("weights") for each in groups)),
-    ]
-    return not all(map(_format_name, entries))
+    weights = [group["weights"] for group in groups if group.get("weights")]
+    return [*(scheme.get("quantized_layers") or {}).values(), *weights]
 
 
 def cache_format(scheme: Mapping[str, Any]) -> str | None:
@@ -164,12 +171,21 @@ def _format(entry: Mapping[str, Any], *, weight_only: bool = False) -> WeightFor
     return WeightFormat(name, _bytes_per_weight(name, entry), weight_only and name in ("fp8", "nvfp4"))
 
 
+def _bits(entry: Mapping[str, Any]) -> Any:
+    if entry.get("load_in_4bit"):
+        return 4
+    if entry.get("load_in_8bit"):
+        return 8
+    return entry.get("bits") or entry.get("num_bits") or entry.get("w_bit")
+
+
 def _format_name(entry: Mapping[str, Any]) -> str:
     keys = ("quant_algo", "quant_method", "dtype", "weights", "quant_type", "mode")
     words = [str(entry.get(key)).lower() for key in keys]
-    bits = 4 if entry.get("load_in_4bit") else 8 if entry.get("load_in_8bit") else entry.get("bits")
-    if bits := bits or entry.get("num_bits") or entry.get("w_bit"):
-        words.append(f"{'fp' if entry.get('type') == 'float' else 'int'}{bits}")
+    if (bits := _bits(entry)) and entry.get("type") == "float":
+        words.append(f"fp{bits}")
+    elif bits in range(1, 9):  # integers of other widths are unpacked as the next wider ones are
+        words.append("int4" if bits <= 4 else "int8")
     name = next((name for word in words for pattern, name in _FORMATS.items() if re.search(pattern, word)), "")
     return "mxfp4" if name == "nvfp4" and entry.get("group_size") == 32 else name
 
@@ -182,13 +198,15 @@ def _bytes_per_weight(name: str, entry: Mapping[str, Any]) -> float | None:
         return 1 + 1 / 32
     if name not in ("int4", "int8"):
         return None
-    own_bytes = 0.5 if name == "int4" else 1.0
+    usual_bits = 4 if name == "int4" else 8
+    bits = _bits(entry) if _bits(entry) in range(1, 9) else usual_bits
+    own_bytes = bits / 8
     if entry.get("load_in_4bit"):  # bitsandbytes has a scale for every 64 weights, in fp32 unless it is quantised too
         return own_bytes + (1 if entry.get("bnb_4bit_use_double_quant") else 4) / 64
     if group_size == -1 or entry.get("strategy") in ("channel", "tensor"):
         return own_bytes
     if group_size is None:
-        return None
+        return None if bits == usual_bits else own_bytes
     if type(group_size) is not int or group_size < 1:
         raise TypeError(f"group_size is {group_size!r}")
     # Each group has a 16-bit scale. GPTQ keeps a zero point as wide as a weight even where it is symmetric.
