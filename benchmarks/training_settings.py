@@ -45,18 +45,19 @@ CASES: dict[str, list[dict[str, Any]]] = {
         FSDP | {"batch": 2, "seq": 4096, "accumulate": 4, "recompute": "full", "sync_each_batch": True},
         FSDP | {"batch": 2, "seq": 4096, "accumulate": 4, "recompute": "full"},
         FSDP | {"batch": 1, "seq": 4096, "dp": 32, "accumulate": 2, "sync_each_batch": True},
-        {"dp": 8, "batch": 1, "seq": 2048, "accumulate": 2, "recompute": "full", "optimizer": "adamw-8bit"},
+        {"dp": 8, "batch": 1, "seq": 2048, "accumulate": 2, "recompute": "full", "optimizer": "sgd"},
     ],
     "torchtitan": [
         FSDP | {"batch": 2, "seq": 4096},
         FSDP | {"batch": 1, "seq": 8192, "accumulate": 4},
         FSDP | {"batch": 4, "seq": 4096, "recompute": "full"},
         FSDP | {"batch": 1, "seq": 4096, "master_weights": False},
-        FSDP | {"batch": 2, "seq": 4096, "dp": 32, "shard_group": 8},
+        FSDP | {"batch": 2, "seq": 4096, "dp": 32, "shard_group": 8, "accumulate": 2},
         FSDP | {"batch": 2, "seq": 4096, "dp": 4, "tp": 2},
         {"batch": 2, "seq": 4096, "tp": 8},
         {"batch": 2, "seq": 4096, "tp": 4, "dp": 2, "accumulate": 2},
         FSDP | {"batch": 2, "seq": 4096, "engine": "compiled"},
+        FSDP | {"batch": 1, "seq": 4096, "dp": 2, "tp": 4},
     ],
 }
 
@@ -89,7 +90,7 @@ def run_torchtitan(folder: Path, settings: list[str], seq: int, gpus: int) -> An
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
     (folder / "data").mkdir(exist_ok=True)
-    (folder / "data" / "train.json").write_text((json.dumps({"text": "word " * 32 * seq}) + "\n") * gpus)
+    (folder / "data" / "train.txt").write_text(("word " * 32 * seq + "\n") * gpus)
     own = ["--module", "llama3", "--config", "llama3_8b", "--hf_assets_path", str(folder)]
     own += ["--dataloader.dataset", "c4_test", "--dataloader.dataset_path", str(folder / "data")]
     own += ["--profiler.no-enable-profiling", "--metrics.no-enable-tensorboard"]

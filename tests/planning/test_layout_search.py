@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import product
 
 import pytest
@@ -11,6 +12,16 @@ from runcast.report.pages.pipeline_charts import one_forward_one_backward
 from runcast.report.pages.plan_page import plan_page
 
 JOB = {"global_batch": 64, "tokens": 1e9, "prices": {"a100-sxm-40gb": 2.0}, "max_devices": 16}
+MICRO_BATCH = {
+    **dict.fromkeys(["pytorch", "torchtitan"], "(pipeline_parallel_microbatch_size|local_batch_size) {}"),
+    **dict.fromkeys(["transformers", "transformers-4"], "--per_device_train_batch_size {}"),
+    **dict.fromkeys(["megatron", "megatron-lm", "megatron-deepspeed"], "--micro-batch-size {}"),
+    "deepspeed": '"train_micro_batch_size_per_gpu": {}',
+    "nanotron": "micro_batch_size: {}",
+    "composer": "device_train_microbatch_size: {}",
+    "torchtune": "^batch_size={}",
+    "automodel": "local_batch_size: {}",
+}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +65,7 @@ def test_every_framework_gets_a_layout_at_the_global_batch_with_its_settings(mod
     for choice in (plan.best, *plan.pareto):
         assert choice.fits
         assert choice.batch * choice.dp * choice.accumulate == 64
-        assert str(choice.batch) in choice.settings
+        assert re.search(MICRO_BATCH[framework].format(choice.batch) + r"\b", choice.settings)
     if framework == "deepspeed":
         settings = json.loads(plan.best.settings.partition("\nAlso")[0])
         assert settings["train_batch_size"] == 64

@@ -24,6 +24,8 @@ class Framework:
     always_fsdp: bool = False  # even where nothing is divided, so its 16-bit weights are only ever gathered copies
     wraps_head_alone: bool = False  # FSDP gathers the embedding and the output head apart, each while it is needed
     fused_norms: bool = False  # its models call torch's own RMSNorm
+    eager_loss_chunks: bool = False  # each chunk runs the plain loss, and its own backward pass through the head
+    dtensor_sequences: bool = False  # its sequence parallelism keeps each gathered input, and copies to gather it
     fused_optimizer: bool = False
     clips_gradients: bool = False
     merges_projections: bool = False  # query, key and value are one layer, and so are gate and up

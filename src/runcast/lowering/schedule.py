@@ -124,8 +124,12 @@ def _schedule(
     ends = np.unique(np.array([*waits, len(rows) - 1] if rows else [], dtype=np.int64))
     idle = "step" if head[0] not in ("prefill", "decode") else "serving_step" if graph.served else "generate_step"
     updates = nodes is graph.nodes
-    idles = (idle,) * (graph.ranks[0] == 0)
-    once = (*idles, "training_pass", *["training_step"] * updates) if head[0] == "train" else idles
+    once: tuple[str, ...] = (idle,) if graph.ranks[0] == 0 else ()
+    if head[0] == "train":
+        once += ("training_pass",)
+        # A recorded step has a stage for each accumulated pass, and only the last ends in the optimizer.
+        if updates and graph.backward_end() < len(graph.nodes) - 1:
+            once += ("training_step",)
     return Schedule(
         *head, columns[0], columns[1], columns[2], columns[3], columns[4:], ends, overlaps, once, graph.ranks, updates
     )

@@ -99,7 +99,8 @@ def _choices(setup: Setup, options: Options) -> dict[str, object]:
     del choices["framework"], choices["offload"]
     accumulates_shards = layout.shard == "fsdp" and layout.accumulate > 1
     return choices | {
-        "dtype": options.dtype or "fp32",
+        # Quantised layers and their adapters settle their own types.
+        "dtype": options.compute_dtype if options.is_qlora else options.dtype or "fp32",
         "optimizer": options.optimizer,
         "quantize": None if options.quantize == "none" else options.quantize,
         "lora_rank": options.lora_rank,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from runcast.lowering.context import Context, When, lowering_pass
 from runcast.lowering.graph import Background, Buffer, Graph, scaled_streams
-from runcast.lowering.kernels import Collective, Exchange
+from runcast.lowering.kernels import Collective, Exchange, Stream
 from runcast.lowering.layout import SHARDS, Layout
 from runcast.lowering.recipe import Framework
 from runcast.lowering.repeated_blocks import block_of, handed_on_bytes, spans_of
@@ -51,16 +51,21 @@ def replicate(graph: Graph, context: Context) -> None:
     # Mixed precision gathers the weights in the compute type, and keeps no casts.
     cast = ITEM_BYTES[options.compute_dtype] / 4 if options.autocast else 1
 
+    def sent_share(gradient: Buffer) -> float:
+        """The bytes that are exchanged, for each that is held."""
+        if not framework.fp32_gradients:
+            return gradient.narrowed * (cast if framework.fp32_gradients is False else 1)
+        if framework.always_fsdp and not framework.master_weights:
+            return 4 / ITEM_BYTES[options.storage_dtype]
+        return 1
+
     summing: Exchange = "reduce_scatter" if framework.scatters_gradients or stage > 1 else "all_reduce"
     scattered: Timed = []
     reduced: Timed = []
     regathered: Timed = []
     for group in by_spread.values():
         own = [each for each in gradients if holders[each.name] is group]
-        narrow = cast if framework.fp32_gradients is False else 1
-        sizes = (
-            (each.born, each.held_bytes * narrow * (1 if framework.fp32_gradients else each.narrowed)) for each in own
-        )
+        sizes = ((each.born, each.held_bytes * sent_share(each)) for each in own)
         for at, size in _buckets(sizes, end, overlapped=framework.overlaps_gradients):
             scattered += [(at, each) for each in group.within(summing, size)]
             reduced += [(at, each) for each in group.across(size)]
@@ -77,13 +82,16 @@ def replicate(graph: Graph, context: Context) -> None:
         stage = 1
     if stage == 3 and defers_reduction(layout, framework):
         # Whole gradients are summed over the passes, and each is freed when the last pass has scattered it.
-        graph.buffers += [Buffer(each.held_bytes * each.narrowed * cast, "activation", -1, each.born) for each in gradients]
+        graph.buffers += [
+            Buffer(each.held_bytes * each.narrowed * cast, "activation", -1, each.born) for each in gradients
+        ]
         scattered, reduced = regathered, reduced + scattered
     else:
         scattered += regathered
     # Replicas that hold whole gradients exchange them only after the last pass.
     graph.background.append(Background(sorted(scattered, key=lambda each: each[0]), end, every_pass=stage >= 2))
-    graph.background.append(Background(sorted(reduced, key=lambda each: each[0]), end, every_pass=False))
+    always_reduces = framework.always_fsdp and framework.sync_each_batch and layout.pp == 1
+    graph.background.append(Background(sorted(reduced, key=lambda each: each[0]), end, every_pass=always_reduces))
 
     if framework.gradient_buckets and (not stage or graph.bucket_bytes):
         size = graph.bucket_bytes or ceil(sum(each.held_bytes for each in gradients))
@@ -176,7 +184,19 @@ def _gather_weights(graph: Graph, holders: dict[str, _Holders], cast: float, con
         graph.buffers.append(Buffer(sum(gathered_bytes.values()), "weight", 0, graph.backward_end()))
         return []
     graph.buffers += _gathered(graph, gathered_bytes, starts)
+    _cast_undivided(graph, sum(size for unit in sizes.values() for group, size in unit.items() if group.shards == 1))
     return gathers("backward")
+
+
+def _cast_undivided(graph: Graph, narrow_bytes: float) -> None:
+    """With no collective to do it, kernels narrow the weights in each direction, and widen and average the gradients."""
+    if not (size := ceil(narrow_bytes)):
+        return
+    narrowing = Stream("elementwise", 2 * size, size, size // 2, name="_to_copy")
+    widening = Stream("elementwise", size, 2 * size, size // 2, name="_to_copy")
+    averaging = Stream("elementwise", 2 * size, 2 * size, size // 2, flops=size // 2, name="div")
+    graph.nodes[0].before += (narrowing,)
+    graph.nodes[graph.backward_end()].before += (narrowing, widening, averaging)
 
 
 def _gathered(graph: Graph, unit_bytes: dict[str, float], starts: dict[str, dict[str, int]]) -> Iterator[Buffer]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from runcast.lowering.context import Context, When, lowering_pass
 from runcast.lowering.graph import Background, Graph, scaled_streams
-from runcast.lowering.kernels import Collective
+from runcast.lowering.kernels import Collective, Stream
 
 
 @lowering_pass(When.DIVIDED)
@@ -19,14 +19,28 @@ def split_sequences(graph: Graph, context: Context) -> None:
         for index, each in enumerate(buffers)
         if each.share == 1 and each.role == "activation" and each.token_power == 1 and index not in graph.weights
     }
+    by_dtensor = context.framework.dtensor_sequences
+    # Collectives join their parts along the first axis. So DTensor copies what it has gathered into the order of
+    # tokens and, with several samples, also what it is about to scatter.
+    copies = 2 if (context.trace.options.batch or 1) > 1 else 1
     for node in graph.nodes:
         tensors = node.reads + node.op.writes
         if node.family != "matmul" and not whole.isdisjoint(tensors) and all(buffers[i].share == 1 for i in tensors):
             node.kernels = scaled_streams(node.kernels, 1 / devices)
         if node.collectives:
+            if by_dtensor:
+                node.before += copies * tuple(_copy_of(each) for each in node.collectives if each.kind == "all_reduce")
             node.collectives = tuple(part for each in node.collectives for part in _halves(each))
+    if by_dtensor:
+        forward = (node for node in graph.nodes if node.op.phase == "forward" or node.op.recomputed)
+        whole -= {index for node in forward if node.family == "matmul" for index in node.reads}
     for index in whole:
         buffers[index].share = 1 / devices
+
+
+def _copy_of(collective: Collective) -> Stream:
+    size = collective.size_bytes
+    return Stream("concat", size, size, size // 2, name="cat")
 
 
 def _halves(collective: Collective) -> tuple[Collective, ...]:

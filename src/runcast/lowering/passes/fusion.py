@@ -36,9 +36,24 @@ def compile_step(graph: Graph, context: Context) -> None:
         fuse(graph, by_hand=not compiled)
         for node in graph.nodes:
             node.compiled = compiled
-    elif context.framework.fused_norms:
-        norms = {node.op.module for node in graph.nodes if node.facts.call.name == "rsqrt"}
+    if context.framework.fused_norms:
+        _fuse_norms(graph, fused_already=compiled or context.framework.fused_kernels)
+
+
+def _fuse_norms(graph: Graph, *, fused_already: bool) -> None:
+    """A norm that is one operator keeps only its input for the backward pass, and none of its inner results."""
+    norms = {node.op.module for node in graph.nodes if node.facts.call.name == "rsqrt"}
+    if not fused_already:
         fuse(graph, by_hand=True, apart={node.op.module for node in graph.nodes} - norms)
+        return
+    # The fusion has kept the terms of the residual sum, to work the inner results out again. The sum is enough.
+    forward = [(at, node) for at, node in enumerate(graph.nodes) if node.op.phase == "forward"]
+    normed = {index for _, node in forward if node.op.module in norms for index in node.reads}
+    products = {index for _, node in forward if node.family == "matmul" for index in node.op.writes}
+    for at, node in forward:
+        if node.facts.call.name == "add" and not normed.isdisjoint(node.op.writes):
+            for index in products.intersection(node.reads):
+                graph.buffers[index].freed = at
 
 
 def fuse(graph: Graph, *, by_hand: bool = False, apart: Iterable[str] = ()) -> None:
