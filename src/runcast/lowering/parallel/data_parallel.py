@@ -73,9 +73,8 @@ def replicate(graph: Graph, context: Context) -> None:
             names = {each.name for each in own}
             trained = sum(each.held_bytes for each in graph.buffers if each.role == "weight" and each.name in names)
             graph.nodes[-1].collectives += group.within("all_gather", trained)
-    if stage == 3:
-        if framework.holds_frozen_inputs and options.lora_rank:
-            _hold_inputs(graph)
+    if stage == 3 and framework.holds_frozen_inputs and options.lora_rank:
+        _hold_inputs(graph)
     if stage == 3 or framework.always_fsdp:
         regathered = _gather_weights(graph, holders, cast, context)
     if stage == 3 and layout.pp > 1:  # a pipeline's micro-batches share one gather and one scatter
@@ -189,7 +188,7 @@ def _gather_weights(graph: Graph, holders: dict[str, _Holders], cast: float, con
 
 
 def _cast_undivided(graph: Graph, narrow_bytes: float) -> None:
-    """With no collective to do it, kernels narrow the weights in each direction, and widen and average the gradients."""
+    """With no collective to do it, kernels narrow the weights twice a pass, and widen and average the gradients."""
     if not (size := ceil(narrow_bytes)):
         return
     narrowing = Stream("elementwise", 2 * size, size, size // 2, name="_to_copy")
