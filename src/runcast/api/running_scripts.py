@@ -1,8 +1,9 @@
 """`runcast.run`"""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
@@ -11,9 +12,10 @@ from runcast.api.profiling import Profile
 from runcast.declaring import Duration, Whole, declared, option, options_of, refuse_unknown, take, with_keywords
 from runcast.devices.device import Device
 from runcast.emulation.launching import facts_of, launch
-from runcast.emulation.script_job import ScriptJob, ScriptOutcome
+from runcast.emulation.script_job import GAVE_UP_ON_MEMORY, ScriptJob, ScriptOutcome
 from runcast.emulation.script_prediction import ScriptPrediction, price_script
 from runcast.errors import RuncastError
+from runcast.lowering.caching_allocator import RUNTIME_BYTES
 from runcast.lowering.layout import MAX_DEVICES
 from runcast.lowering.setup import Setup
 from runcast.ops.trace import Trace
@@ -22,6 +24,7 @@ from runcast.prediction.question import Question
 # The script settles these itself.
 SETTLED = (*options_of(Setup), "measured_seconds")
 
+_MOST_RETRIES = 3
 _LAUNCHERS = (
     *("python", "python3", "torchrun", "accelerate", "deepspeed"),
     *("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"),
@@ -32,7 +35,7 @@ _LAUNCHERS = (
 class ScriptLaunch:
     gpus: Whole = option(1, "How many GPUs in all. With more than one, the script runs as under torchrun.")
     nodes: Whole | None = option(None, "How many machines hold them. Default: as few as the device usually needs.")
-    steps: Whole | None = option(None, "How many steps to record after the first. Default: 1 to 24.")
+    steps: Whole | None = option(None, "How many steps to record in a row, after the first. Default: 1 to 24.")
     total_steps: Whole | None = option(None, "The job's optimizer steps. Default: the script's own, if it shows.")
     timeout: Duration = option(120, "How many seconds the script may go without a backward pass.")
     allow_network: bool = option(False, "Let the script reach any host. What it sends there is made up.")
@@ -45,6 +48,12 @@ class ScriptLaunch:
             raise RuncastError(f"{self.gpus:,} GPUs do not divide among {self.nodes:,} nodes. gpus counts all of them.")
         if self.timeout > 1e6:
             raise RuncastError("timeout is over the limit of a million seconds.")
+
+
+class _Run(NamedTuple):
+    job: ScriptJob
+    trace: Trace
+    outcome: ScriptOutcome
 
 
 class Ran(NamedTuple):
@@ -108,24 +117,56 @@ def run_script(
         raise RuncastError(f"cannot run {script}: there is no such file. For a module, use -m.")
     asked, question = take(ScriptLaunch, options), take(Question, options)
     words, facts = list(map(str, args)), [facts_of(device) for device in devices]
-    runs: list[tuple[ScriptJob, Trace, ScriptOutcome]] = []
+    runs: list[_Run] = []
     results = []
     for device, gpu in zip(devices, facts, strict=True):
         node_gpus = _node_gpus(asked, question, device)
         job = ScriptJob(os.fspath(script), module, words, asked.gpus, node_gpus, gpu, asked.steps, asked.timeout)
         job = replace(job, allow_network=asked.allow_network, allow_weak_isolation=asked.allow_weak_isolation)
-        if (found := next((each for each in runs if _runs_alike(job, each[0], each[2])), None)) is None:
-            runs.append(found := (job, *launch(job, output_to_stderr=output_to_stderr)))
-        _, trace, outcome = found
-        if asked.total_steps:
-            if trace.loop is None:
-                raise RuncastError(f"{job.name} only generates, so it has no steps to count. Size the job in tokens.")
-            trace = replace(trace, loop=replace(trace.loop, total_steps=asked.total_steps))
-            outcome = replace(outcome, total_steps_source="")
+        job = replace(job, memory_limit_bytes=device.memory_bytes - RUNTIME_BYTES)
+        if (found := next((each for each in runs if _runs_alike(job, each)), None)) is None:
+            runs.append(found := _launched(job, output_to_stderr))
         wired = replace(question, wiring=replace(question.wiring, gpus_per_node=node_gpus)) if asked.nodes else question
-        profile = Profile(trace)
-        results.append(Ran(device, wired, profile, price_script(profile, outcome, wired, device)))
+        priced = partial(_priced, total_steps=asked.total_steps, question=wired, device=device)
+        results.append(_settled(job, found, priced, output_to_stderr))
     return results
+
+
+def _launched(job: ScriptJob, output_to_stderr: bool) -> _Run:
+    """A script that cannot get over an out-of-memory error runs again without one, to show how much it needs."""
+    try:
+        return _Run(job, *launch(job, output_to_stderr=output_to_stderr))
+    except RuncastError as error:
+        if GAVE_UP_ON_MEMORY not in str(error):
+            raise
+    trace, outcome = launch(replace(job, memory_limit_bytes=None), output_to_stderr=output_to_stderr)
+    return _Run(job, trace, replace(outcome, asked=[*outcome.asked, "total_memory"]))
+
+
+def _settled(job: ScriptJob, run: _Run, priced: Callable[[_Run], Ran], output_to_stderr: bool) -> Ran:
+    """Kernels' scratch memory shows only in the prediction. If that overflows, a script that retries must meet it."""
+    first = result = priced(run)
+    for _ in range(_MOST_RETRIES):
+        if result.prediction.fits is not False or not run.outcome.guarded_bytes:
+            break
+        job = replace(job, memory_limit_bytes=min(job.memory_limit_bytes or 0, run.outcome.guarded_bytes - 1))
+        try:
+            run = _Run(job, *launch(job, output_to_stderr=output_to_stderr))
+        except RuncastError:
+            break
+        result = priced(run)
+    return first if result.prediction.fits is False else result
+
+
+def _priced(run: _Run, *, total_steps: int | None, question: Question, device: Device) -> Ran:
+    job, trace, outcome = run
+    if total_steps:
+        if trace.loop is None:
+            raise RuncastError(f"{job.name} only generates, so it has no steps to count. Size the job in tokens.")
+        trace = replace(trace, loop=replace(trace.loop, total_steps=total_steps))
+        outcome = replace(outcome, total_steps_source="", saw_last_step=False)
+    profile = Profile(trace)
+    return Ran(device, question, profile, price_script(profile, outcome, question, device))
 
 
 def _node_gpus(asked: ScriptLaunch, question: Question, device: Device) -> int:
@@ -135,5 +176,6 @@ def _node_gpus(asked: ScriptLaunch, question: Question, device: Device) -> int:
     return asked.gpus // asked.nodes if asked.nodes else min(asked.gpus, given or device.node_devices)
 
 
-def _runs_alike(job: ScriptJob, earlier: ScriptJob, outcome: ScriptOutcome) -> bool:
-    return job.node_gpus == earlier.node_gpus and all(job.gpu[name] == earlier.gpu[name] for name in outcome.asked)
+def _runs_alike(job: ScriptJob, earlier: _Run) -> bool:
+    answers_alike = all(job.gpu[name] == earlier.job.gpu[name] for name in earlier.outcome.asked)
+    return job.node_gpus == earlier.job.node_gpus and answers_alike

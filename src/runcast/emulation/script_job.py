@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 JOB_FILE, OUTCOME_FILE, TRACE_FILE = "job.json", "outcome.json", "trace.json"
+GAVE_UP_ON_MEMORY = "It did not get over running out of memory."
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -21,6 +22,7 @@ class ScriptJob:
     timeout_seconds: float
     allow_network: bool = False
     allow_weak_isolation: bool = False
+    memory_limit_bytes: int | None = None  # past it, code that is ready for an out-of-memory error gets one
 
     @property
     def name(self) -> str:
@@ -34,8 +36,16 @@ class ScriptOutcome:
     asked: list[str] = field(default_factory=list)  # the facts that it read. A device that shares them runs the same
     # Each new high in the bytes on the device before the first step, with the line that reached it.
     setup_highs: list[tuple[int, str]] = field(default_factory=list)
-    total_steps_source: str = ""
+    total_steps_source: str = ""  # or why there is none
     uploaded_bytes: float = 0.0  # of data, in one step
+    steps_seen: int = 0
+    first_steps: int = 0  # those of them that ran in a row
+    saw_last_step: bool = False
+    memory_doubt: str = ""  # why the job may need more memory than was seen
+    growth_bytes: float = 0.0  # that each step keeps
+    growth_line: str = ""  # that makes them
+    unseen_growth_steps: float = 0.0  # for how many steps that may go on, besides what the trace holds
+    guarded_bytes: int = 0  # the most memory, if the script would catch an out-of-memory error at that moment
 
 
 def save(value: ScriptJob | ScriptOutcome, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,14 @@ from runcast.units import format_bytes, format_seconds
 
 _LEAST_LOADING_SECONDS = 0.01  # less than this is lost in the emulation's own time
 _NOTICEABLE_SHARE = 0.02
+_NOTICEABLE_BYTES = 2**20  # a step
+_LONGEST_JOB_STEPS = 10**6  # that is reckoned with, where a job's length is unknown
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptPrediction(Prediction):
     total_steps: int | None = None  # that `job_hours` is for
+    steps_seen: int | None = None  # that really ran
     out_of_memory_at: str | None = None  # the script's line, such as "model.py:52", if it does not fit
     loading_seconds: float | None = None  # that this machine took to load one step's data
     profile: Any = field(default=None, repr=False, compare=False)
@@ -45,10 +49,54 @@ def price_script(profile: Summary, outcome: ScriptOutcome, question: Question, d
     if result.seconds is None:
         return result
     total_steps = None if question.tokens or question.samples else loop.total_steps
-    result = replace(result, engine=_engine(trace), total_steps=total_steps)
+    result = replace(result, engine=_engine(trace), total_steps=total_steps, steps_seen=outcome.steps_seen or None)
+    notes, last_fitting_step = [], _last_fitting_step(predictor, outcome, device)
+    job_steps = round(result.job_hours * 3600 / (result.seconds or 1)) if result.job_hours else None
+    overflows_unseen = last_fitting_step < min(outcome.unseen_growth_steps, job_steps or _LONGEST_JOB_STEPS)
     if not result.fits:
         result = replace(result, out_of_memory_at=_line_that_overflows(predictor, outcome, device))
-    return replace(result, notes=(*_notes(result, outcome, question, device), *result.notes))
+    elif doubt := outcome.memory_doubt or ("its memory grows" if overflows_unseen else ""):
+        result = replace(result, fits=None)
+        notes.append(f"Whether it fits is unknown: {doubt}. What was seen does.")
+    if outcome.growth_bytes and (outcome.growth_bytes >= _NOTICEABLE_BYTES or not result.fits):
+        growth = f"Memory grows by {format_bytes(round(outcome.growth_bytes))} a step"
+        growth += f", as tensors from {outcome.growth_line} are kept."
+        if not result.fits and outcome.steps_seen < last_fitting_step < (job_steps or _LONGEST_JOB_STEPS):
+            growth += f" Unless they are freed, it runs out near step {last_fitting_step:,.0f}."
+        notes.append(growth)
+    if trace.loop is not None:
+        notes += _length_notes(result, outcome, trace.options.mode, job_steps)
+    return replace(result, notes=(*notes, *_notes(result, outcome, question, device), *result.notes))
+
+
+def _last_fitting_step(predictor: Predictor, outcome: ScriptOutcome, device: Device) -> float:
+    """If the steps that are timed went on growing."""
+    if not outcome.growth_bytes:
+        return inf
+    pairs = zip(predictor.trace.stages, predictor.lowered(device).lifetimes, strict=False)
+    needed_bytes = min(ALLOCATOR.needed_bytes(peak.peak_of([each])) for stage, each in pairs if not stage.aside)
+    return outcome.first_steps + (device.memory_bytes - needed_bytes) / outcome.growth_bytes
+
+
+def _length_notes(result: ScriptPrediction, outcome: ScriptOutcome, mode: str, job_steps: int | None) -> Iterator[str]:
+    seen, source = outcome.steps_seen, outcome.total_steps_source
+    if result.total_steps:
+        origin = f", from {source}" if source else ""
+        yield f"The job is {result.total_steps:,} steps{origin}. Evaluation and checkpoints are not in its time."
+    if job_steps is None and mode == "train":
+        yield (
+            f"runcast ran {seen:,} steps. The job's length was not found: {source}. "
+            "--total-steps, --tokens or --samples gives its time and cost."
+        )
+    elif job_steps is None:
+        yield (
+            f"runcast saw the script's first {seen:,} batches." if seen > 1 else "runcast saw the script's first batch."
+        )
+    elif seen >= job_steps:
+        yield f"runcast ran all {job_steps:,} steps."
+    else:
+        spread = ", and skipped ahead between them to its end" if outcome.saw_last_step else ""
+        yield f"runcast ran {seen:,} of the {job_steps:,} steps{spread}."
 
 
 def _engine(trace: Trace) -> str:
@@ -83,9 +131,6 @@ def _notes(result: ScriptPrediction, outcome: ScriptOutcome, question: Question,
     seconds = result.seconds or 0.0
     if result.out_of_memory_at:
         yield f"Memory runs out at {result.out_of_memory_at}."
-    if result.total_steps:
-        source = f", from {outcome.total_steps_source}" if outcome.total_steps_source else ""
-        yield f"The job is {result.total_steps:,} steps{source}. Evaluation and checkpoints are not in its time."
     if (result.loading_seconds or 0) > max(seconds, _LEAST_LOADING_SECONDS):
         took = format_seconds(result.loading_seconds or 0)
         yield f"Data loading is slower than the predicted step: {took} a step on this machine. The GPU would wait."

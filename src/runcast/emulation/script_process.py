@@ -1,4 +1,4 @@
-"""The process in which a script runs. It ends the moment that it has an answer, so no `finally` of the script runs."""
+"""The process in which a script runs. It ends the moment that it has seen enough, wherever the script is."""
 
 import gc
 import importlib.util
@@ -7,6 +7,7 @@ import runpy
 import signal
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from runcast.emulation.cluster.replicas import stand_in_for_replicas
 from runcast.emulation.cuda.compiling import CompiledRegions
 from runcast.emulation.cuda.device_queries import Runtime
 from runcast.emulation.cuda.device_recorder import DeviceRecorder
-from runcast.emulation.cuda.places import THREAD
+from runcast.emulation.cuda.places import THREAD, switched_on
 from runcast.emulation.cuda.tensor_methods import patch_tensors
 from runcast.emulation.isolation.inside import adapt_to_isolation
 from runcast.emulation.libraries.checkpoint_files import stand_in_for_checkpoints
@@ -32,6 +33,7 @@ from runcast.emulation.libraries.native_kernels import stand_in_for_kernels
 from runcast.emulation.libraries.pretrained import stand_in_for_pretrained
 from runcast.emulation.libraries.stand_in_modules import replace_packages
 from runcast.emulation.script_job import (
+    GAVE_UP_ON_MEMORY,
     JOB_FILE,
     OUTCOME_FILE,
     RANK_VARIABLES,
@@ -41,7 +43,8 @@ from runcast.emulation.script_job import (
     fields_in,
     save,
 )
-from runcast.emulation.steps.steady_step import steady_trace
+from runcast.emulation.steps.job_findings import Ending, Findings
+from runcast.emulation.steps.steady_step import SteadyStep
 from runcast.emulation.steps.watch import Watch
 from runcast.emulation.user_code import UserCode
 from runcast.errors import RuncastError, describe
@@ -59,7 +62,10 @@ class Emulation:
         self.code, self.recorder = UserCode(), DeviceRecorder()
         self.runtime = Runtime(self.job, self.recorder, self.refuse)
         self.watch = Watch(self.runtime, self.code, self.finish)
+        self.watch.before_looking = self._save_first_answer
         self.generations = Generations(self.watch)
+        self._steady: SteadyStep | None = None
+        self._first_outcome = ScriptOutcome()
         self._recording, self._process = ExitStack(), os.getpid()
 
     def run(self) -> NoReturn:
@@ -76,7 +82,9 @@ class Emulation:
             self._run_script()
         except SystemExit as stop:
             if stop.code not in (None, 0):
-                self.fail(f"exited with {'status ' * isinstance(stop.code, int)}{stop.code}.")
+                status = f"status {stop.code}" if isinstance(stop.code, int) else stop.code
+                places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(stop.__traceback__)]
+                self.fail(f"exited with {status}.", places)
         except BaseException as error:
             self._report(error)
         self.finish("ended")
@@ -120,49 +128,97 @@ class Emulation:
         if not os.environ.get("RUNCAST_TRACEBACK"):
             hidden = (_OWN_FOLDER, "<frozen runpy>")
             report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
-        print("".join(report.format()), end="", file=sys.stderr)
+        is_an_error = not self.watch.rest.is_looking and not self.watch.memory_limit.error_lines
+        if is_an_error or os.environ.get("RUNCAST_TRACEBACK"):
+            print("".join(report.format()), end="", file=sys.stderr)
+        places = [(frame.filename, frame.lineno or 0) for frame in report.stack]
         lines = [(self.code.name_of(frame.filename), frame.lineno) for frame in reversed(report.stack)]
         where = next((f" at {name}:{line}" for name, line in lines if name), "")
         if any(words in str(error) for words in _NEEDS_A_GPU):
-            self.fail(f"needs a part of CUDA that runcast cannot stand in for{where}: {describe(error)}")
-        self.fail(f"failed{where}: {describe(error)}")
+            self.fail(f"needs a part of CUDA that runcast cannot stand in for{where}: {describe(error)}", places)
+        self.fail(f"failed{where}: {describe(error)}", places)
 
     def refuse(self, need: str) -> NoReturn:
         where = f" at {line}" if (line := self.code.line()) else ""
-        outcome = ScriptOutcome(error=f"{self.job.name} needs what runcast cannot stand in for{where}: {need}.")
-        if os.getpid() != self._process:  # a forked worker ends the whole run
-            save(outcome, self.scratch / OUTCOME_FILE)
+        reason = f"needs what runcast cannot stand in for{where}: {need}."
+        if os.getpid() != self._process and not self.watch.rest.is_looking:  # a forked worker ends the whole run
+            save(ScriptOutcome(error=f"{self.job.name} {reason}"), self.scratch / OUTCOME_FILE)
             os.kill(self._process, signal.SIGKILL)
-        self._end(outcome)
+        if self.watch.rest.is_looking:
+            self.fail(reason)
+        self._end(ScriptOutcome(error=f"{self.job.name} {reason}"))
 
-    def fail(self, reason: str) -> NoReturn:
-        error = f"{self.job.name} {reason}"
-        if not self.watch.closed and len(self.watch.loading_seconds) > 2:  # a whole step has followed the warm-up
-            self.finish("enough", error)
+    def fail(self, reason: str, lines: Sequence[tuple[str, int]] = ()) -> NoReturn:
+        watch = self.watch
+        has_a_step = watch.rest.is_looking or len(watch.loading_seconds) > 2  # one that follows the warm-up
+        if has_a_step and not watch.closed and os.getpid() == self._process:
+            self._finish(Ending("enough", reason, lines))
+        error = GAVE_UP_ON_MEMORY if watch.memory_limit.error_lines else f"{self.job.name} {reason}"
         self._end(ScriptOutcome(error=error))
 
-    def finish(self, why: str, failure: str | None = None) -> NoReturn:
-        watch, line = self.watch, self.code.line()
+    def finish(self, why: str) -> NoReturn:
+        self._finish(Ending(why))
+
+    def _finish(self, ending: Ending) -> NoReturn:
+        watch, line, timed_out = self.watch, self.code.line(), ending.why == "timeout"
         watch.closed = THREAD.candid = True
         watch.allow(self.job.timeout_seconds)
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        if os.getpid() != self._process or ending.why == "memory":
+            self._end(ScriptOutcome(error=GAVE_UP_ON_MEMORY))
+        if watch.rest.is_looking and self._steady is not None:
+            self._end(self._later_outcome(self._steady, ending))
         try:
-            trace = self._trace(why)
+            outcome = self._save(self._trace(ending.why), ending)
         except RuncastError as error:
-            limit = f" within the limit of {self.job.timeout_seconds:g} s" * (why == "timeout")
-            hint = f" It was at {line}. Raise --timeout if it needs longer." * (why == "timeout")
-            self.fail(f"took no step{limit}: {str(error).removesuffix('.')}.{hint}")
+            limit = f" within the limit of {self.job.timeout_seconds:g} s" if timed_out else ""
+            hint = f" It was at {line}. Raise --timeout if it needs longer." if timed_out else ""
+            self.fail(ending.failure or f"took no step{limit}: {str(error).removesuffix('.')}.{hint}")
         except Exception as error:  # the script must not get to catch it
             traceback.print_exc()
             self.fail(f"ran, but its step could not be worked out: {describe(error)}")
-        write_trace(replace(trace, name=self.job.name), self.scratch / TRACE_FILE, {})
-        sent = watch.uploaded_bytes
-        uploaded = (sent[-1] - sent[0]) / (len(sent) - 1) if len(sent) > 1 else 0
-        length = watch.length.count(trace.loop.passes if trace.loop else 1)
-        source = length.source if length else ""
-        self._end(ScriptOutcome(failure, False, sorted(self.runtime.asked), watch.setup_highs, source, uploaded))
+        self._end(replace(outcome, error=f"{self.job.name} {ending.failure}") if ending.failure else outcome)
 
-    def _trace(self, why: str) -> Trace:
+    def _save_first_answer(self) -> None:
+        """It stands if the process dies while looking ahead, in whatever way."""
+        with switched_on("candid"):
+            try:
+                found = self._trace("enough")
+            except Exception:
+                found = None
+            if not isinstance(found, SteadyStep):
+                self.finish("enough")
+            note = "The script ended abruptly while runcast looked ahead. The answer is from its first steps."
+            self._steady, self._first_outcome = found, self._save(found, Ending("enough"), [note])
+            save(self._first_outcome, self.scratch / OUTCOME_FILE)
+
+    def _later_outcome(self, steady: SteadyStep, ending: Ending) -> ScriptOutcome:
+        try:
+            steady.add_later_steps()
+            return self._save(steady, ending)
+        except Exception as error:  # the script must not get to catch it, and the first answer is on disk
+            traceback.print_exc()
+            doubt = f"its later steps could not be worked out ({describe(error)})"
+            return replace(self._first_outcome, memory_doubt=doubt)
+
+    def _save(self, found: SteadyStep | Trace, ending: Ending, notes: Sequence[str] = ()) -> ScriptOutcome:
+        watch, outcome = self.watch, ScriptOutcome()
+        if isinstance(found, SteadyStep):
+            findings = Findings(watch.rest, self.code, found, ending)
+            length, outcome = findings.length(), findings.outcome()
+            found, notes = found.trace(length.steps if length else None), [*findings.notes(), *notes]
+        notes = (*watch.memory_limit.notes(), *notes, *found.notes)
+        write_trace(replace(found, name=self.job.name, notes=notes), self.scratch / TRACE_FILE, {})
+        sent = watch.uploaded_bytes[: len(watch.rest.log.kept) - 1]
+        return replace(
+            outcome,
+            asked=sorted(self.runtime.asked),
+            setup_highs=watch.setup_highs,
+            uploaded_bytes=(sent[-1] - sent[0]) / (len(sent) - 1) if len(sent) > 1 else 0,
+            guarded_bytes=watch.memory_limit.guarded_bytes,
+        )
+
+    def _trace(self, why: str) -> SteadyStep | Trace:
         watch = self.watch
         if why == "timeout" and not watch.pass_ends and (watch.optimizers or watch.may_train()):
             raise RuncastError("it ran no backward pass")
@@ -182,7 +238,7 @@ class Emulation:
             raise RuncastError("it keeps its model on the CPU, so a GPU would change nothing")
         if not on_gpu and not watch.pass_ends:
             raise RuncastError("it called no model on the GPU, and ran no backward pass")
-        return steady_trace(watch, why)
+        return SteadyStep(watch, why)
 
     def _end(self, outcome: ScriptOutcome) -> NoReturn:
         if os.getpid() == self._process:

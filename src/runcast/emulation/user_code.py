@@ -3,8 +3,10 @@
 import os
 import sys
 from collections.abc import Iterator
+from inspect import CO_OPTIMIZED
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import runcast
 
@@ -48,6 +50,16 @@ class UserCode:
                 return f"{name}:{frame.f_lineno}"
             frame = frame.f_back
         return ""
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy. Before Python 3.13 the frame keeps one too, which would hold on to tensors that the script drops."""
+    own = frame.f_locals
+    variables = dict(own)
+    is_a_private_copy = isinstance(own, dict) and frame.f_code.co_flags & CO_OPTIMIZED and sys.getrefcount(own) <= 3
+    if is_a_private_copy:
+        own.clear()
+    return variables
 
 
 def frames() -> Iterator[FrameType]:

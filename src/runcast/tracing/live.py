@@ -67,6 +67,15 @@ class LiveRecording:
                 self._final = self.trace()
                 self._called = self._updated = []
 
+    def let_go(self) -> None:
+        """Of the models that the code may have dropped."""
+        self._updated = []
+
+    def abandon_step(self) -> None:
+        """An error has ended it."""
+        self._stepping.clear()
+        self.recorder.phase, self.recorder.muted = "forward", False
+
     def trace(self) -> Trace:
         """All that has been recorded so far."""
         if self._final is not None:

@@ -1,6 +1,7 @@
 """The recorder that sees the script's every operator, and records those that its GPU would run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import prod
 from time import perf_counter
 from typing import Any
@@ -174,6 +175,18 @@ class DeviceRecorder(Recorder):
             block.twin = None
         if self.on_record is not None:
             self.on_record(None)
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """What runs in the block is not recorded, and what it has freed by its end took no memory."""
+        muted, self.muted, known = self.muted, True, set(self.storages.blocks_since(self.position()))
+        try:
+            yield
+        finally:
+            self.muted = muted
+            for block in self.storages.blocks_since(self.position()):
+                if block.freed is not None and block not in known:
+                    self.storages.discard(block)
 
     def _block(self, tensor: torch.Tensor) -> Allocation:
         return (self if place_of(tensor) == GPU else self._elsewhere).storages.find(tensor)

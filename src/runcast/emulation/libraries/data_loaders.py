@@ -8,6 +8,7 @@ from unittest.mock import patch
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import worker
 
+from runcast.emulation.ahead.iterators import SKIPPING
 from runcast.emulation.patching import around, assign, on_import
 from runcast.emulation.steps.watch import Watch
 
@@ -38,7 +39,20 @@ def time_loaders(watch: Watch) -> None:
 
     @around(dataloader._BaseDataLoaderIter, "__next__")
     def timed(original: Any, iterator: Any) -> Any:
+        if SKIPPING.is_on:
+            return _passed_over(original, iterator)
+        vars(iterator).pop("runcast_spare", None)
         start = perf_counter()
         batch = original(iterator)
         watch.loaded(perf_counter() - start, getattr(iterator, "runcast_workers", 0) or 1)
         return batch
+
+
+def _passed_over(load: Any, iterator: Any) -> Any:
+    """Only the sampler moves on. Whatever wraps the loader gets the same batch each time."""
+    if iterator._dataset_kind != dataloader._DatasetKind.Map or not hasattr(iterator, "runcast_spare"):
+        iterator.runcast_spare = load(iterator)
+    else:
+        iterator._next_index()
+        iterator._num_yielded += 1
+    return iterator.runcast_spare

@@ -8,73 +8,144 @@ from statistics import median
 
 import torch
 
+from runcast.emulation.steps.later_steps import kind_of_step, shares_of_job
+from runcast.emulation.steps.memory_beside import beside_first_steps, idle_calls, later_peak, peak_bytes
 from runcast.emulation.steps.models import whole_parameters
 from runcast.emulation.steps.watch import Watch
 from runcast.errors import RuncastError
 from runcast.ops.counting import work_of
-from runcast.ops.lifetimes import live_bytes
 from runcast.ops.optimizer_kinds import BY_HAND, update_note
 from runcast.ops.options import Options
 from runcast.ops.selecting import selected
-from runcast.ops.trace import Call, Op, Parameter, Stage, Storage, Trace
+from runcast.ops.trace import Parameter, Stage, Trace
 from runcast.tracing.live import loop_of
-from runcast.tracing.step_finding import FoundStep, Update, cycle_ends, find_steps, updates_by_hand
+from runcast.tracing.step_finding import FoundStep, Update, cycle_ends, find_steps, step_in, updates_by_hand
 
 _MOST_CALLS = 24
+_ROLLOUTS = "Every step calls generate(), so that is in its time. It is taken to run to its limit."
 _NOTICEABLE = 1.01  # times the step's peak
 
 
-def steady_trace(watch: Watch, why: str) -> Trace:
-    """`why` is "ended" if the script ran to its end, "enough" if it was stopped, or "timeout"."""
-    live, notes, ended = watch.live, list[str](), why == "ended"
-    live.claim_weights()
-    stage = watch.recorder.stage()
-    steps = _steps(watch, stage, notes, why)
-    kinds = [_kind(stage, step) for step in steps]
-    first = 1 if watch.pass_ends and len(steps) > 1 else 0
-    if varying := len({shapes for shapes, _ in kinds}) > 1 or len(set(kinds[first:])) > 1:
-        chosen = steps[0 if ended and watch.repeats.first_skip is None else first :]
-        if len(chosen) > 1:
-            notes.append(f"The steps differ. The time is the mean of {len(chosen)}, and the memory the most of any.")
-    else:  # the usual one, without whatever the script does now and then
-        usual = Counter(len(step.positions) for step in reversed(steps[first:])).most_common(1)[0][0]
-        chosen = [step for step in steps[first:] if len(step.positions) == usual][-1:]
-    stages = [each for step in chosen for each in _passes(stage, step)]
-    beside = _beside(watch, stage, steps, steps[0] if varying and chosen[0] is not steps[0] else None)
-    peak = max(map(_peak_bytes, stages))
-    worst = max(beside, key=lambda each: _peak_bytes(each[1]), default=None)
-    if worst is not None and _peak_bytes(worst[1]) > _NOTICEABLE * peak:
-        stages.append(worst[1])
-        notes.append(f"The memory peak is in {worst[0]}.")
+class SteadyStep:
+    """That of the first steps. `add_later_steps` brings in what ran while looking ahead."""
 
-    chosen = [_with_trained_tokens(stage, _with_packed_tokens(stage, step)) for step in chosen]
-    parameters = list(whole_parameters(live))
-    trace = live.trace_of(stages, chosen, parameters)
-    devices = watch.runtime.world_size
-    if devices < watch.runtime.job.gpus:
-        notes.append(f"The script uses {devices:,} of the {watch.runtime.job.gpus:,} GPUs, and is priced so.")
-    length = watch.length.count(loop_of(chosen).passes)
-    if all(step.evaluations for step in steps):
-        notes.append("Each step also calls a model whose result no gradient depends on. That is not in its time.")
-    loading = watch.loading_seconds[1:-1]
-    loop = replace(
-        loop_of(chosen),
-        summed=False,
-        framework=watch.framework,
-        devices=devices,
-        replicas=max(1, devices // _sharing_layers(stages)),
-        total_steps=length.steps if length else None,
-        loading_seconds=median(loading) if loading else None,
-    )
-    if not watch.pass_ends and (turns := _turns(watch, chosen)) > 1:
-        made = " Each counts as one new token." * bool(loop.tokens)
-        notes.append(f"A step calls the model {turns:,.0f} times, each on what it gave before.{made}")
-        loop = replace(loop, tokens=loop.samples * turns if loop.tokens else 0)
-    convolves = any(op.call.name == "convolution" and op.call.inputs[0].dtype == "fp32" for op in stages[0].ops)
-    if convolves and torch.backends.cudnn.conv.fp32_precision != "tf32":  # type: ignore[attr-defined]
-        notes.append("The script turns cuDNN's TF32 off, and its convolutions are priced with it. They will be slower.")
-    options = _options(trace.options, stages, parameters)
-    return replace(trace, options=options, loop=loop, notes=(*notes, *trace.notes), probe=None)
+    def __init__(self, watch: Watch, why: str) -> None:
+        """`why` is "ended" if the script ran to its end, "enough" if it was stopped, or "timeout"."""
+        self._watch, self._notes = watch, list[str]()
+        self.trains = bool(watch.pass_ends)
+        self.parameters: list[Parameter] = []
+        watch.live.claim_weights()
+        stage = watch.recorder.stage()
+        self._steps = steps = _steps(watch, stage, self._notes, why)
+        self.steps_seen, self.end_position = len(steps), len(stage.ops)
+        logged = watch.rest.log.run_by(steps[-1].positions[-1] + 1)
+        self.logged_per_step = 1.0 if watch.live.updates else max(1.0, logged / len(steps))
+        kinds = [kind_of_step(stage, step) for step in steps]
+        first = 1 if self.trains and len(steps) > 1 else 0
+        self._variation = ""
+        if varying := len({shapes for shapes, _ in kinds}) > 1 or len(set(kinds[first:])) > 1:
+            chosen = steps[0 if why == "ended" and watch.repeats.first_skip is None else first :]
+            if len(chosen) > 1:
+                self._variation = f"The steps differ. The time is the mean of {len(chosen)}"
+        else:  # the usual one, without whatever the script does now and then
+            usual = Counter(len(step.positions) for step in reversed(steps[first:])).most_common(1)[0][0]
+            chosen = [step for step in steps[first:] if len(step.positions) == usual][-1:]
+        if self.trains and all(step.evaluations for step in steps):
+            self._notes.append(
+                "Each step also calls a model whose result no gradient depends on. That is not in its time."
+            )
+        self._idle = idle_calls(watch, steps) if self.trains else []
+        self._beside = list(
+            beside_first_steps(watch, stage, self._idle, steps[0] if varying and chosen[0] is not steps[0] else None)
+        )
+        loading = watch.loading_seconds[1:-1]
+        self._loading_seconds = median(loading) if loading else None
+        self._choose(stage, [(step, 1) for step in chosen])
+        self._trace = self._assembled()
+
+    @property
+    def evaluated(self) -> bool:
+        return bool(self._idle)
+
+    def trace(self, total_steps: int | None) -> Trace:
+        trace, notes = self._trace, []
+        assert trace.loop is not None
+        if self._idle and not all(step.evaluations for step in self._steps):
+            line = self._watch.recorder.line_at(self._idle[0].start)
+            notes.append(
+                f"Model calls that feed no gradient, as in evaluation or rollouts, are not in the time: {line}."
+            )
+        notes = list(dict.fromkeys((*trace.notes, *notes, *self._watch.recorder.notes)))
+        return replace(trace, loop=replace(trace.loop, total_steps=total_steps), notes=tuple(notes))
+
+    def add_later_steps(self) -> None:
+        watch, log, start = self._watch, self._watch.rest.log, self._steps[-1].positions[-1] + 1
+        watch.live.claim_weights()
+        stage = watch.recorder.stage()
+        later = self._later_steps(stage, start) if self.trains else []
+        self.steps_seen, self.end_position = len(self._steps) + len(later), len(stage.ops)
+        if self.trains:
+            self._idle = idle_calls(watch, [*self._steps, *later])
+        timed = self._stages
+        if later and (shares := shares_of_job(stage, self._steps[1:], later, log.skips, self.logged_per_step)):
+            self._beside.append(("the first steps", replace(max(timed, key=peak_bytes), steps=1, aside=True)))
+            self._variation = "The steps change during the job. The time is their mean over all of it"
+            self._choose(stage, shares)
+        held_bytes = max(map(peak_bytes, (*self._stages, *(each for _, each in self._beside))))
+        peak = later_peak(watch, stage, later, start, _NOTICEABLE * held_bytes)
+        self._beside += peak
+        if peak or self._stages is not timed:
+            self._trace = self._assembled()
+
+    def _later_steps(self, stage: Stage, start: int) -> list[FoundStep]:
+        watch, live = self._watch, self._watch.live
+        ends = cycle_ends(live.updates) or updates_by_hand(stage, unfinished=True) or watch.pass_ends
+        spans = pairwise([start, *(end for end in ends if end > start)])
+        steps = [step_in(stage, range(*span), live.calls, live.updates) for span in spans]
+        if steps and _ROLLOUTS in self._notes:
+            steps = _with_rollouts([self._steps[-1], *steps], watch.generations, [])[1:]
+        kept = (step._replace(positions=[at for at in step.positions if not _saves(stage, at)]) for step in steps)
+        return [step for step in kept if any(stage.ops[at].phase == "backward" for at in step.positions)]
+
+    def _choose(self, stage: Stage, shares: Sequence[tuple[FoundStep, int]]) -> None:
+        """Each step comes with how many times it counts."""
+        passes = ((each, share) for step, share in shares for each in _passes(stage, step))
+        self._stages = [replace(each, steps=each.steps * share) for each, share in passes]
+        steps = ((_with_trained_tokens(stage, _with_packed_tokens(stage, step)), share) for step, share in shares)
+        self._chosen = [step for step, share in steps for _ in range(share)]
+
+    def _assembled(self) -> Trace:
+        watch, stages, chosen, notes = self._watch, list(self._stages), self._chosen, list(self._notes)
+        if self._variation:
+            notes.append(f"{self._variation}, and the memory the most of any.")
+        worst = max(self._beside, key=lambda each: peak_bytes(each[1]), default=None)
+        if worst is not None and peak_bytes(worst[1]) > _NOTICEABLE * max(map(peak_bytes, stages)):
+            stages.append(worst[1])
+            notes.append(f"The memory peak is in {worst[0]}.")
+        self.parameters = list(whole_parameters(watch.live)) or self.parameters
+        trace = watch.live.trace_of(stages, chosen, self.parameters)
+        devices = watch.runtime.world_size
+        if devices < watch.runtime.job.gpus:
+            notes.append(f"The script uses {devices:,} of the {watch.runtime.job.gpus:,} GPUs, and is priced so.")
+        loop = replace(
+            loop_of(chosen),
+            summed=False,
+            devices=devices,
+            replicas=max(1, devices // _sharing_layers(stages)),
+            loading_seconds=self._loading_seconds,
+            framework=watch.framework,
+        )
+        if not self.trains and (turns := _turns(watch, chosen)) > 1:
+            made = " Each counts as one new token." if loop.tokens else ""
+            notes.append(f"A step calls the model {turns:,.0f} times, each on what it gave before.{made}")
+            loop = replace(loop, tokens=loop.samples * turns if loop.tokens else 0)
+        convolves = any(op.call.name == "convolution" and op.call.inputs[0].dtype == "fp32" for op in stages[0].ops)
+        if convolves and torch.backends.cudnn.conv.fp32_precision != "tf32":  # type: ignore[attr-defined]
+            notes.append(
+                "The script turns cuDNN's TF32 off, and its convolutions are priced with it. They will be slower."
+            )
+        options = _options(trace.options, stages, self.parameters)
+        return replace(trace, options=options, loop=loop, notes=(*notes, *trace.notes), probe=None)
 
 
 def _steps(watch: Watch, stage: Stage, notes: list[str], why: str) -> list[FoundStep]:
@@ -119,7 +190,7 @@ def _with_rollouts(steps: list[FoundStep], generations: Sequence[range], notes: 
     rollouts = [[at for each in generations if each.start in span for at in each] for span in spans]
     if not all(rollouts):
         return steps
-    notes.append("Every step calls generate(), so that is in its time. It is taken to run to its limit.")
+    notes.append(_ROLLOUTS)
     joined = (
         step._replace(positions=sorted({*step.positions, *own}), evaluations=0)
         for step, own in zip(steps[1:], rollouts, strict=True)
@@ -133,12 +204,6 @@ def _saves(stage: Stage, at: int) -> bool:
     leaves = op.call.name == "read_on_host" or op.call.args.get("kind") == "offload"
     lasting = any(stage.storages[index].role in ("weight", "buffer", "optimizer") for index in op.reads)
     return leaves and lasting and not op.module and op.phase == "forward"
-
-
-def _kind(stage: Stage, step: FoundStep) -> tuple[frozenset[tuple[int, ...]], int]:
-    ops = [stage.ops[at] for at in step.positions]
-    calls = [op.call for op in ops if op.phase == "backward"] or [op.call for op in ops if op.module]
-    return frozenset(each.shape for call in set(calls) for each in call.outputs), len(calls)
 
 
 def _passes(whole: Stage, step: FoundStep) -> Iterator[Stage]:
@@ -159,27 +224,6 @@ def _passes(whole: Stage, step: FoundStep) -> Iterator[Stage]:
     for _, equal in groupby(spans, lambda span: [op.call for op in ops[span.start : span.stop]]):
         same = list(equal)
         yield replace(selected(stage, same[-1]), steps=len(same)) if cuts else stage
-
-
-def _beside(
-    watch: Watch, stage: Stage, steps: Sequence[FoundStep], first: FoundStep | None
-) -> Iterator[tuple[str, Stage]]:
-    """What needs memory, but is no part of the steps that are timed."""
-    if watch.setup_highs:
-        size_bytes, line = watch.setup_highs[-1]
-        op = Op(Call("empty", {}, ()), "", "forward", (), (), line=line)
-        yield f"the setting up, at {line}", Stage((op,), (Storage(size_bytes, "uint8", "weight", 0, 1),), aside=True)
-    if first is not None:
-        yield "the first step", selected(stage, first.positions, aside=True)
-    taken = {at for step in steps for at in step.positions}
-    idle = [range(call.start, call.end) for call in watch.live.calls if call.start not in taken and call.end]
-    distinct = {tuple(op.call for op in stage.ops[span.start : span.stop]): span for span in idle if span}
-    if distinct and watch.pass_ends:
-        yield "evaluation", selected(stage, sorted({at for span in distinct.values() for at in span}), aside=True)
-
-
-def _peak_bytes(stage: Stage) -> int:
-    return max(map(sum, zip(*live_bytes(stage).values(), strict=True)))
 
 
 def _with_packed_tokens(stage: Stage, step: FoundStep) -> FoundStep:

@@ -20,12 +20,15 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from runcast.emulation.ahead.rewriting import rewrite_on_load
+from runcast.emulation.ahead.step_log import StepLog
 from runcast.emulation.cuda.device_queries import Runtime
 from runcast.emulation.cuda.places import GPU, HOST, THREAD, is_stand_in, place_of
 from runcast.emulation.patching import around
-from runcast.emulation.steps.job_length import JobLength
 from runcast.emulation.steps.models import Families
+from runcast.emulation.steps.out_of_memory import MemoryLimit
 from runcast.emulation.steps.repeats import Repeats
+from runcast.emulation.steps.rest_of_job import CHECK_SECONDS, RestOfJob
 from runcast.emulation.steps.running_framework import running_framework
 from runcast.emulation.user_code import UserCode
 from runcast.tracing.live import LiveRecording
@@ -44,6 +47,7 @@ _ALIKE, _VARYING = _Effort(8, 6_000), _Effort(24, 80_000)
 _MOST_UPDATES = 32  # to wait for an optimizer that has yet to step
 _MOST_PASSES = 64  # without an optimizer or any change to the weights
 _PATIENT_PASSES = 1024  # each of these restarts the clock
+_MOST_MEMORY_ERRORS = 40
 _PAUSE_SECONDS = 0.025  # between two operators: longer than any bookkeeping
 _GRACE_SECONDS = 30  # for native code to come back after the limit
 _TRAINING_WORDS = re.compile(r"backward|optim|(?<!pre)train|^fit$", re.IGNORECASE)
@@ -59,21 +63,24 @@ def _mentions_training(file: str) -> bool:
 
 class Watch:
     def __init__(self, runtime: Runtime, code: UserCode, finish: Callable[[str], NoReturn]) -> None:
-        """`finish` is told why: "enough", or "timeout"."""
+        """`finish` is told why: "enough", "timeout", "host" or "memory"."""
         self.runtime, self.recorder, self._code, self.finish = runtime, runtime.recorder, code, finish
         self.live = LiveRecording(self.recorder)
         self.repeats = Repeats(self.recorder)
+        self.before_looking: Callable[[], None] = lambda: None  # the first steps are recorded, and more is to run
         self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         self.pass_ends: list[int] = []
         self.generations: list[range] = []  # the ops of each generate() that really ran
         self.setup_highs: list[tuple[int, str]] = []
-        self.length = JobLength(code)
+        self.rest = RestOfJob(self.recorder, self.live, code, StepLog(self._logged_ends), self.pass_ends)
+        self.memory_limit = MemoryLimit(self.recorder.storages, code, runtime.job.memory_limit_bytes)
         self.framework = "pytorch"
         self.loading_seconds = [0.0]  # of each step
         self.uploaded_bytes: list[int] = []  # by the end of each step
         self.ran_on_host = self.closed = False
         self._shapes: list[frozenset[Any]] = []  # of each step's backward passes
         self._pending_shapes: set[Any] = set()
+        self._pending_size = 0
         self._start: int | None = None  # the position at which the setting up ended
         self._stepped: set[int] = set()  # optimizers, by id
         self._batches: Counter[int] = Counter()  # by the model that took them
@@ -85,7 +92,13 @@ class Watch:
     def start(self) -> int:
         return self._start or 0
 
+    def _logged_ends(self) -> list[int]:
+        """Updates that are written by hand are found only afterwards, so until then each pass is a step."""
+        return cycle_ends(self.live.updates) if self.optimizers or self.live.updates else self.pass_ends
+
     def install(self) -> None:
+        rewrite_on_load(self._code)
+        self.rest.install()
         self.recorder.modules.outermost = Families().outermost
         self.recorder.on_record, self.live.on_update = self._on_record, self._on_update
         self.runtime.on_replay = self._on_replay
@@ -102,14 +115,56 @@ class Watch:
         self.allow(self.runtime.job.timeout_seconds)
 
     def allow(self, seconds: float) -> None:
+        if self.rest.is_looking and not self.closed:
+            seconds = min(seconds, CHECK_SECONDS)
         signal.setitimer(signal.ITIMER_REAL, seconds)
         faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True, file=2)
 
     def _on_alarm(self, *_: object) -> None:
         if THREAD.candid:  # in the middle of an operator
             signal.setitimer(signal.ITIMER_REAL, 0.01)
-        else:
+        elif not self.rest.is_looking:
             self.finish("timeout")
+        elif self.rest.has_stalled():
+            self.finish("enough")
+        else:
+            self.allow(self.runtime.job.timeout_seconds)
+
+    def _on_first_steps(self, steps: int) -> None:
+        """They are enough for an answer. What follows can only add to it."""
+        step_ops = (self.recorder.position() - self.start) // max(1, steps)
+        if not self.rest.can_look() or (not self.pass_ends and step_ops > _ALIKE.ops):
+            self.finish("enough")
+        self.before_looking()
+        self.rest.begin(step_ops, self.runtime.job.timeout_seconds)
+        self.allow(self.runtime.job.timeout_seconds)
+
+    def _run_out_of_memory(self) -> NoReturn:
+        """All that the script has tried so far is forgotten, unless it was only evaluating."""
+        error, recorder = self.memory_limit.error(), self.recorder
+        self.runtime.asked.add("total_memory")
+        if len(self.memory_limit.error_lines) > _MOST_MEMORY_ERRORS:
+            self.finish("memory")
+        if self._is_evaluating():
+            for block in recorder.storages.blocks_since(self.live.calls[-1].start):
+                recorder.storages.discard(block)
+            raise error
+        self.live.abandon_step()
+        self.rest.reset()
+        for seen in (self.live.updates, self.pass_ends, self.generations, self.uploaded_bytes, self._shapes):
+            seen.clear()
+        self._pending_shapes.clear()
+        self._stepped.clear()
+        self._batches.clear()
+        self.loading_seconds, self.setup_highs, self.repeats.first_skip = [0.0], [], None
+        self._start, self._pending_size, self._cycle_optimizers = None, 0, 0
+        recorder.storages.lasting_since = -1
+        self.allow(self.runtime.job.timeout_seconds)
+        raise error
+
+    def _is_evaluating(self) -> bool:
+        is_forward = self.recorder.phase == "forward" and not in_backward()
+        return bool(self.pass_ends and self.recorder.modules.stack) and is_forward and not torch.is_grad_enabled()
 
     def _on_replay(self) -> None:
         """None of the script's code runs in it, so there is no more to see."""
@@ -126,7 +181,12 @@ class Watch:
         pause, self._last_seconds = recorder.began_seconds - self._last_seconds, perf_counter()
         if pause > _PAUSE_SECONDS and not recorder.modules.stack and recorder.phase == "forward" and not in_backward():
             self.loading_seconds[-1] += pause
-        if self._start is None and (held := recorder.storages.made_bytes) > (self.setup_highs or [(0, "")])[-1][0]:
+        if self.closed or recorder.muted:
+            return
+        if self.memory_limit.is_exceeded() and (not self.rest.log.skips or self._is_evaluating()):
+            self._run_out_of_memory()
+        is_setting_up = self._start is None and not self.memory_limit.error_lines
+        if is_setting_up and (held := recorder.storages.made_bytes) > (self.setup_highs or [(0, "")])[-1][0]:
             self.setup_highs.append((held, self._code.line()))
 
     def _begin(self, position: int) -> None:
@@ -147,6 +207,9 @@ class Watch:
         self._begin(recorder.position())
         if threading.current_thread() is not threading.main_thread() and place_of(weight) == GPU:
             self.runtime.refuse("a model that runs outside the main thread")
+        if self.rest.is_looking:
+            self._look_at_later_call()
+            return original(module, *args, **kwargs)
         if self.pass_ends:
             self._look_at_evaluation()
             return original(module, *args, **kwargs)
@@ -154,13 +217,21 @@ class Watch:
             self._look_at_inference(module)
         return self.repeats.call(original, module, args, kwargs, is_new=is_new)
 
+    def _look_at_later_call(self) -> None:
+        if self.rest.is_over(after_a_pass=False):
+            self.finish("enough")
+        storages = self.recorder.storages
+        if torch.is_grad_enabled() and self.live.updates and storages.lasting_since < self.live.updates[-1].end:
+            storages.lasting_since = self.recorder.position()
+            self.live.let_go()
+
     def _look_at_evaluation(self) -> None:
         """A long one after the first steps is not sat through, once it has shown its memory."""
         ends = cycle_ends(self.live.updates)
         if len(ends) > 1 and not self.runtime.job.steps and self.pass_ends[-1] < ends[-1] and not self.generations:
             longest = max(end - start for start, end in pairwise(ends))
             if self.recorder.position() - ends[-1] > max(4 * longest, 3 * _ALIKE.ops):
-                self.finish("enough")
+                self._on_first_steps(len(ends))
 
     def _look_at_inference(self, module: nn.Module) -> None:
         """At each new batch. A script that shows no sign of training is not followed to its end."""
@@ -168,7 +239,7 @@ class Watch:
         wanted = self.runtime.job.steps or (1 if self.recorder.position() > _VARYING.ops / 4 else _VARYING.steps)
         gc.collect()
         if done >= wanted and not self.optimizers and not self.may_train():
-            self.finish("enough")
+            self._on_first_steps(done)
 
     def may_train(self) -> bool:
         return any(_mentions_training(frame.f_code.co_filename) for frame in self._code.frames())
@@ -185,7 +256,9 @@ class Watch:
         start = self.recorder.position()
         self._begin(0)
         result = original(outputs, *args, **kwargs)
-        self._pending_shapes.update(each.shape for call, *_ in self.recorder.flows(start) for each in call.outputs)
+        made = [each for call, *_ in self.recorder.flows(start) for each in call.outputs]
+        self._pending_shapes.update(each.shape for each in made)
+        self._pending_size += sum(each.elements for each in made)
         if kwargs.get("accumulate_grad", True) or not self.optimizers:
             self.pass_ends.append(self.recorder.position())
             self._on_pass()
@@ -194,10 +267,15 @@ class Watch:
     def _on_pass(self) -> None:
         passes = len(self.pass_ends)
         if passes == 1:
-            self.length.look(in_pass=True)
             self.framework = running_framework()
         if passes <= _PATIENT_PASSES:
             self.allow(self.runtime.job.timeout_seconds)
+        if not self.optimizers and not self.live.updates:
+            self._log_step()
+        if self.rest.is_looking:
+            if self.rest.is_over(after_a_pass=True):
+                self.finish("enough")
+            return
         if (
             self.live.updates
             or passes < 3
@@ -209,7 +287,12 @@ class Watch:
         self._last_seconds = perf_counter()
         enough = len(ends) > (self.runtime.job.steps or 1 if self.recorder.position() > _VARYING.ops else 8)
         if enough or (not self.optimizers and passes >= _MOST_PASSES and len(ends) != 1):
-            self.finish("enough")
+            self._on_first_steps(passes)
+
+    def _log_step(self) -> None:
+        self.rest.add_step(frozenset(self._pending_shapes), self._pending_size)
+        self._pending_shapes.clear()
+        self._pending_size = 0
 
     def _on_update(self) -> None:
         updates, job = self.live.updates, self.runtime.job
@@ -224,19 +307,22 @@ class Watch:
             self._pending_shapes.update(*self._shapes)
             self._shapes.clear()
         self._shapes.append(frozenset(self._pending_shapes))
-        self._pending_shapes.clear()
-        self.pass_ends = self.pass_ends or [ends[-1]]  # the gradients came from autograd.grad
+        if not self.pass_ends or self.pass_ends[-1] <= ends[max(0, len(ends) - 2)] < ends[-1]:
+            self.pass_ends.append(ends[-1])  # the gradients came from autograd.grad
         self.uploaded_bytes.append(self.recorder.uploaded_bytes)
         self.loading_seconds.append(0.0)
         self.allow(job.timeout_seconds)
         gc.collect()
-        self.length.look(in_pass=False)
+        self._log_step()
         self._last_seconds = perf_counter()
+        if self.rest.is_looking:
+            return
         effort = _VARYING if len(set(self._shapes)) > 1 else _ALIKE
         ops = self.recorder.position() - self.start
         missing = {id(each) for each in self.optimizers} - self._stepped
         if missing and len(updates) < _MOST_UPDATES and ops < _VARYING.ops:
             return
         least = 2 if self.generations else 1  # to tell a sample now and then from a rollout in every step
-        if len(self._shapes) > (job.steps or (least if ops >= effort.ops else effort.steps)):
-            self.finish("enough")
+        is_enough = len(self._shapes) > (job.steps or (least if ops >= effort.ops else effort.steps))
+        if is_enough and not self.rest.needs_more_steps():
+            self._on_first_steps(len(self._shapes))

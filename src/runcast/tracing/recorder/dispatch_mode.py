@@ -237,6 +237,10 @@ class Recorder(TorchDispatchMode):
         finally:
             self.muted = muted
 
+    def line_at(self, position: int) -> str:
+        """That of the script, for the op at this position. Empty if there is none yet."""
+        return str(self._events[position][-1][-1]) if position < len(self._events) else ""
+
     def flows(self, start: int) -> Iterator[tuple[Call, list[Allocation], list[Allocation]]]:
         """Each op from this position on, with the memory that it reads and writes."""
         return ((event[0], event[3], event[4]) for event in self._events[start:])

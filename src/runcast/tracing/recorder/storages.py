@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -62,6 +63,7 @@ class Storages:
         self._blocks: list[Allocation] = []
         self.made_bytes = 0  # alive, and not there before the trace
         self.most_made_bytes = 0
+        self.lasting_since = -1  # weights and optimizer state that appear are taken to be there from this op on
 
     def find(self, tensor: torch.Tensor, *, made: bool = False) -> Allocation:
         """`made` says that an operator has just returned the tensor."""
@@ -89,6 +91,19 @@ class Storages:
     def live_bytes(self) -> int:
         return sum(block.size_bytes for block in list(self._live.values()))
 
+    def live_blocks(self) -> list[Allocation]:
+        return list(self._live.values())
+
+    def blocks_since(self, position: int) -> list[Allocation]:
+        """The latest, which first appeared at this op or after it."""
+        return list(takewhile(lambda block: block.born >= position, reversed(self._blocks)))
+
+    def discard(self, block: Allocation) -> None:
+        """It is taken never to have needed any memory."""
+        if block.freed is None and not block.foreign:
+            self.made_bytes -= block.size_bytes
+        block.size_bytes = 0
+
     def add(self, size_bytes: int, dtype: torch.dtype, role: str, *, foreign: bool = True) -> Allocation:
         block = Allocation(size_bytes, dtype, role, self._now(), foreign=foreign)
         self._blocks.append(block)
@@ -108,7 +123,7 @@ class Storages:
         block = self.find(local_part(tensor))
         block.role, block.name, block.stamps = role, name, ()
         if role != "gradient" or block.foreign:  # later steps find weights and optimizer state already there
-            block.born = -1
+            block.born = min(block.born, self.lasting_since)
         return block
 
     def _watch(self, owner: Any, block: Allocation) -> None:

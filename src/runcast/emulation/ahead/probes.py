@@ -1,0 +1,123 @@
+"""What the rewritten code of a script calls. A probe notes a value, and hands it back as it is.
+
+Workers of the script import this module with its functions, so it needs no torch and works with no one listening.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MOST_MEMBERS = 64
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class LoopSite:
+    file: str
+    line: int
+    end_line: int
+    reads_its_item: bool = True
+    acts: bool = False  # it steps an environment, or an optimizer
+
+
+class Condition(NamedTuple):
+    """Two numbers that the script holds against each other."""
+
+    operator: str  # a comparison's sign, "in", "%", or "cap" for the arguments of min() and max()
+    literals: tuple[bool, bool] = (False, False)  # whether each side is written as a number
+    is_scheduled: bool = True  # it depends neither on the clock nor on how well the model learns
+    leaves: LoopSite | None = None  # the loop that it may end
+    comes_first: bool = False  # it is a `while` loop's own test
+    reads_a_counter: bool = False
+    accumulates: bool = False  # it guards a change that builds on the last, such as `batch *= 2`
+
+
+class Update(NamedTuple):
+    """A statement that makes a value from its last one."""
+
+    is_linear: bool
+    is_item: bool  # of a mapping, and not an attribute
+
+
+@dataclass(slots=True)
+class Sightings:
+    """The latest values, by the number of their condition or update."""
+
+    left: dict[int, Any] = field(default_factory=dict)
+    right: dict[int, Any] = field(default_factory=dict)
+    measured: dict[int, int] = field(default_factory=dict)  # the id of the collection whose length a condition limits
+    owners: dict[int, tuple[Any, str]] = field(default_factory=dict)  # with the name of the counter that they hold
+    compared: int | None = None  # the latest condition
+    left_on_schedule: bool = True  # whether the latest test that may end a loop was a matter of counting
+
+
+LOOPS: list[LoopSite] = []
+CONDITIONS: list[Condition] = []
+UPDATES: list[Update] = []
+COUNTED_NAMES: dict[str, dict[str, bool]] = {}  # by file, its variables that count, and whether each does so linearly
+SEEN = Sightings()
+follow: Callable[[LoopSite, Iterable[Any] | None], Iterable[Any] | None] = lambda site, items: None  # noqa: E731
+
+
+def loop(number: int, items: Iterable[Any]) -> Iterable[Any]:
+    followed = follow(LOOPS[number], items) if LOOPS and items is not None else None
+    return items if followed is None else followed
+
+
+def turns(number: int) -> Iterable[Any]:
+    """Of a `while` loop."""
+    followed = follow(LOOPS[number], None) if LOOPS else None
+    return repeat(None) if followed is None else followed
+
+
+def _number(value: Any) -> int | float | None:
+    if type(value) in (int, float):
+        return value  # type: ignore[no-any-return]
+    return value.item() if isinstance(value, np.integer | np.floating) else None
+
+
+def left(number: int, value: Any) -> Any:
+    SEEN.left[number] = _number(value)
+    return value
+
+
+def right(number: int, value: Any) -> Any:
+    SEEN.right[number] = _number(value)
+    SEEN.compared = number
+    return value
+
+
+def members(number: int, value: Any) -> Any:
+    is_short = type(value) in (list, tuple, set, frozenset, dict) and len(value) <= _MOST_MEMBERS
+    if is_short and SEEN.left[number] is not None:
+        SEEN.right[number] = [each for each in value if type(each) is int]
+    return value
+
+
+def measured(number: int, collection: Any) -> Any:
+    SEEN.measured[number] = id(collection)
+    return collection
+
+
+def counted(number: int, owner: Any, name: str, value: Any) -> None:
+    if type(value) is int:
+        SEEN.owners[number] = (owner, name)
+
+
+def before_test() -> None:
+    SEEN.compared = None
+
+
+def after_test(_: None, outcome: Any, is_scheduled: bool) -> Any:
+    """The last comparison in a test is the one that decided it."""
+    if SEEN.compared is not None and CONDITIONS:
+        condition = CONDITIONS[SEEN.compared]
+        values = (SEEN.left.get(SEEN.compared), SEEN.right[SEEN.compared])
+        counts = any(
+            type(each) is int and not literal for each, literal in zip(values, condition.literals, strict=True)
+        )
+        is_scheduled = condition.is_scheduled and counts
+    SEEN.left_on_schedule = is_scheduled
+    return outcome

@@ -1,0 +1,119 @@
+"""What can be read from a script's syntax: which of its names count, and which statements end a loop."""
+
+import ast
+import linecache
+import re
+from collections.abc import Collection, Iterator
+from functools import cache
+
+_PLAIN_CALLS = {
+    *("len", "range", "enumerate", "zip", "int", "float", "str", "ord", "chr", "min", "max", "abs", "sum", "tuple"),
+    *("append", "extend", "add", "get", "items", "split", "strip", "lower", "join", "isinstance"),
+}
+_EVALUATES = re.compile(r"(^|_)(eval|evaluate|evaluation|val|validate|validation|test|predict)($|_)")
+_MODELS = re.compile(r"model|net|^m$", re.IGNORECASE)
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+
+
+def name_of(node: ast.AST) -> str:
+    """The last word of `step`, `self.step` or `state["step"]`. Empty for anything else."""
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):
+        return node.slice.value
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def called_names(node: ast.AST) -> set[str]:
+    return {name_of(each.func) for each in ast.walk(node) if isinstance(each, ast.Call)}
+
+
+@cache
+def evaluates_from(file: str, line: int) -> bool:
+    """Whether the code from this line of a file on looks as if it evaluated a model."""
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    for node in (each for each in nodes if isinstance(each, ast.Call | ast.With) and each.lineno >= line):
+        if isinstance(node, ast.Call):
+            if _EVALUATES.search(name_of(node.func)):
+                return True
+        elif called_names(node.items[0]) & {"no_grad", "inference_mode"}:
+            if any(_MODELS.search(name) for name in called_names(node)):
+                return True
+    return False
+
+
+def only_shuffles_data(loop: ast.For | ast.While) -> bool:
+    """Such a loop can hold no step and change no model, and probes would slow it down."""
+    stored = (each for each in ast.walk(loop) if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store))
+    return called_names(loop) <= _PLAIN_CALLS and not any(stored)
+
+
+def exits_within(node: ast.AST) -> bool:
+    """Whether it may end the loop that holds it."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Break | ast.Return):
+            return True
+        if isinstance(child, ast.Expr) and isinstance(child.value, ast.Call) and name_of(child.value.func) == "exit":
+            return True
+        if isinstance(child, ast.If | ast.With | ast.Try) and exits_within(child):
+            return True
+    return False
+
+
+def made_from_itself(node: ast.AST) -> str:
+    """The name that a statement such as `step += 1` or `batch = min(2 * batch, 512)` changes. Empty for any other."""
+    if isinstance(node, ast.AugAssign):
+        return name_of(node.target)
+    if not isinstance(node, ast.Assign) or not (name := name_of(node.targets[0])):
+        return ""
+    sums = (each for each in ast.walk(node.value) if isinstance(each, ast.BinOp))
+    return name if any(name in (name_of(each.left), name_of(each.right)) for each in sums) else ""
+
+
+def counted_names(tree: ast.Module) -> dict[str, bool]:
+    """Each with whether it only ever grows or shrinks by addition."""
+    counted: dict[str, bool] = {}
+    for node in _statements(tree):
+        if name := made_from_itself(node):
+            counted[name] = counted.get(name, True) and _adds(node, name)
+    return counted
+
+
+def _adds(node: ast.stmt, name: str) -> bool:
+    if isinstance(node, ast.AugAssign):
+        return isinstance(node.op, ast.Add | ast.Sub)
+    uses = (each for each in ast.walk(node) if isinstance(each, ast.BinOp) and name in map(name_of, ast.walk(each)))
+    return all(isinstance(each.op, ast.Add | ast.Sub) for each in uses)
+
+
+def restarted_names(tree: ast.Module, counted: Collection[str]) -> set[str]:
+    """Those that start again when something happens, as patience does at a better loss. They follow no schedule."""
+    names: set[str] = set()
+    for node in _conditional_statements(tree, in_loop=False, is_conditional=False):
+        if isinstance(node, ast.Assign) and not made_from_itself(node):
+            targets = (each for target in node.targets for each in ast.walk(target))
+            names.update(name_of(each) for each in targets if isinstance(getattr(each, "ctx", None), ast.Store))
+    choices = (each for each in _statements(tree) if isinstance(each, ast.Assign) and isinstance(each.value, ast.IfExp))
+    names.update(made_from_itself(each) for each in choices if not _keeps_itself(each))
+    return {name for name in names if name in counted or "best" in name}
+
+
+def _keeps_itself(node: ast.Assign) -> bool:
+    """Whether both sides of `a if test else b` build on the old value."""
+    sides = (getattr(node.value, side) for side in ("body", "orelse"))
+    return all(name_of(node.targets[0]) in map(name_of, ast.walk(side)) for side in sides)
+
+
+def _statements(node: ast.AST) -> Iterator[ast.stmt]:
+    return _conditional_statements(node, in_loop=False, is_conditional=True)
+
+
+def _conditional_statements(node: ast.AST, *, in_loop: bool, is_conditional: bool) -> Iterator[ast.stmt]:
+    """Those under an `if` that lies in a loop or compares sizes. Setting up, such as resuming, does neither."""
+    if isinstance(node, ast.If) and not is_conditional:
+        is_conditional = in_loop or any(isinstance(each, _ORDERINGS) for each in ast.walk(node.test))
+    if isinstance(node, ast.For | ast.While):
+        in_loop = True
+    for child in ast.iter_child_nodes(node):
+        if is_conditional and isinstance(child, ast.stmt):
+            yield child
+        if not isinstance(child, ast.expr):
+            yield from _conditional_statements(child, in_loop=in_loop, is_conditional=is_conditional)

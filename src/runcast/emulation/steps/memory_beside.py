@@ -1,0 +1,59 @@
+"""What needs memory, but is no part of the steps that are timed. Each comes with words for where it is."""
+
+from collections.abc import Iterator, Sequence
+
+from runcast.emulation.steps.watch import Watch
+from runcast.ops.lifetimes import live_bytes
+from runcast.ops.selecting import selected
+from runcast.ops.trace import Call, Op, Stage, Storage
+from runcast.tracing.step_finding import FoundStep, ModelCall
+
+
+def _totals(stage: Stage) -> list[int]:
+    return list(map(sum, zip(*live_bytes(stage).values(), strict=True)))
+
+
+def peak_bytes(stage: Stage) -> int:
+    return max(_totals(stage))
+
+
+def idle_calls(watch: Watch, steps: Sequence[FoundStep]) -> list[ModelCall]:
+    """Those of no step. After the last one, a call with gradients may have begun another."""
+    taken, end = {at for step in steps for at in step.positions}, steps[-1].positions[-1]
+    whole = (call for call in watch.live.calls if watch.start <= call.start < call.end)
+    return [call for call in whole if call.start not in taken and not (call.learns and call.start > end)]
+
+
+def beside_first_steps(
+    watch: Watch, stage: Stage, idle: Sequence[ModelCall], first: FoundStep | None
+) -> Iterator[tuple[str, Stage]]:
+    if watch.setup_highs:
+        size_bytes, line = watch.setup_highs[-1]
+        op = Op(Call("empty", {}, ()), "", "forward", (), (), line=line)
+        yield f"the setting up, at {line}", Stage((op,), (Storage(size_bytes, "uint8", "weight", 0, 1),), aside=True)
+    if first is not None:
+        yield "the first step", selected(stage, first.positions, aside=True)
+    spans = (range(call.start, call.end) for call in idle)
+    if distinct := {tuple(op.call for op in stage.ops[span.start : span.stop]): span for span in spans}:
+        yield "evaluation", selected(stage, sorted({at for span in distinct.values() for at in span}), aside=True)
+
+
+def later_peak(
+    watch: Watch, stage: Stage, steps: Sequence[FoundStep], start: int, least_bytes: float
+) -> list[tuple[str, Stage]]:
+    """The step or the model call with the most memory from this position on, if that is above `least_bytes`."""
+    totals = _totals(stage)
+    peak = max(range(start, len(stage.ops)), key=totals.__getitem__, default=None)
+    if peak is None or totals[peak] <= least_bytes:
+        return []
+    for step in steps:
+        if peak in step.positions:
+            number = watch.rest.log.taken_by(step.positions[-1] + 1)
+            where = f"step {number:,}" if watch.live.updates else "a later step"
+            return [(where, selected(stage, step.positions, aside=True))]
+    since = max((step.positions[-1] for step in steps if step.positions[-1] < peak), default=start - 1)
+    call = next((call for call in reversed(watch.live.calls) if since < call.start <= peak), None)
+    if call is None:
+        return [(f"what runs at {stage.ops[peak].line}", selected(stage, [peak], aside=True))]
+    where = "evaluation" if watch.pass_ends else "a later batch"
+    return [(where, selected(stage, range(call.start, max(call.end, peak + 1)), aside=True))]
