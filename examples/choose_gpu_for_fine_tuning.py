@@ -32,7 +32,9 @@ for each in runcast.predict(profile, on=list(PRICES), samples=3_000_000, prices=
 
 # The cheapest way to be done in two hours, with any batch and up to four GPUs.
 tokens_per_second = 3_000_000 * 512 / (2 * 3600)
-plan = runcast.plan(profile, prices=PRICES, samples=3_000_000, min_throughput=tokens_per_second, max_devices=4)
+plan = runcast.plan(
+    profile, on=list(PRICES), prices=PRICES, samples=3_000_000, min_throughput=tokens_per_second, max_devices=4
+)
 if best := plan.best:
     layout = f"{best.tp * best.dp} x {best.device} at batch {best.batch} each"
     print(f"Rent {layout}: {best.job_hours:.1f} hours, costs {best.job_cost:.2f}")

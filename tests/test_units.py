@@ -21,3 +21,11 @@ def test_a_doubtful_quantity_gets_an_example(parse, text):
 def test_rounding_moves_to_the_next_unit():
     assert [units.format_seconds(each) for each in (0.9996, 0.0123, 90)] == ["1 s", "12.3 ms", "1.5 min"]
     assert (units.format_bytes(2**30), units.format_count(999_999)) == ("1 GiB", "1 M")
+
+
+def test_money_keeps_its_cents_and_a_count_is_never_rounded():
+    assert [units.parse_money(text) for text in ("1.49", "$0.40", "2.5k")] == [1.49, 0.4, 2500]
+    assert units.parse_count("1.1T") == 1_100_000_000_000
+    for text in ("1.5", "300.000", "1,000"):
+        with pytest.raises(RuncastError, match="as a count"):
+            units.parse_count(text)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform
 import pydantic
 
 from runcast.errors import RuncastError, did_you_mean
-from runcast.units import parse_bytes, parse_count, parse_rate, parse_seconds
+from runcast.units import parse_bytes, parse_count, parse_money, parse_rate, parse_seconds
 
 T = TypeVar("T")
 
@@ -63,6 +63,7 @@ def one_of(*choices: str) -> tuple[object, ...]:
 Whole = Annotated[int, checked(positive), Typed("N", int)]
 Amount = Annotated[float, checked(amount), Typed("X", float)]
 Size = Annotated[float, checked(amount), Typed("N", parse_count)]
+Money = Annotated[float, checked(amount), Typed("X", parse_money)]
 Rate = Annotated[float, checked(amount), Typed("N", parse_rate)]
 Duration = Annotated[float, checked(amount), Typed("TIME", parse_seconds)]
 Bytes = Annotated[float, checked(amount), Typed("SIZE", parse_bytes)]

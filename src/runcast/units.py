@@ -30,7 +30,16 @@ def parse_bytes(text: str) -> int:
 
 
 def parse_count(text: str) -> int:
-    return round(_parse(text, _COUNTS, "a count", "5000, 20k, 300M or 2B"))
+    """A point without a unit may group thousands, as in 300.000, and a fraction is no count."""
+    example = "5000, 20k, 300M or 2B"
+    count = _parse(text, _COUNTS, "a count", example)
+    if re.fullmatch(r"\d{1,3}\.\d{3}", text.strip()) or not math.isclose(count, round(count), rel_tol=1e-12):
+        raise RuncastError(f'cannot read "{text}" as a count. Write it like {example}.')
+    return round(count)
+
+
+def parse_money(text: str) -> float:
+    return _parse(text.strip().removeprefix("$"), _COUNTS, "an amount of money", "1.49, 5000 or 2M")
 
 
 def parse_rate(text: str) -> float:

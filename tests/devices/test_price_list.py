@@ -12,15 +12,17 @@ from runcast.devices.catalogue import find_device
 from runcast.devices.own_prices import all_prices, price_of
 from runcast.devices.price_list import Price, listed_prices
 
-HEADER = "instance_name,location,price,cpu,memory,gpu_count,gpu_name,gpu_memory,spot,disk_size,gpu_vendor\n"
+HEADER = "instance_name,location,price,cpu,memory,gpu_count,gpu_name,gpu_memory,spot,disk_size,gpu_vendor,flags\n"
 OFFERS = {
     "runpod": [
         ("NVIDIA H100 80GB HBM3", 3.0, 1, "H100", 80, False),
         ("NVIDIA H100 80GB HBM3", 2.8, 1, "H100", 80, False),
         ("NVIDIA H100 80GB HBM3", 1.0, 1, "H100", 80, True),
+        ("NVIDIA H100 80GB HBM3", 1.5, 1, "H100", 80, False, "CA"),
         ("NVIDIA H100 PCIe", 2.0, 1, "H100", 80, False),
     ],
     "nebius": [("one", 2.5, 1, "H100", 80, False), ("eight", 16.0, 8, "H100", 80, False)],
+    "gcp": [("a4-highgpu-8g", 40.0, 8, "B200", 180, False, "us-east1-b", "gcp-dws-calendar-mode gcp-a4")],
     "aws": [
         ("p5.4xlarge", 7.0, 1, "H100", 80, False),
         ("p6", 80.0, 8, "B200", 180, False),
@@ -28,6 +30,10 @@ OFFERS = {
         ("g4ad", 0.4, 1, "V520", 8, False),
     ],
 }
+
+
+def row(name, price, gpus, gpu, memory, spot, location="US-KS-2", flags=""):
+    return f"{name},{location},{price},8,64,{gpus},{gpu},{memory},{spot},,nvidia,{flags}\n"
 
 
 @pytest.fixture
@@ -41,7 +47,7 @@ def published(monkeypatch):
             provider = self.path.split("/")[1]
             if provider not in offers:
                 return self.send_error(404)
-            rows = "".join(f"{n},x,{p},8,64,{c},{g},{m},{s},,nvidia\n" for n, p, c, g, m, s in offers[provider])
+            rows = "".join(row(*offer) for offer in offers[provider])
             with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
                 archive.writestr(f"{provider}.csv", HEADER + rows)
             self.send_response(200)
@@ -87,6 +93,8 @@ def test_whole_machines_are_paid_for():
     price = Price(device="x", per_hour=1, node_sizes=(1, 2, 4, 8))
     assert [price.rented(count) for count in (1, 3, 8, 9, 16)] == [1, 4, 8, 16, 16]
     assert Price(device="x", per_hour=1).rented(3) == 3
+    up_to_ten = Price(device="x", per_hour=1, node_sizes=tuple(range(1, 11)))
+    assert [up_to_ten.rented(count) for count in (10, 16, 20, 64)] == [10, 16, 24, 64]
 
 
 def test_update_takes_the_median_provider_on_demand(cli, published):

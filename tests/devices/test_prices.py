@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from runcast import RuncastError
-from runcast.devices.own_prices import read_prices, template
+from runcast.devices.own_prices import all_prices, read_prices, template
 
 
 def saved(tmp_path, text, encoding="utf-8"):
@@ -49,3 +49,54 @@ def test_templates_hold_no_prices_and_can_be_filled_in(tmp_path, shipped):
     with pytest.raises(RuncastError, match="holds no prices"):
         read_prices(saved(tmp_path, text))
     assert len(read_prices(saved(tmp_path, text.replace(",\n", ",1\n")))) == text.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    ("text", "currency"),
+    [
+        ("device,price,currency\nl4,500,JPY", "JPY"),
+        ("device,price,Currency\nl4,$500,cad", "CAD"),
+        ("device,price,currency\nl4,¥500,CNY", "CNY"),
+        ("device,price,currency\nl4,500,kr", "KR"),
+        ("device,price,unit\nl4,500,yen per hour", "JPY"),
+        ("Quotes in Canadian dollars\ndevice,price\nl4,500", "CAD"),
+        ("device,price (CHF)\nl4,500", "CHF"),
+        ("device,price\nl4,A$500", "A$"),
+        ("device,price,currency\nl4,US$500,USD", "USD"),
+    ],
+)
+def test_only_dollars_are_ranked_against_listed_prices(tmp_path, text, currency):
+    prices = read_prices(saved(tmp_path, text))
+    assert (prices, prices.currency) == ({"l4": 500}, currency)
+    assert ("t4" in all_prices(prices)) == (currency == "USD")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "device,gpus,price_per_hour\nh100-sxm,8,24\nl4,,0.7",
+        "GPU;GPU count;Price\nh100-sxm;8x;24,00\nl4;1;0,70\nl4;4;2,80",
+        "device,gpus,Price per GPU hour\nh100-sxm,8,3\nl4,1,0.7",
+    ],
+)
+def test_a_machines_price_is_shared_by_its_gpus_and_paid_whole(tmp_path, text):
+    prices = all_prices(saved(tmp_path, text))
+    assert (prices["h100-sxm"].per_hour, prices["h100-sxm"].rented(2)) == (3, 8)
+    assert (prices["l4"].per_hour, prices["l4"].rented(2)) == (0.7, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("device,price,currency\nl4,500,JPY\nt4,1.50,USD", "line 3: prices are in both JPY and USD"),
+        ("device,price,per\nl4,500,month", 'line 2: the unit is "month"'),
+        ("device,price,gpus\nl4,2,0.5", "line 2: gpus must be a whole number"),
+    ],
+)
+def test_a_column_that_changes_a_prices_meaning_is_never_ignored(tmp_path, text, message):
+    with pytest.raises(RuncastError, match=message):
+        read_prices(saved(tmp_path, text))
+
+
+def test_flags_cannot_mix_currencies(cli):
+    assert "both EUR and USD" in cli("prices", "--price", "l4=€1", "--price", "t4=$1").stderr

@@ -1,5 +1,9 @@
+import gzip
+import json
+
 import pytest
 
+import runcast
 from runcast import RuncastError
 from runcast.files.writing import atomic_path, check_output, write_text
 
@@ -47,3 +51,13 @@ def test_of_two_writers_of_one_new_file_the_second_fails_and_both_outputs_surviv
     assert sorted(each.read_text() for each in tmp_path.glob("[!.]*")) == ["ours", "theirs"]
     write_text(check_output(target, overwrite=True), "meant")
     assert target.read_text() == "meant"
+
+
+def test_a_gz_name_gets_compressed_text_and_a_plain_file_of_that_name_still_opens(cli, llama, tmp_path):
+    profile, path = llama(), tmp_path / "profile.json.gz"
+    profile.save(path)
+    text = gzip.decompress(path.read_bytes())
+    assert runcast.load(path).macs == json.loads(text)["macs"] == profile.macs
+    path.write_bytes(text)
+    assert runcast.load(path).macs == profile.macs
+    assert cli("predict", path, "--on", "l4", "--no-advice").status == 0

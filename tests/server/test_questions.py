@@ -1,6 +1,7 @@
 import html
 import json
 import re
+import shlex
 import socket
 from contextlib import closing
 
@@ -187,3 +188,13 @@ def test_load_is_simulated_and_planned_for(ask, config):
     planned = ask("/plan", config=config.read_text(), on="l4", max_devices=1, max_prefill_seconds="1s", **load).text
     assert "vllm serve" in planned
     assert "--max-first-token 1s" in planned
+
+
+def test_a_training_plan_is_for_the_length_that_its_printed_command_uses(ask, cli, config):
+    config.write_text(json.dumps(CONFIG | {"max_position_embeddings": 8192}))
+    fields = {"mode": "train", "global_batch": "8", "tokens": "1B", "on": "h100-sxm", "max_devices": "2"}
+    page = html.unescape(ask("/plan", config=config.read_text(), **fields).text)
+    words = shlex.split(re.search(r">runcast (plan .*?)</pre>", page)[1].replace("config.json", str(config)))
+    best = json.loads(cli(*words, "--json").stdout)["best"]
+    assert "seq 4096" in page
+    assert format_money(best["job_cost"]) in page

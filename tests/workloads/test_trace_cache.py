@@ -109,3 +109,20 @@ def test_readers_among_writers_see_a_whole_entry(config, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(write_then_read, range(24))) == {len(trace.stages[0].ops)}
     assert list(entry.parent.iterdir()) == [entry]
+
+
+def test_entry_with_a_changed_number_is_traced_again(macs, config, entries):
+    first = macs(config)
+    text = entries()[0].read_text()
+    assert "192" in text
+    entries()[0].write_text(text.replace("192", "193"))
+    assert macs(config) == first
+
+
+def test_a_librarys_environment_variable_changes_no_other_runs_answer():
+    def operators(**variables):
+        command = [sys.executable, "-m", "runcast", "profile", "timm:test_vit", "--json"]
+        return json.loads(subprocess.check_output(command, env=os.environ | variables))["operators"]
+
+    assert "attention" not in operators(TIMM_FUSED_ATTN="0")
+    assert "attention" in operators()

@@ -8,6 +8,7 @@ from runcast.api.planning_serving import FOR_A_RATE, plan_serving
 from runcast.api.predicting import find_devices, summary_of
 from runcast.api.profiling import saved_profile
 from runcast.declaring import options_of, take, with_keywords
+from runcast.devices.own_prices import left_out_for_currency
 from runcast.errors import RuncastError
 from runcast.lowering.layout import Layout
 from runcast.ops.summary import trace_of
@@ -17,6 +18,7 @@ from runcast.planning.limits import Limits
 from runcast.planning.ranking import Plan, make_plan
 from runcast.planning.serving_plan import ServingPlan
 from runcast.prediction.question import Question
+from runcast.workloads.naming import Published
 
 # A plan chooses the layout itself, and has no single device to scale from or to set a clock on.
 NOT_PLANNED = (*(name for name in options_of(Layout) if name != "accumulate"), "clock_mhz", "measured_seconds")
@@ -37,7 +39,7 @@ def plan(
 ) -> Plan | ServingPlan:
     """The cheapest device, batch and parallel layout that meet the limits, for anything that `predict` takes.
 
-    `on` defaults to the devices in `prices`, or to all with a listed price. Giving `batch` fixes it.
+    `on` defaults to all devices with a price, listed or in `prices`. Giving `batch` fixes it.
     `min_throughput` is in tokens per second, or in samples for a workload without tokens. `global_batch` searches
     every kind of parallel training. If nothing meets the limits, `best` is None.
 
@@ -51,13 +53,13 @@ def plan(
         raise RuncastError(f"plan takes no {fixed[0]}. Use predict for a setup that you have chosen.")
     workload: dict[str, Any] = options | {"measured_seconds": {}}
     limits, question = take(Limits, workload), take(Question, workload)
-    devices = find_devices(on if on is not None else list(question.prices or question.known_prices))
+    devices = find_devices(on if on is not None else list(question.known_prices))
     trace = trace_of(summary_of(model, workload))
     at_hand = saved_profile(model) is None
     if (
         limits.global_batch
         and at_hand
-        and isinstance(model, str | PathLike)
+        and isinstance(model, str | PathLike | Published)
         and workload.get("seq") is None
         and trace.options.lengths
         and trace.max_context
@@ -70,4 +72,6 @@ def plan(
         return trace_of(summary_of(model, {**workload, "batch": batch}))
 
     search = search_for(trace, question, limits, fixed_batch=fixed_batch, retrace=retrace if at_hand else None)
+    if on is None:
+        search.notes += left_out_for_currency(question.prices)
     return make_plan(search, devices)

@@ -8,7 +8,7 @@ from typing import Any
 from runcast.api.predicting import find_devices
 from runcast.api.simulating import correction_of, served_trace
 from runcast.declaring import options_of, refuse_unknown, take
-from runcast.devices.own_prices import all_prices, read_prices
+from runcast.devices.own_prices import all_prices, left_out_for_currency, read_prices
 from runcast.errors import RuncastError
 from runcast.ops.options import Options
 from runcast.ops.trace import Trace
@@ -41,9 +41,11 @@ def plan_serving(model: Any, on: str | Sequence[str] | None, given: dict[str, An
     if str(options.get("engine")).lower() == "serving":
         del options["engine"]
     load, deployment, limits = take(Load, options), take(Deployment, options), take(ServingLimits, options)
-    devices = find_devices(on if on is not None else list(prices or all_prices()))
+    devices = find_devices(on if on is not None else list(all_prices(prices)))
     trace, traffic = served_trace(model, load, options)
     slowdown, notes = correction_of(trace, deployment, measured)
+    if on is None:
+        notes = [*notes, *left_out_for_currency(prices)]
     search = ServingSearch(trace, traffic, deployment, limits, slowdown)
     return make_serving_plan(search, devices, all_prices(prices), _checkpoint(trace), notes)
 

@@ -72,7 +72,7 @@ def saved_profile(model: object) -> Profile | None:
         return None
     path = Path(model).expanduser()
     if not os.path.isfile(path):
-        if path.suffix.lower() == ".json":
+        if path.name.lower().endswith((".json", ".json.gz")):
             raise RuncastError(f"cannot read {path}: there is no such file.")
         return None
     document = read_json(path)

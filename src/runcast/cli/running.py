@@ -53,9 +53,11 @@ def _pairs(text: str) -> Iterator[str]:
 
 def prices_of(file: Path | None, flags: Sequence[str] | None) -> dict[str, float]:
     """Flags override the file."""
-    from runcast.devices.own_prices import names_other_currency, parse_price, read_prices
+    from runcast.devices.own_prices import currencies_in, parse_price, read_prices
 
     prices = read_prices(file)
-    prices.update(read_prices(by_device("--price", flags or (), parse_price, "h100-sxm=2.50")))
-    prices.in_dollars &= not any(map(names_other_currency, flags or ()))
+    for device, price in read_prices(by_device("--price", flags or (), parse_price, "h100-sxm=2.50")).items():
+        prices[device] = price
+        prices.node_sizes.pop(device, None)
+    prices.hold_currency(*currencies_in(" ".join(flags or ())))
     return prices

@@ -17,6 +17,8 @@ from runcast.files.writing import write_text
 
 FORMAT, VERSION = "runcast-prices", 1
 
+_CLUSTER_NODES = (2, 4, 8)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Price:
@@ -40,11 +42,16 @@ class Price:
         return f"US dollars on demand at {self.provider}{among}, on {self.date}"
 
     def rented(self, devices: int) -> int:
-        """How many devices are paid for to have `devices`: the smallest machine that holds them, or whole machines."""
+        """How many devices are paid for to have `devices`: the smallest machine that holds them, or whole machines.
+
+        Clusters are made of machines of 8, 4 or 2, also where a provider has one of 10.
+        """
         if not self.node_sizes:
             return devices
-        largest = self.node_sizes[-1]
-        return next((size for size in self.node_sizes if size >= devices), math.ceil(devices / largest) * largest)
+        if devices <= self.node_sizes[-1]:
+            return next(size for size in self.node_sizes if size >= devices)
+        node = max((size for size in self.node_sizes if size in _CLUSTER_NODES), default=self.node_sizes[-1])
+        return math.ceil(devices / node) * node
 
 
 class Offer(NamedTuple):

@@ -1,6 +1,7 @@
 """Today's on-demand prices, through gpuhunt."""
 
 import logging
+import re
 from collections import Counter
 from datetime import date
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from runcast.devices.price_list import Offer, Price, save_prices, typical_prices
 from runcast.errors import RuncastError, describe
 
 _SOURCE = "gpuhunt (github.com/dstackai/gpuhunt)"
+_OTHER_TERMS = re.compile("calendar|reserv|commit|capacity-block|community|spot")
 # gpuhunt names a chip and its memory. The catalogue tells apart the forms in which one chip is sold.
 _FORMS = {
     ("A100", 40): ("a100-sxm-40gb", "a100-pcie-40gb"),
@@ -70,4 +72,12 @@ def _fetch() -> tuple[list[Any], list[str]]:
         cause = describe(error.__cause__ or error)
         raise RuncastError(f"cannot fetch prices ({cause}). The prices are as they were.") from error
     unreached = [provider for provider in OFFLINE_PROVIDERS if provider not in catalog.catalog]
-    return [item for item in items if item.gpu_name and item.price > 0], unreached
+    return [item for item in items if item.gpu_name and item.price > 0 and _is_on_demand(item)], unreached
+
+
+def _is_on_demand(item: Any) -> bool:
+    """gpuhunt calls every offer that cannot be interrupted on-demand, reserved and community ones too."""
+    if any(_OTHER_TERMS.search(flag) for flag in item.flags) or item.provider_data.get("is_dws_calendar_mode"):
+        return False
+    # RunPod's own machines are in a data centre, such as US-KS-2. Its community's have only a country.
+    return not (item.provider == "runpod" and re.fullmatch("[A-Z]{2}", item.location))

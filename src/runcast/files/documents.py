@@ -9,11 +9,10 @@ import zlib
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
-from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from runcast.errors import RuncastError
-from runcast.files.writing import StrPath
+from runcast.files.writing import StrPath, is_gzip_name
 from runcast.units import format_bytes
 
 T = TypeVar("T")
@@ -23,12 +22,17 @@ MAX_DEPTH = 64
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SAMPLE_BYTES = 2**20
+_GZIP_START = b"\x1f\x8b"
 
 
 def open_bytes(path: StrPath) -> IO[bytes]:
-    """Open a user's file, unpacking it if its name ends in .gz."""
+    """Open a user's file, unpacking it if its name ends in .gz. Browsers unpack such files and keep the name."""
     try:
-        return gzip.open(path) if Path(path).suffix.lower() == ".gz" else open(path, "rb")  # type: ignore[return-value]
+        if is_gzip_name(path):
+            with open(path, "rb") as file:
+                if file.read(len(_GZIP_START)) == _GZIP_START:
+                    return gzip.open(path)  # type: ignore[return-value]
+        return open(path, "rb")
     except OSError as error:
         raise RuncastError(f"cannot read {path}: {error.strerror}.") from error
 

@@ -1,10 +1,13 @@
 """Writes that either finish or leave the old file alone."""
 
+import gzip
+import io
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from runcast.errors import RuncastError
 
@@ -61,6 +64,20 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def is_gzip_name(path: StrPath) -> bool:
+    return Path(path).suffix.lower() == ".gz"
+
+
+@contextmanager
+def atomic_text(path: StrPath) -> Iterator[TextIO]:
+    """As `atomic_path`, for text. It is compressed if the name ends in .gz."""
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        # Without the scratch file's name and the time, equal text gives equal bytes.
+        packed = gzip.GzipFile(filename="", mode="wb", fileobj=file, mtime=0) if is_gzip_name(path) else file
+        with io.TextIOWrapper(packed, encoding="utf-8", newline="") as text:
+            yield text
+
+
 def write_text(path: StrPath, text: str) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", newline="")
+    with atomic_text(path) as file:
+        file.write(text)

@@ -30,6 +30,8 @@ PRECISIONS = {
     "amp-fp16": ("fp32", "fp16"),
     "amp-bf16": ("fp32", "bf16"),
 }
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,\s]\d{3})+")
+_LONGEST_CONTEXT = 2**24  # of any model, so that 128,256,512 can only be a list
 
 
 def _lengths(name: str, value: object) -> int | tuple[int, ...]:
@@ -45,6 +47,11 @@ def _parse_lengths(text: str) -> int | list[int]:
     if not all(re.fullmatch(r"-?(0|[1-9]\d{0,17})", part) for part in parts):
         raise RuncastError(f'cannot read --seq "{text}". Write a length like 1024, or one per request like 120,480,64.')
     lengths = [int(part) for part in parts]
+    if _GROUPED_DIGITS.fullmatch(text.strip()) and (whole := int("".join(parts))) <= _LONGEST_CONTEXT:
+        listed = ",".join(parts)
+        raise RuncastError(
+            f'--seq "{text}" could mean one length or {len(parts)} requests. Write {whole}, or [{listed}] for the list.'
+        )
     return lengths[0] if len(lengths) == 1 else lengths
 
 

@@ -75,6 +75,10 @@ _adapter = cache(TypeAdapter)
 
 
 def write_trace(trace: Trace, path: StrPath, totals: Mapping[str, Any]) -> None:
+    write_text(path, trace_text(trace, totals) + "\n")
+
+
+def trace_text(trace: Trace, totals: Mapping[str, Any]) -> str:
     """`totals` head the file for scripts to read. runcast works them out again, so that corrections apply."""
     calls: dict[Call, int] = {}
     lines: dict[str, int] = {}
@@ -116,7 +120,7 @@ def write_trace(trace: Trace, path: StrPath, totals: Mapping[str, Any]) -> None:
         "stages": stages,
         "probe": probe,
     }
-    write_text(path, json.dumps(document, separators=(",", ":"), allow_nan=False) + "\n")
+    return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
 def call_document(call: Call) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from runcast.declaring import Bytes, Duration, Rate, Size, Whole, declared, option
+from runcast.declaring import Bytes, Duration, Money, Rate, Whole, declared, option
 from runcast.errors import RuncastError
 from runcast.lowering.layout import MAX_DEVICES
 from runcast.ops.options import Options
@@ -27,7 +27,7 @@ class Limits:
     min_throughput: Rate | None = option(None, "Tokens per second, or samples for a model without tokens: 5k.")
     max_memory_bytes: Bytes | None = option(None, "Peak memory on each device: 24GB.", flag="--max-memory")
     max_job_seconds: Duration | None = option(None, "For the job of --tokens or --samples: 30d.", flag="--deadline")
-    max_job_cost: Size | None = option(None, "For the same job. With no deadline, it buys speed: 2M.", flag="--budget")
+    max_job_cost: Money | None = option(None, "For the same job. With no deadline, it buys speed: 2M.", flag="--budget")
     global_batch: Whole | None = option(None, "Samples in each optimizer step. Searches every kind of parallelism.")
     max_devices: Whole = option(8, "The most devices to use together; with --rate, 1,024 if not given.")
 

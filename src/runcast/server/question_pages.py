@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from runcast.devices.catalogue import device_document
 from runcast.devices.device import Device
-from runcast.devices.own_prices import parse_price
+from runcast.devices.own_prices import currencies_in, parse_price
 from runcast.errors import RuncastError
 from runcast.files.documents import parse_json
 from runcast.ops.options import Options
@@ -157,7 +157,7 @@ def _question(
 
 def _prices(text: str) -> dict[str, float]:
     pairs = [pair.partition("=") for pair in text.split(",") if pair.strip()]
-    if not all(sign for _, sign, _ in pairs) or set(text) & set("€£¥₹"):
+    if not all(sign for _, sign, _ in pairs) or set(currencies_in(text)) - {"USD"}:
         raise RuncastError("write your prices in US dollars, like l4=0.70, h100-sxm=2.50.")
     return {name.strip(): parse_price(price) for name, _, price in pairs}
 
@@ -183,5 +183,5 @@ def _command_line(command: str, typed: Mapping[str, str]) -> str:
                 else [f"--no-{flag[2:]}"] * (name in declared and declared[name].default is None)
             )
         elif name not in ("model", "config"):
-            words += [flag, text.replace(", ", ",")]
+            words += [flag, text if name == "seq" else text.replace(", ", ",")]  # "8, 192" is a list, and 8,192 unclear
     return shlex.join(words)

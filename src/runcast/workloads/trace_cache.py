@@ -17,9 +17,10 @@ from typing import Any
 
 from runcast.errors import RuncastError
 from runcast.files.home import home
+from runcast.files.writing import write_text
 from runcast.ops.options import Options
 from runcast.ops.trace import Trace
-from runcast.ops.trace_file import trace_from, write_trace
+from runcast.ops.trace_file import trace_from, trace_text
 from runcast.workloads.naming import Published
 from runcast.workloads.ownership import own_process
 
@@ -27,6 +28,12 @@ MAX_BYTES = 256 * 2**20
 
 _LIBRARIES = ("torch", "transformers", "timm", "diffusers")
 _OWN_SOURCES = ("api/profiling.py", "declaring.py", "ops/**/*.py", "tracing/**/*.py", "workloads/**/*.py")
+# How the names of the environment variables begin that torch, the model libraries and their dependencies read.
+_VARIABLE_PREFIXES = (
+    *("TORCH", "PYTORCH", "ATEN_", "CUDA", "CUBLAS", "CUDNN", "NVIDIA_", "XLA_", "PT_", "TRITON_", "FLASH_"),
+    *("TIMM_", "TRANSFORMERS_", "DIFFUSERS_", "ACCELERATE_", "FSDP_", "HF_", "KERNELS_", "LOCAL_KERNELS"),
+    *("USE_", "DISABLE_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "PYTHONPATH", "PYTHONOPTIMIZE"),
+)
 
 
 def entry_for(model: Published, options: Options, settings: Mapping[str, Any]) -> Path | None:
@@ -36,7 +43,7 @@ def entry_for(model: Published, options: Options, settings: Mapping[str, Any]) -
     if not unpatched or options.trust_remote_code or os.environ.get("RUNCAST_NO_CACHE") or not _installation():
         return None
     try:
-        key = json.dumps([_installation(), *model, options.to_dict(), settings])
+        key = json.dumps([_installation(), _library_variables(), *model, options.to_dict(), settings])
     except TypeError:  # a tensor or a function
         return None
     return home() / "cache" / "traces" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
@@ -44,7 +51,11 @@ def entry_for(model: Published, options: Options, settings: Mapping[str, Any]) -
 
 def read_entry(path: Path) -> Trace | None:
     try:
-        document = json.loads(path.read_bytes())
+        content = path.read_text(encoding="utf-8")
+        text = content[len(_sealed(path, "")) - 1 : -1]
+        if content != _sealed(path, text):
+            return None
+        document = json.loads(text)
         if _stamps(document["sources"]) != document["sources"]:
             return None
         trace = trace_from(document, path)
@@ -60,8 +71,19 @@ def write_entry(path: Path, trace: Trace, classes: Iterable[type]) -> None:
     modules = {sys.modules.get(base.__module__) for kind in set(classes) for base in kind.__mro__}
     files = filter(None, (getattr(module, "__file__", None) for module in modules))
     with suppress(RuncastError, OSError):  # a full or read-only disk costs only time
-        write_trace(trace, path, {"sources": _stamps(files)})
+        write_text(path, _sealed(path, trace_text(trace, {"sources": _stamps(files)})))
         _evict(path.parent)
+
+
+def _sealed(path: Path, text: str) -> str:
+    """With a digest of the text and of its key. A changed digit would still be a valid trace, of something else."""
+    digest = hashlib.sha256(f"{path.name}{text}".encode()).hexdigest()
+    return f'{{"sha256":"{digest}","trace":{text}}}'
+
+
+def _library_variables() -> list[tuple[str, str]]:
+    """Any of them may change what a model runs, as TIMM_FUSED_ATTN does."""
+    return sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLE_PREFIXES))
 
 
 def _stamps(files: Iterable[str]) -> dict[str, list[int]]:

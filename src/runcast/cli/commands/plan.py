@@ -47,7 +47,7 @@ def command(
     guidance: Guidance = None,
     images: Images = None,
     measured: MeasuredRuns = None,
-    on: Annotated[list[str] | None, running.devices_option("Default: those with your price, or a listed one.")] = None,
+    on: Annotated[list[str] | None, running.devices_option("Default: all with a price, yours or a listed one.")] = None,
     price: running.Price = None,
     prices: running.PriceFile = None,
     prices_template: Annotated[
@@ -71,7 +71,7 @@ def command(
       runcast plan llama-3.1-8b --rate 50 --seq 1024 --new-tokens 256 \\
         --max-first-token 500ms --max-per-token 30ms
       runcast plan gpt2 --mode train --seq 1024 --dtype amp-bf16 --tokens 2B \\
-        --price l4=0.70 --price h100-sxm=2.50 --html plan.html
+        --price h100-sxm=2.50 --html plan.html
       runcast plan llama-3.1-70b --mode train --seq 4096 --tokens 1T \\
         --global-batch 1024 --max-devices 512 --deadline 30d
     """

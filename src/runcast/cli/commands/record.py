@@ -8,6 +8,7 @@ import typer
 
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.cli.result_options import TorchDevice
+from runcast.declaring import options_of, typed
 from runcast.errors import RuncastError
 from runcast.ops.options import Options
 from runcast.report.terminal.console import note, show, show_json
@@ -135,11 +136,10 @@ def _local_threads() -> int | None:
 
 
 def _model_options(flags: dict[str, Any]) -> dict[str, Any]:
-    def typed(text: Any) -> Any:
-        if not isinstance(text, str) or not text.replace(",", "").isdecimal():
-            return text
-        return [int(part) for part in text.split(",") if part] if "," in text else int(text)
-
-    options = {name: typed(text) for name, text in flags.items()}
+    options = dict(flags)
+    for name, field in options_of(Options).items():
+        text, kind = flags.get(name), typed(field)
+        if kind and isinstance(text, str) and (name == "seq" or text.isdecimal()):
+            options[name] = kind.parse(text)
     Options.from_dict(({"mode": "generate"} if "new_tokens" in options else {}) | options)
     return options

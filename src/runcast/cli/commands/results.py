@@ -12,7 +12,7 @@ from runcast.cli.commands import results_checks, results_sharing
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.cli.result_options import Label, Store, with_filters
 from runcast.errors import RuncastError
-from runcast.files.writing import atomic_path, check_output
+from runcast.files.writing import atomic_text, check_output
 from runcast.progress import progress
 from runcast.report.terminal.console import note, show, show_json
 
@@ -108,7 +108,7 @@ def export_results(
     from runcast.results import export
     from runcast.results.choosing import stored
 
-    suffix = output.suffix.lower() if output else ".json"
+    suffix = Path(output.name.lower().removesuffix(".gz")).suffix if output else ".json"
     if as_csv == as_json and (as_csv or suffix not in (".json", ".csv")):
         raise RuncastError("choose one format: name a .json or .csv file, or pass one of --json and --csv.")
     write = export.write_csv if as_csv or (suffix == ".csv" and not as_json) else export.write_json
@@ -117,7 +117,7 @@ def export_results(
         write(sys.stdout, records)
         return
     check_output(output, overwrite=overwrite)
-    with atomic_path(output) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+    with atomic_text(output) as file:
         count = write(file, records)
     note(f"Wrote {count:,} results to {output}.")
 
