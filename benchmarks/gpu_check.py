@@ -1,4 +1,4 @@
-"""All that needs a GPU, in eight minutes. Nothing that it measures is in any fit.
+"""All that needs a GPU, in a quarter of an hour. Nothing that it measures is in any fit.
 
     python benchmarks/gpu_check.py FOLDER             # measure, then compare with runcast's predictions
     python benchmarks/gpu_check.py FOLDER --compare   # only compare, on any machine
@@ -29,10 +29,11 @@ def parts(arguments: argparse.Namespace) -> dict[str, tuple[float, list[object]]
     bench = ["resnet-18", "--device", device, "--processes", 2, "--store", folder / "store.sqlite", "--json"]
     tests = [HERE.parent / "tests" / each for each in ("placement/backends", "measurement/test_measured_profile.py")]
     return {
-        "script": (0.07, script),
-        "bench": (0.15, [*runcast, "bench", *bench]),
-        "run": (0.1, [*runcast, "run", "-o", folder / "script-profile.json", *script]),
-        "tests": (0.2, ["-m", "pytest", "-q", "-k", "gpu or opencl", *tests]),
+        "script": (0.04, script),
+        "bench": (0.08, [*runcast, "bench", *bench]),
+        "run": (0.05, [*runcast, "run", "-o", folder / "script-profile.json", *script]),
+        "tests": (0.1, ["-m", "pytest", "-q", "-k", "gpu or opencl", *tests]),
+        "compiled": (0.65, [SUITE / "script_runs.py", folder / "scripts.jsonl"]),
         "models": (1, [SUITE / "model_runs.py", arguments.workloads, folder / "models.jsonl", "--device", device]),
     }
 
@@ -58,7 +59,7 @@ def measure(arguments: argparse.Namespace) -> bool:
     end = time.monotonic() + whole
     with (arguments.folder / "parts.jsonl").open("x") as log:
         for name, (share, words) in parts(arguments).items():
-            if name in (arguments.only or [name]):
+            if name in (arguments.only or [name]) and (name != "compiled" or arguments.device == "cuda"):
                 result = run_part(name, words, arguments.folder, min(share * whole, end - time.monotonic()))
                 print(json.dumps(result), file=log, flush=True)
                 print(*result.values(), flush=True)
@@ -71,8 +72,8 @@ def main() -> int:
     parser.add_argument("folder", type=Path, help="a new folder, for what is measured")
     parser.add_argument("--compare", action="store_true", help="measure nothing")
     parser.add_argument("--on", help="the device to predict. Default: the GPU that ran the models")
-    parser.add_argument("--minutes", type=float, default=6.5, help="for measuring; comparing takes one more")
-    parser.add_argument("--only", action="append", choices=("script", "bench", "run", "tests", "models"))
+    parser.add_argument("--minutes", type=float, default=13, help="for measuring; comparing takes two more")
+    parser.add_argument("--only", action="append", choices=("script", "bench", "run", "tests", "compiled", "models"))
     parser.add_argument("--workloads", type=Path, default=SUITE / "workloads.jsonl")
     parser.add_argument("--device", default="cuda", help="cpu rehearses the check, and takes no peak memory")
     arguments = parser.parse_args()

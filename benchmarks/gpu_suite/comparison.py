@@ -7,6 +7,7 @@ from statistics import mean, median
 from typing import Any
 
 import runcast
+from gpu_suite.script_runs import SCRIPT
 from runcast.report.terminal.console import note, show, table
 
 
@@ -34,10 +35,21 @@ def compare(folder: Path, on: str | None) -> bool:
             continue
         predicted = runcast.predict(row["model"], on=on, **row["options"])
         found.append((kind_of(row), label, predicted, median(row["samples_seconds"]), row.get("peak_bytes")))
-    complete = len(found) == len(rows)
+    scripts = _lines(folder / "scripts.jsonl")
+    for row in scripts:
+        try:
+            if "error" in row:
+                raise runcast.RuncastError(row["error"])
+            predicted = runcast.run(SCRIPT, row["arguments"].split(), on=on or row["device"])
+        except runcast.RuncastError as error:
+            note(f"NOT RUN: {row['arguments']}: {error}")
+            continue
+        kind = "scripts, compiled" if "--compile" in row["arguments"] else "scripts, eager"
+        found.append((kind, row["arguments"], predicted, row["seconds"], row["peak_bytes"]))
+    complete = len(found) == len(rows) + len(scripts)
     if on and (folder / "script-profile.json").exists() and (real := _lines(folder / "script.out")):
         predicted = runcast.predict(folder / "script-profile.json", on=on)
-        found.append(("a script", "train_script.py", predicted, real[-1]["seconds"], real[-1]["peak_bytes"]))
+        found.append(("scripts, eager", "train_script.py", predicted, real[-1]["seconds"], real[-1]["peak_bytes"]))
     each = table("workload", ">measured, ms", ">time", ">memory", title="Predicted / measured")
     errors = defaultdict(list)
     for kind, label, predicted, seconds, peak_bytes in found:

@@ -9,7 +9,7 @@ from typing import Any
 
 from runcast.declaring import positive
 from runcast.errors import RuncastError
-from runcast.measurement.bench.processes import PROCESSES, Case, Effort, run_case
+from runcast.measurement.bench.processes import Case, Effort, run_case
 from runcast.measurement.bench.subject import find_subject, subject_of
 from runcast.ops.options import Options
 from runcast.progress import progress
@@ -110,7 +110,8 @@ def _run(
     database: Database, cases: Sequence[Case], effort: Effort, label: str | None, replay_of: str | None = None
 ) -> list[Record]:
     records = []
-    with progress("Benchmark processes", len(cases) * (effort.processes or PROCESSES)) as advance:
+    label_of_bar = "Benchmark processes" if effort.processes else "Benchmark processes, at most"
+    with progress(label_of_bar, len(cases) * effort.most_processes) as advance:
         for case in cases:  # each is stored as it ends, so an interruption loses only the one that was running
             records.append(run_case(case, effort, advance, replay_of=replay_of))
             writes.add_records(database, records[-1:], label=label, local=case.subject.local)

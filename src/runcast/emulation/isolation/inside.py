@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ _LARGE_BYTES = 2**24
 
 
 def adapt_to_isolation(scratch: Path, *, allow_network: bool) -> None:
+    warnings.filterwarnings("ignore", "CUDA initialization")  # a real driver finds that its GPU is hidden
     around(os, "rename", "replace")(_rename_across_overlays)
     on_import("numpy")(_map_large_files_privately)
     on_import("multiprocessing.context", "multiprocess.context")(_always_fork)

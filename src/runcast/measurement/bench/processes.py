@@ -43,6 +43,10 @@ class Effort:
         if not 0 < self.seconds < self.timeout_seconds < math.inf:
             raise RuncastError("the time to sample must be more than zero, and less than the time limit (--timeout).")
 
+    @property
+    def most_processes(self) -> int:
+        return self.processes or 2 * PROCESSES
+
 
 @dataclass(frozen=True, slots=True)
 class Case:
@@ -73,15 +77,15 @@ def run_case(case: Case, effort: Effort, advance: Callable[[int], None], *, repl
     )
     outcomes: list[Outcome] = []
     least = effort.processes or PROCESSES
-    while len(outcomes) < least or (effort.processes is None and len(outcomes) < 2 * least and _disturbed(outcomes)):
+    while len(outcomes) < least or (len(outcomes) < effort.most_processes and _disturbed(outcomes)):
         with closing(Worker(spec)) as worker:
             outcomes.append(worker.run(("bench", task)))
         if outcomes[-1].failure:
             break
         if refusal := outcomes[-1].value.get("refused"):
             raise RuncastError(refusal)
-        advance(int(len(outcomes) < least))
-    advance(max(1, least - len(outcomes) + 1))
+        advance(1)
+    advance(effort.most_processes - sum(not outcome.failure for outcome in outcomes))
     values = _describe(case, outcomes)
     values["details"] |= {"replay_of": replay_of} if replay_of else {}
     return parse_record({**values, "measured_at": started})

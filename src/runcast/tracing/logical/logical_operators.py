@@ -119,15 +119,20 @@ def _attention(recorder: Recorder, run: Any, args: dict[str, Any], grouped: bool
     )
 
 
+def _kernels_take(mask: torch.Tensor | None) -> bool:
+    """On a GPU, a bias whose last axis is not dense, such as a permuted one, sends torch to its unfused fp32 path."""
+    return mask is None or not mask.is_floating_point() or mask.shape[-1:] in ((), (1,)) or mask.stride(-1) == 1
+
+
 @_INTERCEPTOR.kernel("scaled_dot_product_attention")
 @on_shards(whole_axes=1, shared_axes=2)
 def _scaled_dot_product_attention(operator: Any, *positional: Any, **keywords: Any) -> torch.Tensor:
     switches = torch.backends.cuda
     may_fuse = switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()
-    recorder = _listener(*positional[:3]) if may_fuse else None
+    given = schema_of(operator).bind(positional, keywords)
+    recorder = _listener(*positional[:3]) if may_fuse and _kernels_take(given["attn_mask"]) else None
     if recorder is None:
         return operator(*positional, **keywords)
-    given = schema_of(operator).bind(positional, keywords)
     args = {name: given[name] for name in ("query", "key", "value")}
     args |= {"mask": given["attn_mask"], "causal": given["is_causal"], "dropout": given["dropout_p"]}
 
