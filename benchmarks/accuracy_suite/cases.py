@@ -39,7 +39,7 @@ class Case:
     phase_seconds: tuple[tuple[str, float], ...] = ()
     copy_seconds: float = 0.0  # the part of `seconds` that is no part of the model
     software: str = ""
-    anomalous: bool = False  # contradicted by its own table: scored with and without, and never fitted
+    anomalous: bool = False  # at odds with its own table: scored with and without, and never fitted
 
 
 def _workload(model: str | dict[str, Any], **options: Any) -> Workload:
@@ -82,6 +82,8 @@ _ENERGAIZER_CONFIGS: dict[str, dict[str, Any]] = {
 }
 # The torchvision table times the copy of its input from pageable memory, which runcast does not predict.
 _COPY_BYTES_PER_SECOND = 4e9
+# PipeWeave's one card of this name reaches 24% of its peak, where the table's other single GPUs reach 66 to 94%.
+_THROTTLED = ("rtx-6000-ada",)
 
 
 def read_cases(data: Path) -> list[Case]:
@@ -164,6 +166,7 @@ def _pipeweave(data: Path) -> Iterator[Case]:
             tp=int(row.number("tp")),
             published_seconds=published,
             phase_seconds=(("prefill", prefill), ("decode", total - prefill)),
+            anomalous=row.text("device") in _THROTTLED,
         )
 
 

@@ -102,22 +102,23 @@ def prepare(cases: Sequence[Case], cache: Path, jobs: int) -> dict[Case, Prepare
     return {case: known[key(case)] for case in cases}
 
 
-def observe(prepared: dict[Case, Prepared], *, by_phase: bool) -> WholeModels:
-    groups: dict[tuple[str, float | None], list[tuple[Run, Case]]] = {}
+def observe(prepared: dict[Case, Prepared], *, to_fit: bool) -> WholeModels:
+    """For a fit, phases are apart, and each table's machine has factors of its own, which no prediction gets."""
+    groups: dict[tuple[str, float | None, tuple[str, ...]], list[tuple[Run, Case]]] = {}
     for case, (launches, _) in prepared.items():
-        for phase, seconds in case.phase_seconds * by_phase or ((None, case.seconds - case.copy_seconds),):
-            groups.setdefault((case.device, case.clock_mhz), []).append(
-                (Run(launches, seconds, case.weight, phase), case)
-            )
-    return WholeModels(
-        [
-            (
-                observe_runs(cluster_of(find_device(name)), [run for run, _ in rows], clock_mhz=clock),
-                [case for _, case in rows],
-            )
-            for (name, clock), rows in groups.items()
-        ]
-    )
+        timed = ((None, case.seconds - case.copy_seconds),)
+        traits: tuple[str, ...] = ()
+        if to_fit:
+            timed = case.phase_seconds or timed
+            traits = (f"machine={case.table.split()[0]} {case.device} whole models",)
+        for phase, seconds in timed:
+            run = Run(launches, seconds, case.weight, phase)
+            groups.setdefault((case.device, case.clock_mhz, traits), []).append((run, case))
+    parts = []
+    for (name, clock, traits), rows in groups.items():
+        seen = observe_runs(cluster_of(find_device(name)), [run for run, _ in rows], clock_mhz=clock)
+        parts.append((replace(seen, traits=traits), [case for _, case in rows]))
+    return WholeModels(parts)
 
 
 def fit_all(operators: list[Observations], models: WholeModels, jobs: int) -> Fits:

@@ -10,7 +10,7 @@ from .outcomes import OPERATORS_ONLY, Outcome
 
 # Rows of one GPU err together, and there are few GPUs. The middle 80% of known errors held only 60 to 70% of new ones.
 _QUANTILES = (0.05, 0.95)
-_LEAST_ROWS = 10
+_LEAST_ROWS = 100  # fewer come from a handful of GPUs and models, so the errors of all kinds stand in for them
 _FULL_VOTE_ROWS = 20
 # No interval is narrower than two runs of one workload differ, and a new GPU's is wider than a measured one's.
 _LEAST_MARGIN = 1.04

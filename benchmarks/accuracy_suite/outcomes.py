@@ -40,7 +40,7 @@ def roofline_seconds(operators: np.ndarray, case: Case) -> float:
 
 
 def predict_all(prepared: dict[Case, Prepared], fits: Fits) -> list[Outcome]:
-    parts = observe(prepared, by_phase=False).parts
+    parts = observe(prepared, to_fit=False).parts
 
     def predicted(
         seen: Observations, cases: list[Case], parameters: Parameters, method: str, left_out: object

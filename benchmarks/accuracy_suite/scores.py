@@ -47,6 +47,7 @@ LINES = (
     Line("NeuSight AMD, without anomalous rows", "neusight amd", baseline="NeuSight", keep=_sound),
     Line("NeuSight compiled", "neusight compiled", baseline="NeuSight"),
     Line("PipeWeave", "pipeweave", baseline="PipeWeave"),
+    Line("PipeWeave, without anomalous rows", "pipeweave", baseline="PipeWeave", keep=_sound),
     Line("PipeWeave, GPU left out", "pipeweave", GPU_OUT, "PipeWeave"),
     Line("timm eager inference", "timm eager"),
     Line("timm eager, GPU left out", "timm eager", GPU_OUT),

@@ -22,7 +22,8 @@ def test_the_tables_give_the_published_rows_and_each_model_has_one_fold(suite, s
         24,
         503,
     ]
-    assert Counter(case.table for case in cases if case.anomalous) == {"neusight amd": 4, "energaizer": 13}
+    anomalous = Counter(case.table for case in cases if case.anomalous)
+    assert anomalous == {"neusight amd": 4, "energaizer": 13, "pipeweave": 4}
     assert len({(case.label.split()[0], case.fold) for case in cases}) == len({case.label.split()[0] for case in cases})
     published = [abs(case.published_seconds / case.seconds - 1) for case in cases if case.table == "neusight nvidia"]
     assert sum(published) / 38 == pytest.approx(0.098, abs=0.001)

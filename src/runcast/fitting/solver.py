@@ -41,8 +41,11 @@ def all_that_is_shared(prior: Prior, kind: str) -> float:
 
 def own_devices_only(prior: Prior, kind: str) -> float:
     """A device takes on the freedom of every group that it is in, and no other device changes."""
+    if kind in ("setup", "machine"):
+        # One table cannot tell its card from its method, and what goes to the method is in no prediction.
+        return 0 if "device" in prior.spreads else prior.spreads.get(kind, 0)
     if kind != "device":
-        return prior.spreads.get(kind, 0) if kind in ("setup", "machine") else 0
+        return 0
     return math.hypot(*(prior.spreads.get(each, 0) for each in ("vendor", "chip", "architecture", "memory", "device")))
 
 

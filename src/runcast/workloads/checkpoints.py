@@ -207,7 +207,7 @@ def _bytes_per_weight(name: str, entry: Mapping[str, Any]) -> float | None:
         return own_bytes
     if group_size is None:
         return None if bits == usual_bits else own_bytes
-    if type(group_size) is not int or group_size < 1:
+    if not isinstance(group_size, int | float) or not group_size >= 1:
         raise TypeError(f"group_size is {group_size!r}")
     # Each group has a 16-bit scale. GPTQ keeps a zero point as wide as a weight even where it is symmetric.
     has_zero_point = entry.get("zero_point", entry.get("has_zero_point", method in ("awq", "gptq")))

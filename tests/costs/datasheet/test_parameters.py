@@ -17,7 +17,7 @@ from runcast.costs.pricing import cost_model_for
 from runcast.devices.catalogue import find_device, shipped_devices
 from runcast.errors import RuncastError
 from runcast.fitting.priors import priors
-from runcast.lowering.kernels import Stream
+from runcast.lowering.kernels import Matmul, Stream
 from runcast.lowering.recipe import Recipe, frameworks
 
 STORED = Path(__file__).parents[2] / "stored/runcast-parameters-v1/parameters.json"
@@ -75,6 +75,17 @@ def test_a_device_says_what_it_rests_on():
     assert "single operators" in cost_model_for(find_device("b200")).basis()
     assert "other ada GPUs" in cost_model_for(find_device("rtx-4080")).basis()
     assert "no GPU of this architecture" in cost_model_for(find_device("mi300x")).basis()
+
+
+def test_what_belongs_to_one_measured_machine_is_in_no_prediction():
+    factors = shipped_parameters().factors
+    assert not any("host.slowness" in of for trait, of in factors.items() if trait.startswith("device="))
+    # The same chip at nearly the same power limit, which the one throttled card made half as slow again.
+    product = [Matmul(1, 8192, 8192, 8192, "bf16")]
+    workstation, server = (
+        cost_model_for(find_device(name)).price(product).seconds[0] for name in ("rtx-6000-ada", "l40s")
+    )
+    assert workstation == pytest.approx(server, rel=0.15)
 
 
 def test_every_shipped_number_is_within_its_physical_range_on_every_device():
