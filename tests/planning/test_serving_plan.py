@@ -15,7 +15,7 @@ def model(llama):
 
 
 def test_the_best_is_the_cheapest_and_simulate_confirms_it(model):
-    plan = runcast.plan(model, prices={"l4": 0.1, "h100-sxm": 9}, **LOAD, **LIMITS)
+    plan = runcast.plan(model, on="l4,h100-sxm", prices={"l4": 0.1, "h100-sxm": 9}, **LOAD, **LIMITS)
     best, other = plan.choices
     assert (best, best.device, best.cost_per_hour) == (plan.best, "l4", pytest.approx(0.1 * best.devices))
     assert other.devices < best.devices
