@@ -30,9 +30,11 @@ def enter_overlay(scratch: Path, work_folders: Sequence[Path]) -> None:
     """
     working_folder = os.getcwd()
     syscalls.mount("none", "/", flags=syscalls.PRIVATE | syscalls.RECURSIVE)
-    view = _View(scratch, work_folders)
+    view = _View(scratch / "overlay", work_folders)
     view.show(Path("/"))
     syscalls.mount(str(scratch), str(view.place_of(scratch)), flags=syscalls.BIND)
+    # A script that cleans up its temporary files must not come across the layers.
+    syscalls.mount("tmpfs", str(view.place_of(scratch / "overlay")), "tmpfs", flags=syscalls.READ_ONLY)
     syscalls.replace_root(str(view.root))
     os.chdir(working_folder)
 
@@ -46,12 +48,12 @@ def _mount_points() -> list[Path]:
 
 
 class _View:
-    def __init__(self, scratch: Path, work_folders: Sequence[Path]) -> None:
-        self.root, self._layers = scratch / "root", scratch / "layers"
+    def __init__(self, home: Path, work_folders: Sequence[Path]) -> None:
+        self.root, self._layers = home / "root", home / "layers"
         self._work_folders = work_folders
         self._above_mounts = {folder for point in _mount_points() for folder in point.parents}
         self._num_layers = 0
-        self.root.mkdir()
+        self.root.mkdir(parents=True)
         self._layers.mkdir()
         syscalls.mount(str(self.root), str(self.root), flags=syscalls.BIND)
         self._check_layers()
