@@ -55,9 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     operators = read_tables([data]).observations
     prepared = prepare(cases, cache, arguments.jobs)
-    models = observe(
-        {case: each for case, each in prepared.items() if case.weight and not case.anomalous}, to_fit=True
-    )
+    models = observe({case: each for case, each in prepared.items() if case.weight and not case.anomalous}, to_fit=True)
     fits = fit_all(operators, models, arguments.jobs)
     outcomes = predict_all(prepared, fits)
     scores = score(outcomes)
