@@ -45,7 +45,7 @@ def plan_serving(model: Any, on: str | Sequence[str] | None, given: dict[str, An
     trace, traffic = served_trace(model, load, options)
     slowdown, notes = correction_of(trace, deployment, measured)
     if on is None:
-        notes = [*notes, *left_out_for_currency(prices)]
+        notes = (*notes, *left_out_for_currency(prices))
     search = ServingSearch(trace, traffic, deployment, limits, slowdown)
     return make_serving_plan(search, devices, all_prices(prices), _checkpoint(trace), notes)
 
