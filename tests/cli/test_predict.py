@@ -91,7 +91,7 @@ def test_page_has_its_charts_keeps_names_as_text_and_spares_an_old_file(cli, sav
 def test_plan_prints_the_best_and_exits_with_1_without_one(cli, saved, tmp_path):
     prices = tmp_path / "prices.csv"
     prices.write_text(cli("plan", "--prices-template").stdout.replace("\nl4,\n", "\nl4,0.7\n"))
-    common = ("plan", saved, "--prices", prices, "--max-devices", 1)
+    common = ("plan", saved, "--on", "l4", "--prices", prices, "--max-devices", 1)
     found = cli(*common, "--max-latency", "100ms", "--max-memory", "8GB")
     assert found.status == 0
     for expected in ("Best: l4 at batch", "Cost/M tokens", "Max batch", "Max context"):

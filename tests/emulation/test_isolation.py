@@ -186,9 +186,15 @@ def test_a_name_that_is_looked_up_is_named(project):
     [
         ORDINARY_USER,
         [*after("mkdir -p 'data, set:1'; mount -t tmpfs none 'data, set:1'"), *ORDINARY_USER],
+        after("mkdir $(seq -f ../%g 600); mount -t tmpfs none 'data, set:1'"),
         after("mount -t tmpfs none /proc/irq"),
     ],
-    ids=["an ordinary user", "a mount in the project", "a container that hides parts of /proc"],
+    ids=[
+        "an ordinary user",
+        "a mount in the project",
+        "the same in a crowded folder",
+        "a container that hides parts of /proc",
+    ],
 )
 def test_changes_stay_in_the_overlay_for(saved_work, prefix):
     (saved_work / "data, set:1").mkdir()

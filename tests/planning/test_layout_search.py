@@ -11,7 +11,7 @@ from runcast.lowering.recipe import frameworks
 from runcast.report.pages.pipeline_charts import one_forward_one_backward
 from runcast.report.pages.plan_page import plan_page
 
-JOB = {"global_batch": 64, "tokens": 1e9, "prices": {"a100-sxm-40gb": 2.0}, "max_devices": 16}
+JOB = {"on": "a100-sxm-40gb", "global_batch": 64, "tokens": 1e9, "prices": {"a100-sxm-40gb": 2.0}, "max_devices": 16}
 MICRO_BATCH = {
     **dict.fromkeys(["pytorch", "torchtitan"], "(pipeline_parallel_microbatch_size|local_batch_size) {}"),
     **dict.fromkeys(["transformers", "transformers-4"], "--per_device_train_batch_size {}"),

@@ -11,7 +11,9 @@ PRICES = {"l4": 0.5, "h100-sxm": 3.0, "t4": 0.1}
 
 @pytest.fixture(scope="module")
 def served(llama):
-    return runcast.plan(llama(**GENERATE), engine="serving", prices=PRICES, max_latency_seconds=0.2, max_devices=2)
+    return runcast.plan(
+        llama(**GENERATE), engine="serving", on=list(PRICES), prices=PRICES, max_latency_seconds=0.2, max_devices=2
+    )
 
 
 def test_best_is_the_cheapest_within_the_limit_and_agrees_with_predict(llama, served):

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -141,9 +142,11 @@ class _View:
 
     def _show_read_only(self, folder: Path) -> None:
         syscalls.bind_read_only(str(folder), str(self.place_of(folder)))
-        below = [each for each in self._work_folders if folder in each.parents and each not in self._above_mounts]
+        below = [each for each in self._work_folders if folder in each.parents]
         for work_folder in below:
             if not any(other in work_folder.parents for other in below):
+                blank = tempfile.mkdtemp(dir=self._layers)
+                syscalls.mount(blank, str(self.place_of(work_folder)), flags=syscalls.BIND)
                 self.show(work_folder)
 
     def _show_devices(self) -> None:
