@@ -16,10 +16,11 @@ model = nn.Sequential(block(3, 32), block(32, 64), nn.AdaptiveAvgPool2d(1), nn.F
 fast = runcast.place(model, (torch.randn(1, 3, 64, 64),))
 print(fast.report)
 
-image = torch.randn(1, 3, 64, 64)
+# Other batch sizes are placed too.
+image = torch.randn(3, 3, 64, 64)
 torch.testing.assert_close(fast(image), model(image), rtol=1e-4, atol=1e-4)
 
-# The placed module holds a snapshot, so new weights need a refresh.
+# The placed module follows new weights, on eager at first. refresh() compiles them at once.
 nn.init.normal_(model[-1].weight)
 fast.refresh()
 torch.testing.assert_close(fast(image), model(image), rtol=1e-4, atol=1e-4)

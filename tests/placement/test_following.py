@@ -2,13 +2,18 @@
 
 import gc
 import logging
+import sys
 import time
+from dataclasses import dataclass
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+from runcast.placement.capture import watching
 from runcast.placement.module import SETTLING_CALLS
 
 X = torch.linspace(-1, 1, 24).view(3, 8)
@@ -75,6 +80,93 @@ def test_the_compile_backend_sees_a_write_anywhere_in_a_weight(replay, shared):
     fast(X)
     weight[-1, -1] += 5
     assert_close(fast(X), model(X))
+
+
+def bert():
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    return BertModel(BertConfig(vocab_size=20, **sizes)).eval()
+
+
+IDS = torch.arange(8).view(2, 4)
+
+
+@pytest.mark.parametrize("through", ["model", "placed"])
+def test_a_changed_config_reaches_the_next_call(forced, through):
+    model = bert()
+    fast = forced(model, IDS)
+    assert fast(IDS).hidden_states is None
+    {"model": model, "placed": fast}[through].config.output_hidden_states = True
+    assert len(fast(IDS).hidden_states) == 2
+    assert_close(fast.refresh()(IDS).hidden_states, model(IDS).hidden_states)
+
+
+@dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+class Holds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.slotted, self.array = nn.Linear(8, 8), Slotted(), np.ones(1, np.float32)
+        self.options = SimpleNamespace(inner={"scales": [1.0]}, tensors=[torch.ones(1)], extras={})
+
+    def forward(self, x):
+        scale = sum(self.options.inner["scales"]) * self.slotted.scale * self.options.extras.get("scale", 1)
+        return self.linear(x) * scale * self.options.tensors[0] * float(self.array[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.options.inner["scales"].append(2.0),
+        lambda model: model.options.inner.update(scales=[3.0]),
+        lambda model: model.options.extras.update(scale=3),
+        lambda model: model.options.tensors[0].mul_(3),
+        lambda model: setattr(model.slotted, "scale", 3.0),
+        lambda model: model.array.fill(3),
+    ],
+)
+def test_a_change_inside_an_object_that_the_model_holds_reaches_the_next_call(forced, replay, change):
+    model = Holds().eval()
+    fast, replay.runs = forced(model, X), 0
+    old = fast(X)
+    assert replay.runs == 1
+    change(model)
+    assert_close(fast(X), 3 * old)
+
+
+def from_pretrained(folder):
+    from transformers import BertModel
+
+    bert().save_pretrained(folder)
+    return BertModel.from_pretrained(folder).eval()
+
+
+def from_mapped_checkpoint(folder):
+    model = bert()
+    torch.save(model.state_dict(), folder / "weights.pt")
+    model.load_state_dict(torch.load(folder / "weights.pt", mmap=True), assign=True)
+    return model
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
+@pytest.mark.parametrize("load", [from_pretrained, from_mapped_checkpoint])
+def test_mapped_weights_are_followed_without_being_compared_at_each_call(forced, replay, monkeypatch, tmp_path, load):
+    model = load(tmp_path)
+    weights, expected = list(model.parameters()), model(IDS)[0]
+    fast, compared = forced(model, IDS), []
+    with monkeypatch.context() as patch:
+        patch.setattr(watching, "_same_bytes", lambda *pair: not compared.append(pair))
+        replay.runs = 0
+        assert_close(fast(IDS)[0], expected)
+    assert (len(compared), replay.runs) == (0, 1)
+    assert list(map(id, model.parameters())) == list(map(id, weights))
+    model.encoder.layer[0].output.dense.weight.data[-1, -1] += 5
+    assert not torch.allclose(model(IDS)[0], expected)
+    assert_close(fast(IDS)[0], model(IDS)[0])
 
 
 class Effectful(nn.Module):

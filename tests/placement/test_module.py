@@ -4,7 +4,7 @@ import copy
 import inspect
 import threading
 import warnings
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from dataclasses import dataclass
 
 import pytest
@@ -57,6 +57,22 @@ def test_arguments_may_come_by_position_or_by_name(forced, replay):
     assert_close(fast(scale=2.0, mask=mask, x=x), model(x, mask, scale=2.0))
     assert replay.runs == 2
     assert inspect.signature(fast.forward) == inspect.signature(model.forward)
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_a_mapping_of_the_models_arguments_is_taken_as_keywords(forced, replay, kind):
+    model, inputs = Scaled(), kind(x=torch.randn(2, 4), mask=torch.rand(2, 4))
+    larger = kind(x=torch.randn(3, 4))
+    fast, replay.runs = forced(model, inputs).add_example(larger), 0
+    assert_close([fast(**inputs), fast(**larger)], [model(**inputs), model(**larger)])
+    assert replay.runs == 2
+
+
+def test_a_mapping_with_other_names_is_one_input_and_an_error_says_so(forced):
+    model, batch = Net(lambda self, batch: self.linear(batch["x"])), {"x": torch.randn(2, 4)}
+    assert_close(forced(model, batch)(batch), model(batch))
+    with pytest.raises(RuncastError, match=r"given a dict by position. For keywords: place\(model, \(\), inputs\)"):
+        forced(Scaled(), {"features": torch.randn(2, 4)})
 
 
 def test_other_shapes_types_and_settings_run_on_eager_with_one_warning(forced, replay):

@@ -40,8 +40,9 @@ def place(
     names, classes or operators to backends, and `bypass` keeps them on eager. A backend whose relative error is above
     `tolerance` is dropped. `replan` passes over a saved plan. `options` are workload options, such as `batch`.
 
-    Further `examples`, or `batches` and `lengths` as the least and the greatest size, make the plan hold for a range
-    of shapes. `precision`, "bf16" or "int8", also races those forms of the model, under `tolerance`.
+    `args` may be a tokenizer's output. The plan holds for other batch sizes and lengths too. Further `examples`, or
+    `batches` and `lengths` as the least and the greatest size, say where to race it.
+    `precision`, "bf16" or "int8", also races those forms of the model, under `tolerance`.
     With `generate`, the range and the precision are for the steps of a Hugging Face model's `generate()`.
     """
     from runcast.placement.module import PlacedModule, as_call
@@ -79,6 +80,8 @@ def _load(
         raise RuncastError("place is for inference only. Leave out mode, lora_rank and checkpointing.")
     if options.quantize not in (None, "none") or options.storage_dtype != options.compute_dtype:
         raise RuncastError("place runs a model as it is stored. Leave out quantize, and use dtype fp32, fp16 or bf16.")
+    if isinstance(args, Mapping):
+        args, kwargs = as_call(args, kwargs, model if isinstance(model, nn.Module) else None)
     if isinstance(model, nn.Module) and not given and (args is not None or kwargs):
         return model, as_call(args, kwargs), ()
     workload = load_workload(model, args, kwargs, options=options, weights=True)

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from runcast.errors import RuncastError, did_you_mean
 from runcast.placement.backends.discovery import open_backends
+from runcast.placement.backends.protocol import EAGER
 from runcast.placement.capture.checking import seeded
 from runcast.placement.capture.snapshot import same_tensor
 from runcast.placement.capture.watching import WeightWatch
@@ -69,7 +70,7 @@ class DynamoGraph(nn.Module):
 @dataclass
 class _Entry:
     watch: WeightWatch  # it holds the weights, so their ids stay theirs
-    placed: dict[object, nn.Module]
+    placed: dict[object, nn.Module | None]  # None where eager won, which needs no check for changes
     changes: int = 0
 
 
@@ -109,9 +110,11 @@ class _LazyPlacement:
                 return None
             self._entries[identity] = _Entry(WeightWatch(weights), {})
         entry = self._entries[identity]
+        shapes = tuple(item.shape if isinstance(item, Tensor) else repr(item) for item in activations)
+        if shapes in entry.placed and entry.placed[shapes] is None:
+            return None
         if entry.changes <= MAX_WEIGHT_CHANGES and entry.watch.has_changed():
             entry.watch, entry.placed, entry.changes = WeightWatch(weights), {}, entry.changes + 1
-        shapes = tuple(item.shape if isinstance(item, Tensor) else repr(item) for item in activations)
         if shapes not in entry.placed and len(entry.placed) < MAX_SHAPES and entry.changes <= MAX_WEIGHT_CHANGES:
             with plain_torch():
                 own = {
@@ -120,8 +123,7 @@ class _LazyPlacement:
                 }
                 bound = DynamoGraph(self._graph, own, len(weights) + len(activations))
                 call = tuple(item.detach().clone() if isinstance(item, Tensor) else item for item in activations)
-            entry.placed[shapes], report, *_ = place_copy(
-                bound, [(call, {})], self._settings, Events(), is_fragment=True
-            )
+            placed, report, *_ = place_copy(bound, [(call, {})], self._settings, Events(), is_fragment=True)
+            entry.placed[shapes] = None if report.winner == EAGER else placed
             _log.info("%s", report)
         return entry.placed.get(shapes)

@@ -126,7 +126,7 @@ def place_steps(
             raise CaptureError("its steps differ in more than their tensors")
     request = replace(request, examples=[(tuple(second), {})])
     step, report, parts, ranges = place_copy(
-        _Step(scratch, layout, name).eval(), [(tuple(first), {})], settings, events, request=request
+        _Step(scratch, layout, name).eval(), [(tuple(first), {})], settings, events, is_checked=False, request=request
     )
     if ranges.refusals:
         raise CaptureError(ranges.refusals[0])

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +17,8 @@ from runcast.files.writing import StrPath
 from runcast.placement.capture.call_capture import Call
 from runcast.placement.capture.effects import Surroundings
 from runcast.placement.capture.exporting import CaptureError
-from runcast.placement.capture.snapshot import copy_model, private_copy
-from runcast.placement.capture.watching import ModelWatch
+from runcast.placement.capture.snapshot import copy_model, private_copy, reachable_tensors
+from runcast.placement.capture.watching import ModelWatch, is_config
 from runcast.placement.decode_steps import check_generates, place_steps
 from runcast.placement.placer import Settings, place_copy, plain_torch
 from runcast.placement.planning.decisions import PlacementReport
@@ -25,11 +26,12 @@ from runcast.placement.ranges.range_planner import RangeRequest, kinds_of_call
 from runcast.placement.ranges.range_report import with_steps
 from runcast.placement.ranges.region import RangeRegion
 from runcast.placement.ranges.saved_module import save_module
-from runcast.placement.runtime.regions import Events
+from runcast.placement.runtime.regions import Events, Region
 
 SETTLING_CALLS = 10
 
 _TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+_is_training = operator.attrgetter("training")
 _NEW_INPUT = (
     "runcast: inputs with other shapes, types or settings than the examples run on eager. "
     "Call add_example() on the placed module to plan for them too."
@@ -58,8 +60,8 @@ class PlacedModule(nn.Module):
         vars(self).update(_lock=threading.RLock())
         if generate:
             check_generates(model, request)
-        vars(self).update(_for_steps=request if generate else None)
-        request = RangeRequest() if generate else request
+        vars(self).update(_for_steps=replace(request, frees_axes=False) if generate else None)
+        request = RangeRequest(frees_axes=False) if generate else request
         first, *others = map(_own_copy, [call, *request.examples])
         # The first example of each kind is planned layer by layer, which also finds the model's state and effects.
         calls = [kind[0].call for kind in kinds_of_call(model, [first, *others])]
@@ -70,6 +72,9 @@ class PlacedModule(nn.Module):
             warnings.warn("runcast: the model is in training mode, but its placed copy is in eval mode.", stacklevel=3)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
+            if self._gains_nothing(args, kwargs):
+                with torch.no_grad():
+                    return model(*args, **kwargs)
             return self._current(calls=1)(*args, **kwargs)
 
         forward.__signature__ = _signature(self._snapshot)  # type: ignore[attr-defined]
@@ -92,7 +97,7 @@ class PlacedModule(nn.Module):
     def add_example(self, args: Any = None, kwargs: Mapping[str, Any] | None = None) -> Self:
         """Plan for another shape or another branch as well."""
         with self._lock:
-            self._place([*self._calls, _own_copy(as_call(args, kwargs))], self._settings)
+            self._place([*self._calls, _own_copy(as_call(args, kwargs, self._source))], self._settings)
         return self
 
     def save(self, path: StrPath) -> None:
@@ -140,6 +145,20 @@ class PlacedModule(nn.Module):
                 self._source, snapshot, self._parts.stateful, Surroundings.joined(self._parts.surroundings)
             )
         vars(self).update(_snapshot=snapshot, _watch=watch, _calls_until_placed=calls_until_placed)
+        vars(self).update(_layers=list(self._source.modules()))
+        root, *inner = map(_region_of, snapshot.modules())
+        vars(self).update(_root=root, _has_placed_parts=any(inner))
+
+    @torch.compiler.disable
+    def _gains_nothing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the snapshot would only do what the model does. The model itself needs no check for changes."""
+        if self._calls_until_placed < math.inf or self._has_placed_parts or self._for_steps or self._parts.stateful:
+            return False
+        if self._root is not None and self._root.serves(args, kwargs):
+            return False
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in reachable_tensors([args, kwargs])):
+            return False
+        return not any(map(_is_training, self._layers))
 
     @torch.compiler.disable
     def _current(self, calls: int = 0) -> nn.Module:
@@ -165,7 +184,9 @@ class PlacedModule(nn.Module):
             path.partition(".")[0] in (name, "" if name in self._buffers else name) for path in self._parts.stateful
         )
         is_shared = name in self._parameters or name in self._buffers or name in self._modules
-        return getattr(self._source if is_shared and not is_state else self._current(name == "generate"), name)
+        if (is_shared and not is_state) or (is_config(name) and hasattr(self._source, name)):
+            return getattr(self._source, name)
+        return getattr(self._current(name == "generate"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self) and hasattr(vars(self).get("_snapshot"), name):
@@ -195,10 +216,30 @@ class PlacedModule(nn.Module):
         raise RuncastError("a placed module cannot be copied or pickled. Use save(), or place the model again.")
 
 
-def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> Call:
-    """Anything but a plain tuple or list is the one positional input."""
+def _region_of(module: nn.Module) -> Region | RangeRegion | None:
+    forward = vars(module).get("forward")
+    return forward if isinstance(forward, Region | RangeRegion) else None
+
+
+def _are_keywords(args: Any, model: nn.Module | None) -> bool:
+    """Whether `args` is a mapping, such as a tokenizer's output, that names the model's arguments."""
+    if not isinstance(args, Mapping) or not args or not all(isinstance(name, str) for name in args):
+        return False
+    if model is None or (signature := _signature(model)) is None:
+        return not isinstance(args, dict)
+    parameters = signature.parameters.values()
+    named = {each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
+    if not any(each.kind == each.VAR_KEYWORD for each in parameters):
+        return named >= args.keys()
+    return not named.isdisjoint(args) if named else not isinstance(args, dict)
+
+
+def as_call(args: Any, kwargs: Mapping[str, Any] | None, model: nn.Module | None = None) -> Call:
+    """Anything but a plain tuple or list, or a mapping of the model's keywords, is the one positional input."""
     if not isinstance(kwargs, Mapping | None):
         raise RuncastError(f"kwargs must be a dict of keyword inputs, not {type(kwargs).__name__}.")
+    if _are_keywords(args, model):
+        return (), {**args, **(kwargs or {})}
     return () if args is None else tuple(args) if type(args) in (tuple, list) else (args,), dict(kwargs or {})
 
 

@@ -12,16 +12,18 @@ from torch import nn
 from runcast.errors import RuncastError
 from runcast.measurement.device_clocks import wall_clock_for
 from runcast.placement.backends.discovery import open_backends
-from runcast.placement.backends.protocol import Backend
+from runcast.placement.backends.protocol import EAGER, Backend
 from runcast.placement.capture.call_capture import Call
+from runcast.placement.capture.effects import Surroundings
 from runcast.placement.capture.operator_facts import is_heavy
 from runcast.placement.capture.snapshot import copy_model, reachable_tensors
 from runcast.placement.capture.splitting import Split, split
+from runcast.placement.capture.watching import ModelWatch
 from runcast.placement.planning.controls import check_rules_match, pinned_nodes, read_rules
 from runcast.placement.planning.decisions import PlacementReport
 from runcast.placement.planning.explaining import absent_backends, explain
 from runcast.placement.planning.job import Job
-from runcast.placement.planning.planner import find_plan
+from runcast.placement.planning.planner import find_plan, race_again
 from runcast.placement.planning.saved_plans import SavedPlan, check_fits, plan_path, read_plan, save_plan
 from runcast.placement.planning.track import Track
 from runcast.placement.ranges.range_planner import RangeOutcome, RangeRequest, plan_ranges
@@ -32,6 +34,7 @@ from runcast.progress import progress
 from runcast.timing.clocks import WALL
 
 _MAX_NAMES_IN_NOTE = 4
+_SAVED = "saved"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,12 +58,16 @@ def place_copy(
     events: Events,
     *,
     is_fragment: bool = False,
+    is_checked: bool = True,
     request: RangeRequest | None = None,
 ) -> tuple[nn.Module, PlacementReport, Split, RangeOutcome]:
-    """A fragment is a piece of a larger program: it may lack what a pin names, and its outputs may be written to."""
+    """A fragment is a piece of a larger program: it may lack what a pin names, and its outputs may be written to.
+
+    `is_checked` says that the model is checked for changes before each call, which then counts in every race.
+    """
     start = WALL.mark()
     with plain_torch():
-        job, notes, parts = prepare(model, calls, settings, is_fragment)
+        job, notes, parts = prepare(model, calls, settings, is_fragment, is_checked)
         routes, report = _reload_or_plan(job, settings, notes)
         # Planning has run the scratch copy, so any state in it has moved on.
         snapshot, tables = copy_model(model, share_with=job.model), by_path(routes)
@@ -94,7 +101,7 @@ def plain_torch() -> Iterator[None]:
 
 
 def prepare(
-    model: nn.Module, calls: Sequence[Call], settings: Settings, is_fragment: bool
+    model: nn.Module, calls: Sequence[Call], settings: Settings, is_fragment: bool, is_checked: bool = True
 ) -> tuple[Job, list[str], Split]:
     roster = open_backends(settings.backends, opencl=settings.opencl)
     rules = read_rules(settings.pin, settings.bypass, roster)
@@ -112,6 +119,7 @@ def prepare(
         if any(is_heavy(node) or node in pins or not capture.path for node in capture.graph.nodes)
     ]
     devices = {tensor.device for tensor in reachable_tensors([calls, *scratch.parameters()])} - {torch.device("cpu")}
+    watch = ModelWatch(model, scratch, parts.stateful, Surroundings.joined(parts.surroundings))
     job = Job(
         model=scratch,
         calls=calls,
@@ -122,6 +130,7 @@ def prepare(
         threads=torch.get_num_threads(),
         tolerance=settings.tolerance,
         clock=wall_clock_for(next(iter(devices), "cpu")),
+        check=watch.has_changed if is_checked else lambda: False,
     )
     notes = list(_split_notes(parts.refusals))
     if not is_fragment and any(module.training for module in model.modules()):
@@ -145,9 +154,9 @@ def _reload_or_plan(job: Job, settings: Settings, notes: list[str]) -> tuple[lis
         except RuncastError as error:
             notes.append(f"The saved plan was made anew: {error}")
         else:
-            if track.enter("saved", saved.stages):
-                return track.routes["saved"], replace(saved.report, relative_error=track.errors["saved"], reused=True)
-            notes.append(f"The saved plan was made anew: {track.dropped.pop('saved')}.")
+            if reloaded := _reload(saved, job, track):
+                return reloaded
+            notes.append(f"The saved plan was made anew: {track.dropped.pop(_SAVED)}.")
     outcome = find_plan(job, track)
     report = explain(job, track, outcome)
     try:
@@ -155,3 +164,24 @@ def _reload_or_plan(job: Job, settings: Settings, notes: list[str]) -> tuple[lis
     except RuncastError as error:
         notes.append(f"The plan was not saved: {error}")
     return track.routes[outcome.winner], report
+
+
+def _reload(saved: SavedPlan, job: Job, track: Track) -> tuple[list[Route], PlacementReport] | None:
+    """None if the plan is dropped. The headline is timed anew, since the check for changes depends on the model."""
+    if not track.enter(_SAVED, saved.stages):
+        return None
+    report = replace(saved.report, relative_error=track.errors[_SAVED], reused=True)
+    if not any(saved.stages):
+        return track.routes[_SAVED], report
+    wins, samples = race_again(job, track, _SAVED)
+    if not wins:
+        track.dropped.setdefault(_SAVED, "it is no longer faster than eager")
+        return None
+    seconds, eager_seconds = samples[_SAVED].median_seconds, samples[EAGER].median_seconds
+    return track.routes[_SAVED], replace(
+        report,
+        seconds=seconds,
+        eager_seconds=eager_seconds,
+        speedup=eager_seconds / seconds,
+        race_seconds={report.winner: seconds, EAGER: eager_seconds},
+    )

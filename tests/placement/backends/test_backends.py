@@ -78,12 +78,14 @@ def test_openvino_does_not_take_doubles(need_backend):
 def test_openvino_does_not_cut_integers_to_32_bits(need_backend):
     class Hashed(nn.Module):
         def forward(self, ids):
-            return ids % 7
+            return (ids % 7).abs()
 
     need_backend("openvino")
-    fast = place(Hashed(), torch.tensor([3, 9]), backends="openvino", pin={"*": "openvino"})
+    pinned, wide = {"backends": "openvino", "pin": {"*": "openvino"}}, torch.tensor([2**40, 9])
+    whole, by_layer = (place(Hashed(), torch.tensor([3, 9]), bypass=bypass, **pinned) for bypass in ((), "abs"))
+    assert whole(wide).tolist() == [2**40 % 7, 2]
     with pytest.warns(UserWarning, match="64 bits"):
-        assert fast(torch.tensor([2**40, 9])).tolist() == [2**40 % 7, 2]
+        assert by_layer(wide).tolist() == [2**40 % 7, 2]
 
 
 def test_a_damaged_translation_on_disk_is_made_anew(need_backend, runcast_home, monkeypatch):

@@ -14,6 +14,7 @@ from runcast.api.placing import place
 from runcast.errors import RuncastError
 from runcast.placement import placer
 from runcast.placement.backends import discovery
+from runcast.placement.capture.watching import ModelWatch
 from runcast.placement.planning.assignment import Cost, cheapest
 from runcast.placement.runtime.pipeline import CompiledStage, merge
 
@@ -59,7 +60,21 @@ def priced(monkeypatch, plugin):
         with Ticking():
             return race(job, track)
 
+    def race_again(*args):
+        with Ticking():
+            return again(*args)
+
+    def charge_checks(price):
+        def has_changed(watch):
+            now[0] += price
+            return False
+
+        monkeypatch.setattr(ModelWatch, "has_changed", has_changed)
+
+    again = placer.race_again
     monkeypatch.setattr(placer, "find_plan", find_plan)
+    monkeypatch.setattr(placer, "race_again", race_again)
+    make.charge_checks, make.now = charge_checks, now
     return make
 
 
@@ -87,6 +102,27 @@ def test_without_a_clear_gain_the_model_runs_as_it_is(priced, price):
     backend.runs = 0
     fast(image())
     assert (fast.report.winner, fast.report.speedup, backend.runs) == ("eager", 1, 0)
+
+
+def test_the_reported_speed_up_pays_for_the_check_for_changes_also_in_a_reloaded_plan(priced):
+    backend = priced("a", conv2d=2, linear=2)
+    assert place(network(), image(), backends=[backend]).report.speedup == pytest.approx(30 / 6)
+    priced.charge_checks(9)
+    for replan in (False, True):
+        report = place(network(), image(), backends=[backend], replan=replan).report
+        assert (report.reused, report.speedup) == (not replan, pytest.approx(30 / 15))
+
+
+def test_a_plan_that_the_check_makes_slower_than_eager_is_not_used_and_eager_pays_no_check(priced):
+    backend, model, x = priced("a", conv2d=2, linear=2), network().eval(), image()
+    assert place(model, x, backends=[backend]).report.winner == "a"
+    priced.charge_checks(40)
+    fast = place(model, x, backends=[backend])
+    before = priced.now[0]
+    output = fast(x)
+    assert (fast.report.winner, fast.report.speedup, priced.now[0]) == ("eager", 1, before)
+    assert_close(output, model(x))
+    assert not output.requires_grad
 
 
 def test_a_pin_holds_even_if_it_is_slower_and_the_rest_is_still_planned(priced):

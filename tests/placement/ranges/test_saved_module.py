@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,6 +49,13 @@ def test_the_file_holds_the_weights_that_the_model_has_when_it_is_saved(whole_on
     path.write_bytes(path.read_bytes().replace(model.weight.detach().numpy().tobytes()[:4], b"\0" * 4))
     with pytest.raises(RuncastError, match="damaged"):
         load_placed(path)
+
+
+def test_a_module_that_was_saved_in_version_1_still_runs(need_backend):
+    need_backend("onnxruntime")
+    loaded = load_placed(Path(__file__).parents[2] / "stored" / "runcast-placed-module-v1" / "linear.placed")
+    assert loaded(torch.ones(3, 4)).tolist() == [[0 + 1 + 2 + 3 + 1, 4 + 5 + 6 + 7 - 1]] * 3
+    assert loaded.report.ranges[0].axes == {"batch": (1, 3)}
 
 
 class Branches(nn.Linear):

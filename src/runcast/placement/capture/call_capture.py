@@ -60,22 +60,32 @@ def call_runner(
     module: nn.Module, call: Call, input_layout: Layout
 ) -> Callable[[Sequence[Tensor]], tuple[Layout, list[Tensor]]]:
     """Makes a call like `call` with other tensors, and flattens what it returns."""
-    keywords = tuple(call[1])
 
     def run(tensors: Sequence[Tensor]) -> tuple[Layout, list[Tensor]]:
         supply, outputs = iter(tensors), list[Tensor]()
         args, kwargs = (unflatten(part, supply) for part in input_layout)
-        # Decorators on `forward` may look for an argument under the name that it came with.
-        names = list(inspect.signature(module.forward).parameters)[len(call[0]) : len(args)]
-        named = dict(zip(names, args[len(call[0]) :], strict=True)) | kwargs
+        positional, named = _given_as(call, module, args, kwargs)
         given = (flatten(args, []), flatten(kwargs, []))
-        result = module.forward(*args[: len(call[0])], **{name: named[name] for name in keywords})
+        result = module.forward(*positional, **named)
         after: list[Tensor] = []
         if (flatten(args, after), flatten(kwargs, after)) != given or any(map(operator.is_not, after, tensors)):
             raise CaptureError("it changes an object that it is given")
         return flatten(result, outputs), outputs
 
     return run
+
+
+def call_like(module: nn.Module, call: Call, input_layout: Layout, tensors: Sequence[Tensor]) -> Call:
+    """`call` with other tensors."""
+    supply = iter(tensors)
+    return _given_as(call, module, *(unflatten(part, supply) for part in input_layout))
+
+
+def _given_as(call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Decorators on `forward` may look for an argument under the name that it came with."""
+    names = list(inspect.signature(module.forward).parameters)[len(call[0]) : len(args)]
+    named = dict(zip(names, args[len(call[0]) :], strict=True)) | kwargs
+    return args[: len(call[0])], {name: named[name] for name in call[1]}
 
 
 def capture(module: nn.Module, path: str, call: Call, *, nested: bool) -> Capture:

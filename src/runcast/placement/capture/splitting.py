@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
@@ -88,7 +88,10 @@ def _run_watched(model: nn.Module, call: Call) -> tuple[list[Tensor], set[nn.Mod
     try:
         output = seeded(lambda: model(*args, **kwargs))
     except Exception as error:
-        raise RuncastError(f"the model fails on its example inputs: {describe(error)}") from error
+        advice = ""
+        if mapping := next((each for each in args if isinstance(each, Mapping)), None):
+            advice = f". It was given a {type(mapping).__name__} by position. For keywords: place(model, (), inputs)."
+        raise RuncastError(f"the model fails on its example inputs: {describe(error)}{advice}") from error
     changed = {module for module, state in before.items() if state != State.of_module(module)}
     return [tensor.clone() for tensor in reachable_tensors(output)], changed
 

@@ -1,20 +1,27 @@
 """Noticing, at each call, that a model is no longer what was copied."""
 
 import ctypes
+import logging
 import operator
 import os
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from itertools import chain, starmap
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runcast.placement.capture.effects import Surroundings
-from runcast.placement.capture.snapshot import derived_names, same_tensor
+from runcast.placement.capture.mapped_weights import read_into_memory
+from runcast.placement.capture.snapshot import State, derived_names, reachable, same_tensor
 
 _PLAIN_MODULE = vars(nn.Module()).keys()
+_NOT_FOLLOWED = (nn.Module, Tensor, type, ModuleType, FunctionType, MethodType, BuiltinMethodType, logging.Logger)
 _values = operator.methodcaller("values")
 _is_flagged = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 _memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
@@ -38,14 +45,15 @@ class WeightWatch:
     """Compares a tensor with its copy only if it may have been written to. `twins` are copies at hand, by id.
 
     A tensor's version misses a write through `.data`. But torch flags memory as copy-on-write when it is lazily cloned,
-    and clears the flag at any write. The clone is dropped at once, so nothing is ever copied. Memory that is mapped
-    from a file, or shared with NumPy or another process, cannot be flagged, and is compared every time.
+    and clears the flag at any write. The clone is dropped at once, so nothing is ever copied. Memory that is shared
+    with NumPy or another process cannot be flagged, and is compared every time.
     """
 
     _flaggings = 0  # one watch may set a flag again before another has seen it cleared
 
     def __init__(self, tensors: Iterable[Tensor], twins: Mapping[int, Tensor] | None = None) -> None:
         self._pairs = [(t, twins[id(t)] if twins and id(t) in twins else t.detach().clone()) for t in tensors]
+        read_into_memory(tensor for tensor, _ in self._pairs if _is_dense(tensor))
         self._flag()
 
     def _flag(self) -> None:
@@ -72,9 +80,14 @@ class WeightWatch:
         return False
 
 
+def is_config(name: str) -> bool:
+    """Such as `config` or `generation_config`, which is never a layer's state."""
+    return name.endswith("config")
+
+
 class ModelWatch:
-    """Follows a model's weights, layers, hooks and attributes, and the variables that its code reads. Of `stateful`
-    layers, which change their own attributes and buffers as they run, it follows only the rest.
+    """Follows a model's weights, layers, hooks and attributes with all that they hold, and the variables that its code
+    reads. Of `stateful` layers, which change their own attributes and buffers as they run, it follows only the rest.
 
     It runs before each call, with caches that the last call has emptied, so its loops stay out of the interpreter.
     """
@@ -85,13 +98,22 @@ class ModelWatch:
         self._names: list[str] = []
         for path, module in model.named_modules():
             tables += [module._parameters, module._modules, module._forward_hooks, module._forward_pre_hooks]
-            if path not in stateful:
+            own = vars(module).keys() - _PLAIN_MODULE - derived_names(module)
+            if path in stateful:
+                own = set(filter(is_config, own))
+            else:
                 tables.append(module._buffers)
-                own = vars(module).keys() - _PLAIN_MODULE - derived_names(module)
-                self._owners += [vars(module)] * len(own)
-                self._names += own
+            self._owners += [vars(module)] * len(own)
+            self._names += own
+        attributes = list(map(dict.get, self._owners, self._names))
+        inside = [part for part in reachable(attributes, stop_at=_NOT_FOLLOWED) if part is not attributes]
+        tables += [part for part in inside if isinstance(part, dict)]
+        tables += [vars(part) for part in inside if type(getattr(part, "__dict__", None)) is dict]
         self._filled, self._empty = [table for table in tables if table], [table for table in tables if not table]
-        self._held = self._parts()
+        self._sequences = [part for part in inside if isinstance(part, list | set | deque)]
+        self._slots = [(part, name) for part in inside for name in _slots_of(part)]
+        self._arrays = [part for part in inside if isinstance(part, np.ndarray)]
+        self._held, self._array_contents = self._parts(), State(self._arrays)
         self._around, self._outside = around, around.state()
         twins = dict(snapshot.named_parameters())
         self._weights = WeightWatch(
@@ -100,9 +122,22 @@ class ModelWatch:
         )
 
     def _parts(self) -> list[Any]:
-        return [*chain.from_iterable(map(_values, self._filled)), *map(dict.get, self._owners, self._names)]
+        return [
+            *chain.from_iterable(map(_values, self._filled)),
+            *map(dict.get, self._owners, self._names),
+            *chain.from_iterable(self._sequences),
+            *(getattr(part, name, None) for part, name in self._slots),
+        ]
 
     def has_changed(self) -> bool:
         parts = self._parts()
-        is_same = len(parts) == len(self._held) and all(map(operator.is_, parts, self._held)) and not any(self._empty)
-        return not is_same or self._weights.has_changed() or self._outside != self._around.state()
+        if len(parts) != len(self._held) or not all(map(operator.is_, parts, self._held)) or any(self._empty):
+            return True
+        if self._arrays and self._array_contents != State(self._arrays):
+            return True
+        return self._weights.has_changed() or self._outside != self._around.state()
+
+
+def _slots_of(item: object) -> Iterable[str]:
+    """Those of a dataclass. Other classes may use theirs as caches."""
+    return getattr(type(item), "__slots__", ()) if is_dataclass(item) else ()

@@ -1,6 +1,6 @@
 """All that one placement works from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -26,3 +26,4 @@ class Job:
     threads: int
     tolerance: float
     clock: Clock
+    check: Callable[[], object]  # for changes of the model: a call pays for it, unless it runs on eager

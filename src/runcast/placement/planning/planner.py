@@ -81,6 +81,13 @@ def find_plan(job: Job, track: Track) -> RaceOutcome:
     return RaceOutcome(measured, winner, entered[winner], _plan(chains, entered[winner]), samples)
 
 
+def race_again(job: Job, track: Track, name: str) -> tuple[bool, dict[str, Samples]]:
+    """Whether a plan that has entered still beats eager, with this model and on the machine as it is now."""
+    track.enter(EAGER, (None,) * len(job.captures))
+    samples = track.race([EAGER, name], _HEATS)
+    return _winner(samples, has_pins=bool(job.pins)) == name, samples
+
+
 def _as_far_as(backend: str, segment: Segment) -> str:
     return next(name for name in (segment.pin, backend, EAGER) if name is not None and name in segment.costs)
 

@@ -97,6 +97,8 @@ class Track:
         return [tensor.clone() for tensor in reachable_tensors(seeded(partial(self._call_model, by_path(routes))))]
 
     def _run(self, name: str, tables: Mapping[str, dict[tuple[object, ...], Route]]) -> None:
+        if tables:
+            self._job.check()
         self._call_model(tables)
         self._drop_if_failed(name)
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
 
-from torch import Tensor
-
 from runcast.errors import describe
 from runcast.placement.backends.protocol import EAGER
 from runcast.placement.capture.checking import WrongOutputError, check_outputs, seeded
@@ -59,10 +57,7 @@ class Standings:
                 del self.contenders[name]
 
 
-def race_at(
-    runners: Mapping[str, Callable[[Sequence[Tensor]], object]], inputs: Sequence[Tensor], clock: Clock
-) -> dict[str, Samples]:
-    calls = {name: partial(runner, inputs) for name, runner in runners.items()}
+def race_at(calls: Mapping[str, Callable[[], object]], clock: Clock) -> dict[str, Samples]:
     heats = race(calls, budget=_HEATS, clock=clock)
     best = {name: min(taken.seconds) for name, taken in heats.items()}
     # The plan made layer by layer serves one shape only, so the others are ranked without it.

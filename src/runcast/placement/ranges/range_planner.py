@@ -1,16 +1,15 @@
 """From examples and a request to a plan for each range of shapes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
 from runcast.errors import RuncastError, describe
 from runcast.placement.backends.protocol import EAGER
-from runcast.placement.capture.call_capture import Call, call_flattener, call_runner
+from runcast.placement.capture.call_capture import Call, call_flattener, call_like
 from runcast.placement.capture.exporting import CaptureError
 from runcast.placement.capture.snapshot import copy_model
 from runcast.placement.capture.structure import Layout, OpaqueError
@@ -18,13 +17,23 @@ from runcast.placement.planning.decisions import ContenderSummary, ProbeSummary,
 from runcast.placement.planning.job import Job
 from runcast.placement.planning.track import RestingClock
 from runcast.placement.ranges.contenders import BACKENDS, PRECISIONS, build_contenders
-from runcast.placement.ranges.dynamic_graph import export_dynamic
+from runcast.placement.ranges.dynamic_graph import DynamicGraph, export_dynamic
+from runcast.placement.ranges.free_axes import probes_near, with_free_axes
 from runcast.placement.ranges.probing import Probe, Reference
 from runcast.placement.ranges.racing import LAYERS, Standings, beats_eager, fastest, race_at
-from runcast.placement.ranges.region import RangePlan
-from runcast.placement.ranges.shape_range import Bounds, ShapeRange, Sizes, infer_range, resized, without_sizes
-from runcast.placement.runtime.regions import Region
+from runcast.placement.ranges.region import RangePlan, RangeRegion
+from runcast.placement.ranges.shape_range import (
+    AXIS_NAMES,
+    Bounds,
+    ShapeRange,
+    Sizes,
+    infer_range,
+    resized,
+    without_sizes,
+)
+from runcast.placement.runtime.regions import Events, Region
 from runcast.progress import progress
+from runcast.timing.sampling import time_once
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,6 +45,7 @@ class RangeRequest:
     lengths: Bounds | None = None
     precision: str | None = None
     for_saving: bool = False
+    frees_axes: bool = True  # the batch and the length also vary where nothing else gives their sizes
 
     def __post_init__(self) -> None:
         for name, bounds in (("batches", self.batches), ("lengths", self.lengths)):
@@ -51,6 +61,7 @@ class RangeOutcome:
     plans: list[RangePlan] = field(default_factory=list)
     summaries: list[RangeSummary] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)  # clauses such as "it keeps state between calls"
+    why_not_free: list[str] = field(default_factory=list)  # the same, where only the free axes are lost
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,18 +94,29 @@ def plan_ranges(
     """`snapshot` runs the plan made layer by layer. `refusal` says why the model was not captured whole."""
     outcome = RangeOutcome()
     is_asked_for = request.batches or request.lengths or request.precision or request.for_saving
+    frees_axes = request.frees_axes and not job.roster.present.keys().isdisjoint(BACKENDS)
+
+    def attempt(calls: Sequence[_FlatCall], *, free: bool) -> tuple[RangePlan | None, RangeSummary]:
+        if refusal:
+            raise CaptureError(refusal)
+        return _plan(copy_model(model, share_with=job.model), snapshot, job, request, calls, free=free)
+
     for calls in kinds_of_call(model, [*job.calls, *request.examples]):
-        if not is_asked_for and all(call.shapes == calls[0].shapes for call in calls):
-            continue
-        try:
-            if refusal:
-                raise CaptureError(refusal)
-            plan, summary = _plan(copy_model(model, share_with=job.model), snapshot, job, request, calls)
-        except CaptureError as error:
-            outcome.refusals.append(str(error))
-        else:
-            outcome.summaries.append(summary)
-            outcome.plans += [plan] if plan else []
+        is_wanted = is_asked_for or any(call.shapes != calls[0].shapes for call in calls)
+        plan, summary = None, None
+        if frees_axes:
+            try:
+                plan, summary = attempt(calls, free=True)
+            except CaptureError as error:
+                outcome.why_not_free += [] if is_wanted else [str(error)]
+        if is_wanted and (plan is None or (request.for_saving and not plan.savable)):
+            try:
+                plan, summary = attempt(calls, free=False)
+            except CaptureError as error:
+                outcome.refusals.append(str(error))
+                continue
+        outcome.summaries += [summary] if summary else []
+        outcome.plans += [plan] if plan else []
     return outcome
 
 
@@ -107,7 +129,7 @@ def _pinned_backend(job: Job) -> str | None:
 
 
 def _plan(
-    model: nn.Module, snapshot: nn.Module, job: Job, request: RangeRequest, calls: Sequence[_FlatCall]
+    model: nn.Module, snapshot: nn.Module, job: Job, request: RangeRequest, calls: Sequence[_FlatCall], *, free: bool
 ) -> tuple[RangePlan | None, RangeSummary]:
     pin, first = _pinned_backend(job), calls[0]
     if not first.tensors or not all(tensor.is_cpu for tensor in (*first.tensors, *model.parameters())):
@@ -116,12 +138,16 @@ def _plan(
         raise CaptureError("an example holds an empty tensor")
     wanted = infer_range([call.shapes for call in calls], request.batches, request.lengths)
     reference = Reference(model, first.call, first.layout, [tensor.detach().clone() for tensor in first.tensors])
-    with progress("Running the model across the range"):
-        probes = list(_probes(reference, wanted, calls, job, request))
-    with progress("Compiling the whole graph"):
-        graph = export_dynamic(model, reference, first.tensors, wanted)
+    if free:
+        graph, probes = _with_free_axes(reference, wanted, calls, job, request)
+    else:
+        with progress("Running the model across the range"):
+            probes = list(_probes(reference, wanted, wanted.probes(), calls, job, request))
+        with progress("Exporting the whole graph"):
+            graph = export_dynamic(model, reference, first.tensors, wanted)
         if graph.range != wanted:
-            probes = list(_probes(reference, graph.range, calls, job, request))
+            probes = list(_probes(reference, graph.range, graph.range.probes(), calls, job, request))
+    with progress("Compiling the whole graph"):
         # Every other example is kept from int8's scales, so that the error covers inputs that are new to them.
         examples = [[tensor.detach() for tensor in call.tensors] for call in calls[::2]]
         backends = [pin] if pin else job.roster.present
@@ -142,7 +168,7 @@ def _plan(
     # Where the snapshot has a plan of its own for these very shapes.
     routes = snapshot.forward.routes if isinstance(snapshot.forward, Region) else {}
     by_layer = {
-        graph.range.sizes_of(call.shapes): call_runner(snapshot, call.call, call.layout)
+        graph.range.sizes_of(call.shapes)
         for call in calls
         if call.layout in routes and routes[call.layout].pipeline and not pin
     }
@@ -150,12 +176,17 @@ def _plan(
     with progress("Racing across the range", len(probes)) as advance:
         for probe in probes:
             entries.check(probe, job.tolerance)
-            runners: dict[str, Callable[[Sequence[Tensor]], Any]] = {EAGER: reference.run}
-            runners |= {name: partial(plan.answer, each) for name, each in entries.contenders.items()}
-            if probe.sizes in by_layer:
-                runners[LAYERS] = by_layer[probe.sizes]
             if entries.contenders and probe.is_raced:
-                races[probe.sizes] = race_at(runners, probe.examples[0].inputs, RestingClock(job.clock, job.threads))
+                regions: dict[str, Region | RangeRegion] = {
+                    name: RangeRegion(model, [replace(plan, winners={probe.sizes: each})], Events())
+                    for name, each in entries.contenders.items()
+                }
+                if probe.sizes in by_layer and isinstance(snapshot.forward, Region):
+                    regions[LAYERS] = snapshot.forward
+                call = call_like(model, first.call, first.layout, probe.examples[0].inputs)
+                runners = {EAGER: partial(model.forward, *call[0], **call[1])}
+                runners |= {name: partial(_as_placed, region, call, job) for name, region in regions.items()}
+                races[probe.sizes] = race_at(runners, RestingClock(job.clock, job.threads))
             advance(1)
     winners, savable, left, rows = {}, {}, set(), []
     for sizes, samples in races.items():
@@ -164,7 +195,7 @@ def _plan(
         winners[sizes] = entries.contenders.get(winner)
         if name := fastest(samples, [name for name, each in entries.contenders.items() if each.onnx is not None]):
             savable[sizes] = entries.contenders[name]
-        if LAYERS in samples and (winner == EAGER or fastest(samples, [winner, LAYERS]) == LAYERS):
+        if LAYERS in samples and beats_eager(samples, LAYERS) and fastest(samples, [winner, LAYERS]) == LAYERS:
             left.add(sizes)
             winner = LAYERS
         seconds = {name: taken.median_seconds for name, taken in samples.items() if name not in entries.dropped}
@@ -192,15 +223,43 @@ def _plan(
     return replace(plan, winners=winners, left_to_layers=frozenset(left), savable=savable), summary
 
 
+def _with_free_axes(
+    reference: Reference, base: ShapeRange, calls: Sequence[_FlatCall], job: Job, request: RangeRequest
+) -> tuple[DynamicGraph, list[Probe]]:
+    example = calls[0].tensors
+    given = [name for name, bounds in zip(AXIS_NAMES, (request.batches, request.lengths), strict=True) if bounds]
+    with progress("Exporting the whole graph"):
+        wanted = with_free_axes(reference.model, reference, example, base, given)
+        graph = export_dynamic(reference.model, reference, example, wanted)
+    with progress("Running the model across the range"):
+        seconds = time_once(partial(reference, example), clock=job.clock)
+        sizes = probes_near(graph.range, base, example, seconds)
+        # A failure here may be of a size that nobody asked for, and only loses the free axes.
+        unasked = replace(request, batches=None, lengths=None)
+        return graph, list(_probes(reference, graph.range, sizes, calls, job, unasked))
+
+
+def _as_placed(region: Region | RangeRegion, call: Call, job: Job) -> object:
+    """All that the placed module does in a call."""
+    region.serves(*call)
+    job.check()
+    return region(*call[0], **call[1])
+
+
 def _named(shapes: ShapeRange, sizes: Sizes) -> dict[str, int]:
     return {axis.name: size for axis, size in zip(shapes.axes, sizes, strict=True)}
 
 
 def _probes(
-    reference: Reference, shapes: ShapeRange, calls: Sequence[_FlatCall], job: Job, request: RangeRequest
+    reference: Reference,
+    shapes: ShapeRange,
+    chosen: Sequence[Sizes],
+    calls: Sequence[_FlatCall],
+    job: Job,
+    request: RangeRequest,
 ) -> Iterator[Probe]:
-    """The range's own probes and the examples, from the smallest up. Further examples are only checked."""
-    inputs: dict[Sizes, list[list[Tensor]]] = {sizes: [] for sizes in shapes.probes()}
+    """The chosen sizes and the examples, from the smallest up. Further examples are only checked."""
+    inputs: dict[Sizes, list[list[Tensor]]] = {sizes: [] for sizes in chosen}
     raced = {*inputs, *(shapes.sizes_of(each.shapes) for each in calls if any(each.call is c for c in job.calls))}
     for call in calls:
         if (sizes := shapes.sizes_of(call.shapes)) is not None:

@@ -16,6 +16,9 @@ def with_ranges(
         f"The model does not run as one graph, so it has no range of shapes and no reduced precision: {reason}."
         for reason in dict.fromkeys(outcome.refusals)
     ]
+    notes += [
+        f"Other batch sizes and lengths run on eager: {reason}." for reason in dict.fromkeys(outcome.why_not_free)
+    ]
     used = [each for summary in outcome.summaries for each in summary.contenders if each.status == "used"]
     if precision and outcome.summaries and not any(precision in each.name for each in used):
         notes.append(f"Nothing runs in {precision}: no such contender was both within the tolerance and the fastest.")
@@ -23,9 +26,11 @@ def with_ranges(
         notes.append("Static int8 takes its scales from the examples. On inputs unlike them, its error may be larger.")
     serving = {each.backend for plan in outcome.plans for each in plan.winners.values() if each}
     probes = [probe for summary in outcome.summaries for probe in summary.probes if probe.is_example]
-    if is_single and probes and probes[0].winner != LAYERS:
+    if is_single and probes:
         winner, seconds = probes[0].winner, probes[0].race_seconds
-        if winner != EAGER:
+        if winner == LAYERS:
+            winner, seconds = report.winner, {report.winner: seconds[LAYERS], EAGER: seconds[EAGER]}
+        elif winner not in (EAGER, report.winner):
             notes.append(f"The example runs whole on {winner}. The table of layers is for the plan that it replaces.")
         report = replace(
             report,

@@ -63,10 +63,21 @@ class RangeRegion:
         update_wrapper(self, self._own_code, updated=())
         self._flatten = call_flattener(self._own_code)
         plans_by_kind = {without_sizes(plan.input_layout): plan for plan in plans}
+        self._has_winners = any(winner for plan in plans for winner in plan.winners.values())
         self._events, self._failed = events, set[Contender]()
         self._weights = [*module.parameters(), *module.buffers()]
         self._stamp = writes_to(self._weights)
         self._winner = lru_cache(_REMEMBERED_SHAPES)(partial(_winner, plans_by_kind))
+
+    def serves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """False if such a call would run the model's own code."""
+        if not self._has_winners and not isinstance(self._next, Region):
+            return False
+        if (found := self._find(args, kwargs, [])) is not None:
+            return found[1] is not None
+        if isinstance(self._next, Region):
+            return self._next.serves(args, kwargs)
+        return False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: list[Tensor] = []

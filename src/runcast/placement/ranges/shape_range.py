@@ -19,7 +19,7 @@ Bounds = tuple[int, int]
 MAX_AXES = 3
 # A large batch of short texts and one long text do not mean that a large batch of long texts fits in memory.
 _MAX_VOLUME_OVER_EXAMPLES = 4
-_NAMES = ("batch", "length")
+AXIS_NAMES = ("batch", "length")
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,8 +116,8 @@ def infer_range(examples: Sequence[Sequence[Shape]], batches: Bounds | None, len
     pattern: dict[tuple[int, int], int | str] = {place: sizes[0] for place, sizes in history.items()}
     for places, (low, high) in sorted(found.items()):
         tensor, dim = places[0]
-        is_usual = dim < len(_NAMES) and all(axis.name != _NAMES[dim] for axis in axes)
-        name = _NAMES[dim] if is_usual else f"input_{tensor}_axis_{dim}"
+        is_usual = dim < len(AXIS_NAMES) and all(axis.name != AXIS_NAMES[dim] for axis in axes)
+        name = AXIS_NAMES[dim] if is_usual else f"input_{tensor}_axis_{dim}"
         axes += [Axis(name, low, high)] if low < high else []
         pattern |= dict.fromkeys(places, name if low < high else low)
     volume = math.prod(axis.high for axis in axes)

@@ -49,6 +49,11 @@ class Region:
         self._settings = [vars(inner) for inner in module.modules()]
         self._planned_settings = [dict(settings) for settings in self._settings]
 
+    def serves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """False if such a call would run the module's own code."""
+        route = self._find_route(args, kwargs, []) if self.routes else None
+        return route is not None and route.pipeline is not None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors: list[Tensor] = []
         route = self._find_route(args, kwargs, tensors) if self.routes else None
