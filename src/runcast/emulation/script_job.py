@@ -42,6 +42,7 @@ class ScriptOutcome:
     first_steps: int = 0  # those of them that ran in a row
     saw_last_step: bool = False
     memory_doubt: str = ""  # why the job may need more memory than was seen
+    may_meet_larger_batches: bool = False  # they vary, and not all were seen
     growth_bytes: float = 0.0  # that each step keeps
     growth_line: str = ""  # that makes them
     unseen_growth_steps: float = 0.0  # for how many steps that may go on, besides what the trace holds

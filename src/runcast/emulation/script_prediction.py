@@ -23,6 +23,7 @@ from runcast.units import format_bytes, format_seconds
 _LEAST_LOADING_SECONDS = 0.01  # less than this is lost in the emulation's own time
 _NOTICEABLE_SHARE = 0.02
 _NOTICEABLE_BYTES = 2**20  # a step
+_LARGER_BATCH = 1.25
 _LONGEST_JOB_STEPS = 10**6  # that is reckoned with, where a job's length is unknown
 
 
@@ -50,23 +51,42 @@ def price_script(profile: Summary, outcome: ScriptOutcome, question: Question, d
         return result
     total_steps = None if question.tokens or question.samples else loop.total_steps
     result = replace(result, engine=_engine(trace), total_steps=total_steps, steps_seen=outcome.steps_seen or None)
-    notes, last_fitting_step = [], _last_fitting_step(predictor, outcome, device)
     job_steps = round(result.job_hours * 3600 / (result.seconds or 1)) if result.job_hours else None
-    overflows_unseen = last_fitting_step < min(outcome.unseen_growth_steps, job_steps or _LONGEST_JOB_STEPS)
+    last_step, notes = _last_fitting_step(predictor, outcome, device), []
     if not result.fits:
         result = replace(result, out_of_memory_at=_line_that_overflows(predictor, outcome, device))
-    elif doubt := outcome.memory_doubt or ("its memory grows" if overflows_unseen else ""):
+    elif doubt := _memory_doubt(result, outcome, last_step, job_steps):
         result = replace(result, fits=None)
-        notes.append(f"Whether it fits is unknown: {doubt}. What was seen does.")
-    if outcome.growth_bytes and (outcome.growth_bytes >= _NOTICEABLE_BYTES or not result.fits):
-        growth = f"Memory grows by {format_bytes(round(outcome.growth_bytes))} a step"
-        growth += f", as tensors from {outcome.growth_line} are kept."
-        if not result.fits and outcome.steps_seen < last_fitting_step < (job_steps or _LONGEST_JOB_STEPS):
-            growth += f" Unless they are freed, it runs out near step {last_fitting_step:,.0f}."
-        notes.append(growth)
+        notes.append(f"The steps that were seen fit. Whether the job does is unknown: {doubt}.")
+    notes += _growth_notes(result, outcome, last_step, job_steps)
     if trace.loop is not None:
         notes += _length_notes(result, outcome, trace.options.mode, job_steps)
     return replace(result, notes=(*notes, *_notes(result, outcome, question, device), *result.notes))
+
+
+def _memory_doubt(result: Prediction, outcome: ScriptOutcome, last_step: float, job_steps: int | None) -> str:
+    if outcome.memory_doubt:
+        return outcome.memory_doubt
+    if last_step < min(outcome.unseen_growth_steps, job_steps or _LONGEST_JOB_STEPS):
+        return "its memory grows"
+    if outcome.may_meet_larger_batches and result.memory is not None:
+        larger = replace(result.memory, activations_bytes=round(_LARGER_BATCH * result.memory.activations_bytes))
+        if ALLOCATOR.needed_bytes(larger) > (result.device_memory_bytes or 0):
+            return f"its batches vary, and one that is {_LARGER_BATCH - 1:.0%} larger than any seen would not fit"
+    return ""
+
+
+def _growth_notes(result: Prediction, outcome: ScriptOutcome, last_step: float, job_steps: int | None) -> Iterator[str]:
+    if not outcome.growth_bytes or (result.fits and outcome.growth_bytes < _NOTICEABLE_BYTES):
+        return
+    size = format_bytes(round(outcome.growth_bytes))
+    growth = f"Memory grows by {size} a step, as tensors from {outcome.growth_line} are kept."
+    if result.fits:
+        yield f"{growth} There is room for as many as the script keeps."
+    elif outcome.first_steps < last_step < (job_steps or _LONGEST_JOB_STEPS):
+        yield f"{growth} Unless they are freed, it runs out near step {last_step:,.0f}."
+    else:
+        yield growth
 
 
 def _last_fitting_step(predictor: Predictor, outcome: ScriptOutcome, device: Device) -> float:

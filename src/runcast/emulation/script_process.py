@@ -128,7 +128,7 @@ class Emulation:
         if not os.environ.get("RUNCAST_TRACEBACK"):
             hidden = (_OWN_FOLDER, "<frozen runpy>")
             report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
-        is_an_error = not self.watch.rest.is_looking and not self.watch.memory_limit.error_lines
+        is_an_error = not self.watch.rest.has_an_answer and not self.watch.memory_limit.error_lines
         if is_an_error or os.environ.get("RUNCAST_TRACEBACK"):
             print("".join(report.format()), end="", file=sys.stderr)
         places = [(frame.filename, frame.lineno or 0) for frame in report.stack]
@@ -144,13 +144,13 @@ class Emulation:
         if os.getpid() != self._process and not self.watch.rest.is_looking:  # a forked worker ends the whole run
             save(ScriptOutcome(error=f"{self.job.name} {reason}"), self.scratch / OUTCOME_FILE)
             os.kill(self._process, signal.SIGKILL)
-        if self.watch.rest.is_looking:
+        if self.watch.rest.has_an_answer:
             self.fail(reason)
         self._end(ScriptOutcome(error=f"{self.job.name} {reason}"))
 
     def fail(self, reason: str, lines: Sequence[tuple[str, int]] = ()) -> NoReturn:
         watch = self.watch
-        has_a_step = watch.rest.is_looking or len(watch.loading_seconds) > 2  # one that follows the warm-up
+        has_a_step = watch.rest.has_an_answer or len(watch.loading_seconds) > 2  # one that follows the warm-up
         if has_a_step and not watch.closed and os.getpid() == self._process:
             self._finish(Ending("enough", reason, lines))
         error = GAVE_UP_ON_MEMORY if watch.memory_limit.error_lines else f"{self.job.name} {reason}"
@@ -177,7 +177,8 @@ class Emulation:
         except Exception as error:  # the script must not get to catch it
             traceback.print_exc()
             self.fail(f"ran, but its step could not be worked out: {describe(error)}")
-        self._end(replace(outcome, error=f"{self.job.name} {ending.failure}") if ending.failure else outcome)
+        is_error = ending.failure and not watch.rest.has_an_answer
+        self._end(replace(outcome, error=f"{self.job.name} {ending.failure}") if is_error else outcome)
 
     def _save_first_answer(self) -> None:
         """It stands if the process dies while looking ahead, in whatever way."""

@@ -94,7 +94,8 @@ def _convolutions(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
     backward = "backward" in call.name
     images = call.inputs[: 1 + backward]
     channels_last = any(tensor.layout == "channels_last" for tensor in (*call.inputs, *call.outputs))
-    dtype = _compute_dtype(images[0], tf32=not target.cpu)  # cuDNN uses TF32 unless told not to
+    # cuDNN uses TF32 unless told not to.
+    dtype = _compute_dtype(images[0], tf32=not target.cpu and call.args.get("allow_tf32", True))
     wanted = "channels_last" if channels_last else "contiguous"
     for image in images:
         if image.layout != wanted and image.elements > image.shape[0] * image.shape[min(1, len(image.shape) - 1)]:

@@ -138,7 +138,7 @@ class LiveRecording:
         if in_backward():
             return
         if not self.recorder.modules.stack:
-            self.calls.append(ModelCall(path, self.recorder.position()))
+            self.calls.append(ModelCall(path, self.recorder.position(), is_training=module.training))
             self._called = [self.recorder.modules.models.get(path.partition(".")[0], module)]
         call, first = self.calls[-1], local_part(args[0]) if args else None
         axes = 1 if isinstance(module, nn.Embedding) else 2  # that an input with a batch has at least

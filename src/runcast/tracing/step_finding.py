@@ -35,6 +35,7 @@ class ModelCall:
     seq: int | None = None
     dtype: str | None = None  # under autocast
     outputs: list[Allocation] = field(default_factory=list)
+    is_training: bool = True  # the module's mode
     learns: bool = False  # a gradient can flow back through its outputs
     texts: list[Text] = field(default_factory=list)  # all that its embeddings looked up
 

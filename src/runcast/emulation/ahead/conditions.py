@@ -17,13 +17,12 @@ class Sides(NamedTuple):
 
 def read_conditions() -> dict[int, Sides]:
     """Those that can be foreseen, by their numbers. A collection's length does not grow while turns are skipped."""
-    seen = probes.SEEN
-    found = {number: Sides(value, seen.right.get(number)) for number, value in list(seen.left.items())}
-    return {
-        number: sides
-        for number, sides in found.items()
-        if None not in sides and probes.CONDITIONS[number].is_scheduled and number not in seen.measured
-    }
+    seen, found = probes.SEEN, {}
+    for number, left in list(seen.left.items()):
+        right, is_scheduled = seen.right.get(number), probes.CONDITIONS[number].is_scheduled
+        if left is not None and right is not None and is_scheduled and number not in seen.measured:
+            found[number] = Sides(left - (seen.remainders.get(number) or 0), right)
+    return found
 
 
 def slopes_between(before: Mapping[int, Sides], after: Mapping[int, Sides]) -> dict[int, Sides]:

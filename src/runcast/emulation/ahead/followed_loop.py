@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from runcast.emulation.ahead.conditions import Sides
 from runcast.emulation.ahead.counters import ScriptCounter
-from runcast.emulation.ahead.growth import Kept
+from runcast.emulation.ahead.growth import Holding, Kept
 from runcast.emulation.ahead.iterators import length_of
 from runcast.emulation.ahead.probes import LoopSite
 
@@ -48,12 +48,13 @@ class FollowedLoop:
     is_behind: bool = False  # its iterator may have more items left than it has turns
     is_over: bool = False  # it has run out of items, or is to get no more
     pulls_steps: bool = False  # they run inside its iterator
+    stop: int | None = None  # the condition at whose change its latest skip ended
     model: str | None = None  # the path of the one that its latest turn called
     aims: dict[int, int] = field(default_factory=dict)  # how often it has skipped to each condition
 
     @property
-    def history(self) -> list[tuple[int, Kept]]:
-        return [(mark.turn, mark.kept) for mark in self.marks]
+    def history(self) -> list[Holding]:
+        return [Holding(mark.turn, mark.position, mark.kept) for mark in self.marks]
 
     @classmethod
     def over(cls, site: LoopSite, items: Iterable[Any] | None) -> "FollowedLoop":

@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Iterator, Sized
-from itertools import count
+from itertools import count, repeat
 from time import perf_counter
 from types import GeneratorType
 from typing import Any
@@ -43,7 +43,7 @@ def _items_left(iterator: Any) -> int | None:
         return length_of(owner, iterator) if isinstance(owner, Sized) else None
     if isinstance(iterator, Sized):
         return len(iterator) - getattr(iterator, "_num_yielded", 0)
-    return iterator.__length_hint__() if type(iterator).__module__ == "builtins" else None  # type: ignore[no-any-return]
+    return iterator.__length_hint__() if type(iterator).__module__ == "builtins" else None
 
 
 def _owner_of(iterator: Any) -> Any:
@@ -61,6 +61,8 @@ def skip(iterator: Any, items: int, deadline: float) -> tuple[Iterator[Any], int
     if type(iterator) in _RANGES:
         _, (numbers,), *taken = iterator.__reduce__()
         return iter(numbers[(taken and taken[0]) or 0 :][items:]), None
+    if type(iterator) is repeat:
+        return iterator, None
     if type(iterator) is count:
         first, second = next(iterator), next(iterator)
         return count(first + items * (second - first), second - first), None

@@ -17,7 +17,7 @@ from runcast.emulation.ahead.probes import LoopSite
 from runcast.emulation.ahead.projection import projected_steps
 from runcast.emulation.ahead.source_facts import evaluates_from
 from runcast.emulation.ahead.step_log import Skip, StepLog, varies_by_chance
-from runcast.emulation.ahead.stops import Stop, Stops
+from runcast.emulation.ahead.stops import Stop, Stops, intervals_of
 from runcast.emulation.cuda.device_recorder import DeviceRecorder
 from runcast.emulation.cuda.places import THREAD
 from runcast.tracing.live import LiveRecording
@@ -26,9 +26,13 @@ from runcast.tracing.recorder.modules import in_backward
 _MOST_STEPS = 200
 _SAMPLES = 8  # over a whole job, where its steps change or are cheap to run
 _CHEAP_OPS = 1_000
-_SHORT_EVALUATION_OPS = 3_000
-_SECONDS_OF_DATA = 1.0  # that each loop may spend on passing over its items
+_SHORT_EVALUATION_OPS = 1_000
+_SECONDS_OF_DATA = 0.5  # that each loop may spend on passing over its items
 _FAR = 10**12  # turns
+
+
+def _is_cheap(loop: FollowedLoop) -> bool:
+    return loop.marks[-1].position - loop.marks[-2].position <= _CHEAP_OPS
 
 
 class LookAhead:
@@ -42,6 +46,7 @@ class LookAhead:
     def reset(self) -> None:
         """Forgets all steps."""
         self.start: int | None = None  # the position at which the first steps had been recorded
+        self.is_paused = False
         self.is_winding_down = False  # every loop of steps ends at its next turn
         self.projected: int | None = None  # the job's steps, as of the latest mark
         self.nest: list[LoopSite] = []  # the loops round the latest step
@@ -60,7 +65,7 @@ class LookAhead:
 
     def install(self) -> None:
         probes.follow = self.follow
-        os.register_at_fork(after_in_child=lambda: setattr(probes, "LOOPS", []))
+        os.register_at_fork(after_in_child=lambda: setattr(probes, "follow", probes.follow_nothing))
 
     def begin(self, most_ops: int, step_ops: int) -> None:
         self.start, self._most_ops, self._step_ops = self._recorder.position(), most_ops, step_ops
@@ -157,7 +162,7 @@ class LookAhead:
         self.marked_position = loop.marks[-1].position
         if loop.site not in self.nest:
             self.nest = [each.site for each in nest]
-        if self.start is None or loop.turns == loop.length:
+        if self.start is None or self.is_paused or loop.turns == loop.length:
             return
         if self.effort > 1:
             self.is_winding_down = loop.is_over = True
@@ -173,21 +178,29 @@ class LookAhead:
                 self._steps_with[loop.site].add(len(self._log.sizes))
             return
         calls = [call for call in self._live.calls[-64:] if call.start >= loop.turn_start]
-        if not calls or any(call.learns for call in calls) or loop.site in self._steps_with or loop.site.acts:
+        if (
+            not calls
+            or any(call.learns and call.is_training for call in calls)
+            or loop.site in self._steps_with
+            or loop.site.acts
+        ):
             return
         model, loop.model = loop.model, calls[-1].path
         if model not in (None, loop.model):  # it goes through a model's layers
             del loop.marks[1:]
             return
-        self._mark(loop)
         is_long = self._recorder.position() - loop.marks[0].position > _SHORT_EVALUATION_OPS
-        if (is_long or loop.site in self._seconds_spent) and (pace := self._known_pace(loop)) is not None:
+        if not is_long and loop.site not in self._seconds_spent:
+            return
+        self._mark(loop)
+        if (pace := self._known_pace(loop)) is not None:
             self._skip_to(loop, pace, self._next_stop(loop, pace))
         else:
             loop.has_skipped = False
 
     def _mark(self, loop: FollowedLoop) -> None:
         before, log, now = loop.marks[-1], self._log, self._recorder.position()
+        self.memory.top_up_queues()
         kept = self.memory.since(loop.marks[0].position, loop)
         mark = Mark(loop.turns, now, log.changes, read_conditions(), read_counters(), kept)
         loop.marks.append(mark)
@@ -212,7 +225,10 @@ class LookAhead:
         return pace if bool(pace.steps) == loop.has_steps else None
 
     def _should_see_next_turn(self, loop: FollowedLoop, pace: Pace) -> bool:
-        """One that has changed may be an exception, or the first of several changes."""
+        """One that has changed may be an exception, or the first of several. A change may also follow the step."""
+        stop, loop.stop = loop.stop, None
+        if stop is not None and self.effort < 0.5 and (probes.CONDITIONS[stop].accumulates or _is_cheap(loop)):
+            return True
         if loop.marks[-1].changes == loop.marks[-2].changes:
             return False
         if loop.has_skipped and not varies_by_chance(self._log.sizes):
@@ -227,28 +243,31 @@ class LookAhead:
         is_uniform = loop.is_counting and not (loop.site.reads_its_item or pace.counters or pace.slopes)
         if loop.length is not None:
             periods = (loop.length - loop.turns) // pace.turns
-            shows_nothing = is_uniform and pace.steps == pace.turns == 1 and not self._growths(loop)
+            shows_nothing = is_uniform and pace.steps == pace.turns == 1 and not self._growths(loop, pace)
             stops.append(Stop(periods + 1 if shows_nothing and not self._log.changes else periods))
         if stops and pace.steps and self.projected and not is_uniform and self._wants_a_sample(loop):
             stops.append(self._stops.for_a_sample(loop, pace, max(2, self.projected // (_SAMPLES * pace.steps))))
         return min(stops, key=lambda stop: stop.periods, default=None)
 
     def _wants_a_sample(self, loop: FollowedLoop) -> bool:
-        is_cheap = loop.marks[-1].position - loop.marks[-2].position <= _CHEAP_OPS
-        return not self._log.skips or (self.effort < 0.5 and (is_cheap or self._log.changes > 1))
+        has_hardly_begun = self._log.taken_by(loop.marks[-1].position) < (self.projected or 0) // (2 * _SAMPLES)
+        return has_hardly_begun or (self.effort < 0.5 and (_is_cheap(loop) or self._log.changes > 1))
 
-    def _growths(self, loop: FollowedLoop) -> list[Growth]:
+    def _growths(self, loop: FollowedLoop, pace: Pace) -> list[Growth]:
         shapes_change = loop.marks[-1].changes > loop.marks[0].changes or varies_by_chance(self._log.sizes)
-        return growths_in(loop.history, shapes_change=shapes_change and loop.has_steps)
+        intervals = [periods * pace.turns for periods, _ in intervals_of(loop, pace)]
+        return growths_in(loop.history, shapes_change=shapes_change and loop.has_steps, intervals=intervals)
 
     def _skip_to(self, loop: FollowedLoop, pace: Pace, stop: Stop | None) -> None:
         """Without a stop, only its items can end the loop. If they cannot all be passed, it is ended here."""
         loop.has_skipped = False
         if stop is not None:
             self._stops.visit(loop, stop)
+            loop.stop = stop.condition if stop.is_a_change else None
         periods = _FAR if stop is None else stop.periods - 1
         if periods < 1:
             return
+        growths = self._growths(loop, pace)
         found = self._pass_over(loop, periods * pace.turns)
         if found is None and stop is None:
             loop.is_over = True
@@ -262,7 +281,7 @@ class LookAhead:
         if pace.steps and periods:
             at_a_change = stop is not None and stop.is_a_change
             self._log.skips.append(Skip(self._recorder.position(), periods * pace.steps, at_a_change))
-        for growth in self._growths(loop):
+        for growth in growths:
             self._growing.add(loop.site)
             if self.memory.carry(growth, loop.marks[-1].kept, loop, loop.turns):
                 self.carried.append((growth, pace.steps / pace.turns))

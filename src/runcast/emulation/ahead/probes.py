@@ -47,6 +47,7 @@ class Sightings:
 
     left: dict[int, Any] = field(default_factory=dict)
     right: dict[int, Any] = field(default_factory=dict)
+    remainders: dict[int, Any] = field(default_factory=dict)  # that a "%" is compared with
     measured: dict[int, int] = field(default_factory=dict)  # the id of the collection whose length a condition limits
     owners: dict[int, tuple[Any, str]] = field(default_factory=dict)  # with the name of the counter that they hold
     compared: int | None = None  # the latest condition
@@ -58,7 +59,13 @@ CONDITIONS: list[Condition] = []
 UPDATES: list[Update] = []
 COUNTED_NAMES: dict[str, dict[str, bool]] = {}  # by file, its variables that count, and whether each does so linearly
 SEEN = Sightings()
-follow: Callable[[LoopSite, Iterable[Any] | None], Iterable[Any] | None] = lambda site, items: None  # noqa: E731
+
+
+def follow_nothing(site: LoopSite, items: Iterable[Any] | None) -> Iterable[Any] | None:
+    return None
+
+
+follow: Callable[[LoopSite, Iterable[Any] | None], Iterable[Any] | None] = follow_nothing
 
 
 def loop(number: int, items: Iterable[Any]) -> Iterable[Any]:
@@ -74,7 +81,7 @@ def turns(number: int) -> Iterable[Any]:
 
 def _number(value: Any) -> int | float | None:
     if type(value) in (int, float):
-        return value  # type: ignore[no-any-return]
+        return value
     return value.item() if isinstance(value, np.integer | np.floating) else None
 
 
@@ -86,6 +93,11 @@ def left(number: int, value: Any) -> Any:
 def right(number: int, value: Any) -> Any:
     SEEN.right[number] = _number(value)
     SEEN.compared = number
+    return value
+
+
+def remainder(number: int, value: Any) -> Any:
+    SEEN.remainders[number] = _number(value)
     return value
 
 

@@ -1,7 +1,7 @@
 """Putting probes into the user's own code as it is loaded. Its files, its lines and what it computes stay the same.
 
 for batch in loader:          for batch in probes.loop(0, loader):
-    if step % 500 == 0:           if probes.left(1, probes.left(0, step) % probes.right(0, 500)) == probes.right(1, 0):
+    if step % 500 == 0:           if probes.left(0, step) % probes.right(0, 500) == probes.remainder(0, 0):
 """
 
 import ast
@@ -38,16 +38,19 @@ def rewrite_on_load(code: UserCode) -> None:
     @around(SourceFileLoader, "get_code")
     def get_code(original: Any, loader: SourceFileLoader, name: str) -> Any:
         if code.name_of(loader.path) and _MAY_TRAIN.search(source := loader.get_data(loader.path)):
-            return _compile(source, loader.path)
+            return compile_with_probes(source, loader.path)
         return original(loader, name)
 
-    assign(runpy, compile=_compile)
+    assign(runpy, compile=compile_with_probes)
 
 
-def _compile(source: bytes, path: str, *_: Any) -> CodeType:
+def compile_with_probes(source: bytes, path: str, *_: Any) -> CodeType:
     tree = ast.parse(source, path)
     if not _COMPILES_BYTECODE.search(source):
-        _Rewriter(path, tree).visit(tree)
+        try:
+            _Rewriter(path, tree).visit(tree)
+        except RecursionError:  # the compiler takes longer expressions than a visitor does
+            return compile(source, path, "exec", dont_inherit=True)
         first = 0 if ast.get_docstring(tree) is None else 1
         while first < len(tree.body) and getattr(tree.body[first], "module", None) == "__future__":
             first += 1
@@ -65,6 +68,10 @@ def _is_text(node: ast.expr) -> bool:
     return isinstance(node, ast.JoinedStr) or (
         isinstance(node, ast.Constant) and not isinstance(node.value, int | float)
     )
+
+
+def _is_modulo(node: ast.expr) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and not _is_text(node.left)
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -166,6 +173,10 @@ class _Rewriter(ast.NodeTransformer):
             side.args[0] = _probe("measured", side, number, side.args[0])
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if _is_modulo(node.left) and isinstance(node.ops[0], ast.Eq | ast.NotEq):
+            node.left = self.visit(node.left)
+            node.comparators[0] = _probe("remainder", node, len(probes.CONDITIONS) - 1, node.comparators[0])
+            return node
         self.generic_visit(node)
         sides = [node.left, *node.comparators]
         for at, operator in enumerate(node.ops):
@@ -176,7 +187,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
-        if isinstance(node.op, ast.Mod) and not _is_text(node.left):
+        if _is_modulo(node):
             node.left, node.right = self._watched("%", node.left, node.right)
         return node
 

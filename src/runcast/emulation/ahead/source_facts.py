@@ -31,12 +31,11 @@ def evaluates_from(file: str, line: int) -> bool:
     """Whether the code from this line of a file on looks as if it evaluated a model."""
     nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
     for node in (each for each in nodes if isinstance(each, ast.Call | ast.With) and each.lineno >= line):
-        if isinstance(node, ast.Call):
-            if _EVALUATES.search(name_of(node.func)):
-                return True
-        elif called_names(node.items[0]) & {"no_grad", "inference_mode"}:
-            if any(_MODELS.search(name) for name in called_names(node)):
-                return True
+        if isinstance(node, ast.Call) and _EVALUATES.search(name_of(node.func)):
+            return True
+        without_gradients = isinstance(node, ast.With) and called_names(node.items[0]) & {"no_grad", "inference_mode"}
+        if without_gradients and any(map(_MODELS.search, called_names(node))):
+            return True
     return False
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from runcast.emulation.ahead.growth import Kept
+from runcast.emulation.ahead.growth import Holding
 
 USUAL_SPREAD = 1.25  # beyond the sizes seen, where batches vary by chance
 
@@ -31,7 +31,7 @@ class StepLog:
     def clear(self) -> None:
         self.skips: list[Skip] = []
         self.sizes: list[int] = []  # the elements that each step's backward passes made
-        self.kept: list[tuple[int, Kept]] = [(0, {})]  # after each of the first steps
+        self.kept: list[Holding] = [Holding(0, 0, {})]  # after each of the first steps
         self.changes = 0  # how many steps were unlike all before them
         self._kinds: set[Hashable] = set()
 

@@ -62,18 +62,20 @@ class Stops:
 
     def for_a_sample(self, loop: FollowedLoop, pace: Pace, periods: int) -> Stop:
         """About that far on. It falls on a multiple of the longest interval, at which the script does the most."""
-        sides = loop.marks[-1].conditions
-        intervals = [
-            (sides[number].right / pace.slopes[number].left, first)
-            for number, first in _changes(loop, pace)
-            if probes.CONDITIONS[number].operator == "%"
-        ]
+        intervals = intervals_of(loop, pace)
         rare = [first for interval, first in intervals if interval > periods and first <= periods]
         due = [(interval, first) for interval, first in intervals if first <= periods]
         if rare or not due:
             return Stop(min(rare, default=periods))
         interval, first = max(due)
         return Stop(ceil(first + (periods - first) // interval * interval))
+
+
+def intervals_of(loop: FollowedLoop, pace: Pace) -> list[tuple[float, int]]:
+    """For each periodic condition, the periods between two of its turns, and those until the next."""
+    sides = loop.marks[-1].conditions
+    periodic = (pair for pair in _changes(loop, pace) if probes.CONDITIONS[pair[0]].operator == "%")
+    return [(sides[number].right / pace.slopes[number].left, first) for number, first in periodic]
 
 
 def _changes(loop: FollowedLoop, pace: Pace) -> Iterator[tuple[int, int]]:

@@ -36,6 +36,7 @@ class Runtime:
         self.most_bytes = 0
         self.world_size = 1
         self.on_replay: Callable[[], None] = nothing  # of a CUDA graph, after its first
+        self.on_read: Callable[[int], None] = nothing  # before this many values are made up for the host
         self._settled = False
         recorder.on_gpu_named = self.named
 

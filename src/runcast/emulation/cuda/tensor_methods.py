@@ -212,6 +212,7 @@ def _read(runtime: Runtime) -> None:
     def real(tensor: torch.Tensor) -> torch.Tensor:
         if not is_stand_in(tensor):
             return tensor
+        runtime.on_read(tensor.numel())
         if place_of(tensor) == GPU and not recorder.muted:
             recorder.record_logical("read_on_host", {"input": local_part(tensor)}, [])
         with natively():

@@ -1,6 +1,9 @@
 """Data loaders run for real, in the script's own process, where their time can be taken."""
 
 import os
+from collections.abc import Sequence
+from functools import partial
+from itertools import cycle, islice
 from time import perf_counter
 from typing import Any
 from unittest.mock import patch
@@ -11,6 +14,9 @@ from torch.utils.data._utils import worker
 from runcast.emulation.ahead.iterators import SKIPPING
 from runcast.emulation.patching import around, assign, on_import
 from runcast.emulation.steps.watch import Watch
+
+_SLOW_SECONDS = 0.1  # for a batch
+_FEW_SAMPLES = 4
 
 
 def time_loaders(watch: Watch) -> None:
@@ -37,21 +43,48 @@ def time_loaders(watch: Watch) -> None:
     def stateful(module: Any) -> None:
         around(module.StatefulDataLoader, "_get_iterator")(in_process)
 
+    slow_datasets: set[int] = set()
+
     @around(dataloader._BaseDataLoaderIter, "__next__")
     def timed(original: Any, iterator: Any) -> Any:
+        rest = watch.rest
         if SKIPPING.is_on:
-            return _passed_over(original, iterator)
+            return _passed_over(load, original, iterator)
         vars(iterator).pop("runcast_spare", None)
         start = perf_counter()
-        batch = original(iterator)
-        watch.loaded(perf_counter() - start, getattr(iterator, "runcast_workers", 0) or 1)
+        batch = load(original, iterator)
+        seconds = perf_counter() - start
+        watch.loaded(seconds, getattr(iterator, "runcast_workers", 0) or 1)
+        if seconds > _SLOW_SECONDS:
+            slow_datasets.add(id(iterator._dataset))
+        if not rest.is_looking:
+            rest.largest_batch.note(iterator, batch)
         return batch
 
+    def load(original: Any, iterator: Any) -> Any:
+        rest, fetcher = watch.rest, getattr(iterator, "_dataset_fetcher", None)
+        if fetcher is None or not rest.is_looking or iterator._dataset_kind != dataloader._DatasetKind.Map:
+            return original(iterator)
+        if (largest := rest.largest_batch.indices_for(iterator)) is not None:
+            fetch = fetcher.fetch
+            with patch.object(fetcher, "fetch", lambda indices: fetch(largest)):
+                return original(iterator)
+        if id(iterator._dataset) in slow_datasets and fetcher.auto_collation and not rest.batches_vary:
+            with patch.object(fetcher, "fetch", partial(_from_a_few_samples, fetcher)):
+                return original(iterator)
+        return original(iterator)
 
-def _passed_over(load: Any, iterator: Any) -> Any:
+
+def _from_a_few_samples(fetcher: Any, indices: Sequence[Any]) -> Any:
+    """A batch of the same size, for a fraction of the decoding."""
+    samples = islice(cycle([fetcher.dataset[index] for index in indices[:_FEW_SAMPLES]]), len(indices))
+    return fetcher.collate_fn([each.copy() if isinstance(each, dict | list) else each for each in samples])
+
+
+def _passed_over(load: Any, original: Any, iterator: Any) -> Any:
     """Only the sampler moves on. Whatever wraps the loader gets the same batch each time."""
     if iterator._dataset_kind != dataloader._DatasetKind.Map or not hasattr(iterator, "runcast_spare"):
-        iterator.runcast_spare = load(iterator)
+        iterator.runcast_spare = load(original, iterator)
     else:
         iterator._next_index()
         iterator._num_yielded += 1

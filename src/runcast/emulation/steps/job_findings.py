@@ -1,7 +1,6 @@
 """What a run has shown of the whole job, and what it leaves unknown."""
 
 import linecache
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -15,10 +14,8 @@ from runcast.emulation.ahead.step_log import varies_by_chance
 from runcast.emulation.script_job import ScriptOutcome
 from runcast.emulation.steps.rest_of_job import RestOfJob
 from runcast.emulation.steps.steady_step import SteadyStep
-from runcast.emulation.steps.trainers import StepCount
+from runcast.emulation.steps.trainers import UNFREEZES, StepCount
 from runcast.emulation.user_code import UserCode
-
-_UNFREEZES = re.compile(r"unfreez|requires_grad", re.IGNORECASE)
 
 
 class Ending(NamedTuple):
@@ -59,23 +56,33 @@ class Findings:
         outcome = ScriptOutcome(
             total_steps_source=length.source if length else self._why_no_length(),
             steps_seen=self._steady.steps_seen,
-            first_steps=len(self._rest.log.kept) - 1,
+            first_steps=len(self._first_sizes()),
             saw_last_step=self._saw_last_step,
+            may_meet_larger_batches=varies_by_chance(self._first_sizes()) and not self._rest.largest_batch.searched_all,
             memory_doubt=self._doubt(),
         )
         return self._with_growth(outcome, length)
 
     def notes(self) -> list[str]:
         notes, ahead = [], self._ahead
-        if self._ending.failure and self._rest.is_looking:
+        if self._ending.failure and self._rest.has_an_answer:
             failure = self._ending.failure.removesuffix(".")
-            notes.append(f"While runcast looked ahead, the script {failure}. The answer is from what ran before that.")
+            cause = " Skipping steps may be the cause." if self._rest.log.skips else ""
+            notes.append(
+                f"While runcast looked ahead, the script {failure}.{cause} The answer is from what ran before."
+            )
         elif ahead.left_early is not None:
             place = self._place(ahead.left_early)
             notes.append(f"The loop at {place} may end early, on values that are made up here. It is counted in full.")
+        if searched := self._rest.largest_batch.searched:
+            which = "all" if self._rest.largest_batch.searched_all else "the first"
+            notes.append(f"The memory allows for the largest of {which} {searched:,} batches of an epoch.")
         if self._rest.trains_on:
             notes.append("The script trains on after these steps. That part is not in the job.")
         return notes
+
+    def _first_sizes(self) -> list[int]:
+        return self._rest.log.sizes[: len(self._rest.log.kept) - 1]
 
     def _place(self, site: LoopSite) -> str:
         return f"{self._code.name_of(site.file)}:{site.line}"
@@ -101,7 +108,7 @@ class Findings:
         if evaluates and not steady.evaluated and not ran_through and not was_stopped:
             return "its evaluation was not reached"
         sources = ("".join(linecache.getlines(site.file)[site.line :]) for site in ahead.nest)
-        may_unfreeze = any(map(_UNFREEZES.search, sources)) or (trainer is not None and trainer.may_unfreeze)
+        may_unfreeze = any(map(UNFREEZES.search, sources)) or (trainer is not None and trainer.may_unfreeze)
         if may_unfreeze and not self._saw_last_step and not all(each.trainable for each in steady.parameters):
             return "it may unfreeze parameters in steps that were not reached"
         return ""
@@ -133,6 +140,6 @@ class Findings:
         if not rates:
             return outcome
         growth_bytes, line = sum({line: rate for rate, line in rates}.values()), max(rates)[1]
-        most_steps = ahead.memory.most_bytes(log.kept[-1][1].get(line, ())) / growth_bytes
+        most_steps = ahead.memory.most_bytes(line) / growth_bytes
         steps = min(most_steps, length.steps if length else inf)
         return replace(outcome, growth_bytes=growth_bytes, growth_line=line, unseen_growth_steps=min(steps, 1e15))

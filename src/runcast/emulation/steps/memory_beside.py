@@ -38,6 +38,12 @@ def beside_first_steps(
         yield "evaluation", selected(stage, sorted({at for span in distinct.values() for at in span}), aside=True)
 
 
+def _name_of_step(watch: Watch, position: int) -> str:
+    if position in watch.rest.largest_span:
+        return "the largest batch"
+    return f"step {watch.rest.log.taken_by(position) + 1:,}" if watch.live.updates else "a later step"
+
+
 def later_peak(
     watch: Watch, stage: Stage, steps: Sequence[FoundStep], start: int, least_bytes: float
 ) -> list[tuple[str, Stage]]:
@@ -48,9 +54,7 @@ def later_peak(
         return []
     for step in steps:
         if peak in step.positions:
-            number = watch.rest.log.taken_by(step.positions[-1] + 1)
-            where = f"step {number:,}" if watch.live.updates else "a later step"
-            return [(where, selected(stage, step.positions, aside=True))]
+            return [(_name_of_step(watch, peak), selected(stage, step.positions, aside=True))]
     since = max((step.positions[-1] for step in steps if step.positions[-1] < peak), default=start - 1)
     call = next((call for call in reversed(watch.live.calls) if since < call.start <= peak), None)
     if call is None:

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from runcast.emulation.ahead.growth import has_just_grown
+from runcast.emulation.ahead.growth import Holding, has_just_grown
+from runcast.emulation.ahead.largest_batch import LargestBatch
 from runcast.emulation.ahead.looking_ahead import LookAhead
 from runcast.emulation.ahead.probes import LoopSite
-from runcast.emulation.ahead.step_log import StepLog
+from runcast.emulation.ahead.step_log import StepLog, varies_by_chance
 from runcast.emulation.cuda.device_recorder import DeviceRecorder
 from runcast.emulation.patching import around
 from runcast.emulation.steps.trainers import StepCount, Trainer, length_in_settings, running_trainer
@@ -17,7 +18,9 @@ from runcast.tracing.live import LiveRecording
 
 CHECK_SECONDS = 5  # between two checks that the script still uses its GPU
 
-_MOST_OPS, _MOST_OPS_WITHOUT_STEPS = 60_000, 40_000
+_MOST_OPS = 60_000
+_MOST_OPS_WITHOUT_A_STEP = 20_000
+_STEPS_TO_SERVE = 3  # the largest batch, as a trainer may have fetched others already
 _STEPS_FOR_GROWTH = 4
 _MOST_UNMARKED_STEPS = 4  # with no turn of a followed loop: some library runs them
 _PATIENT_CHECKS = 4
@@ -28,7 +31,7 @@ class RestOfJob:
     def __init__(
         self, recorder: DeviceRecorder, live: LiveRecording, code: UserCode, log: StepLog, pass_ends: list[int]
     ) -> None:
-        self._recorder, self._code, self.log = recorder, code, log
+        self._recorder, self._code, self.log, self._pass_ends = recorder, code, log, pass_ends
         self.ahead = LookAhead(recorder, live, log, pass_ends)
         self._loaders: dict[int, LoopSite] = {}
         self.reset()
@@ -38,8 +41,12 @@ class RestOfJob:
         self.ahead.reset()
         self.trainer: Trainer | None = None
         self.setting: StepCount | None = None
+        self.has_an_answer = False  # so whatever goes wrong from now on is no error
+        self.batches_vary = False
+        self.largest_batch = LargestBatch()
+        self.largest_span = range(0)  # the ops of the steps that were given it
         self.trains_on = False  # after it was made to leave its loops
-        self._most_position = self._checked_position = self._idle_checks = 0
+        self._most_position = self._idle_ops = self._checked_position = self._idle_checks = 0
         self._deadline = 0.0
 
     @property
@@ -60,10 +67,13 @@ class RestOfJob:
 
     def add_step(self, shapes: frozenset[Any], size: int) -> None:
         log = self.log
+        if self.largest_batch.is_served:
+            self._after_largest_batch(size)
+            return
         log.add(shapes, size)
         if self.is_looking:
             return
-        log.kept.append((len(log.sizes), self.ahead.memory.since(0, self)))
+        log.kept.append(Holding(len(log.sizes), self._recorder.position(), self.ahead.memory.since(0, self)))
         if len(log.sizes) <= 2 or not self.ahead.nest:
             self.trainer, self.setting = running_trainer(), length_in_settings(self._code)
 
@@ -85,8 +95,27 @@ class RestOfJob:
         most_ops = max(_MOST_OPS, 5 * step_ops // 2) if self.ahead.has_hints else _MOST_OPS
         self.ahead.begin(most_ops, step_ops)
         self._checked_position = self._recorder.position()
-        self._most_position = self._checked_position + most_ops + _MOST_OPS_WITHOUT_STEPS
+        self._idle_ops = max(_MOST_OPS_WITHOUT_A_STEP, 3 * step_ops)
+        self._most_position = self._checked_position + most_ops + self._idle_ops
         self._deadline = perf_counter() + seconds
+        self.largest_span = range(self._checked_position, self._checked_position)
+        self.batches_vary = self.log.changes > 1 or varies_by_chance(self.log.sizes)
+        if self.batches_vary:
+            with self._recorder.discarding():
+                self.largest_batch.search()
+        self.ahead.is_paused = self.largest_batch.is_served
+        if not self.ahead.is_paused:
+            self._stop_trainer()
+
+    def _after_largest_batch(self, size: int) -> None:
+        log, span = self.log, range(self.largest_span.start, self._recorder.position())
+        self.largest_span = span
+        if size > max(log.sizes) or log.run_by(span.stop) - log.run_by(span.start) >= _STEPS_TO_SERVE:
+            self.largest_batch.stop_serving()
+            self.ahead.is_paused = False
+            self._stop_trainer()
+
+    def _stop_trainer(self) -> None:
         if self.trainer is not None and self._trainer_can_stop():
             self.trainer.stop()
             self.ahead.is_winding_down = True
@@ -96,7 +125,11 @@ class RestOfJob:
         if after_a_pass and self.ahead.is_winding_down:
             self.trains_on = True
             return True
-        return self._recorder.position() > self._most_position or (after_a_pass and not self._follows_the_steps())
+        position = self._recorder.position()
+        if after_a_pass:
+            return position > self._most_position or not (self.ahead.is_paused or self._follows_the_steps())
+        last_pass = max([self.largest_span.start, *self._pass_ends[-1:]])
+        return position > min(self._most_position, last_pass + self._idle_ops)
 
     def has_stalled(self) -> bool:
         """To be called every `CHECK_SECONDS`. What a script does once it has trained is seldom worth waiting for."""

@@ -72,9 +72,7 @@ class SteadyStep:
         assert trace.loop is not None
         if self._idle and not all(step.evaluations for step in self._steps):
             line = self._watch.recorder.line_at(self._idle[0].start)
-            notes.append(
-                f"Model calls that feed no gradient, as in evaluation or rollouts, are not in the time: {line}."
-            )
+            notes.append(f"Not in the time: evaluation or rollouts, whose model calls feed no gradient ({line}).")
         notes = list(dict.fromkeys((*trace.notes, *notes, *self._watch.recorder.notes)))
         return replace(trace, loop=replace(trace.loop, total_steps=total_steps), notes=tuple(notes))
 
@@ -87,7 +85,8 @@ class SteadyStep:
         if self.trains:
             self._idle = idle_calls(watch, [*self._steps, *later])
         timed = self._stages
-        if later and (shares := shares_of_job(stage, self._steps[1:], later, log.skips, self.logged_per_step)):
+        usual = [step for step in later if step.positions[-1] not in watch.rest.largest_span]
+        if usual and (shares := shares_of_job(stage, self._steps[1:], usual, log.skips, self.logged_per_step)):
             self._beside.append(("the first steps", replace(max(timed, key=peak_bytes), steps=1, aside=True)))
             self._variation = "The steps change during the job. The time is their mean over all of it"
             self._choose(stage, shares)
@@ -123,6 +122,8 @@ class SteadyStep:
             stages.append(worst[1])
             notes.append(f"The memory peak is in {worst[0]}.")
         self.parameters = list(whole_parameters(watch.live)) or self.parameters
+        if torch.backends.cudnn.conv.fp32_precision != "tf32":  # type: ignore[attr-defined]
+            stages = _without_cudnn_tf32(stages)
         trace = watch.live.trace_of(stages, chosen, self.parameters)
         devices = watch.runtime.world_size
         if devices < watch.runtime.job.gpus:
@@ -139,11 +140,6 @@ class SteadyStep:
             made = " Each counts as one new token." if loop.tokens else ""
             notes.append(f"A step calls the model {turns:,.0f} times, each on what it gave before.{made}")
             loop = replace(loop, tokens=loop.samples * turns if loop.tokens else 0)
-        convolves = any(op.call.name == "convolution" and op.call.inputs[0].dtype == "fp32" for op in stages[0].ops)
-        if convolves and torch.backends.cudnn.conv.fp32_precision != "tf32":  # type: ignore[attr-defined]
-            notes.append(
-                "The script turns cuDNN's TF32 off, and its convolutions are priced with it. They will be slower."
-            )
         options = _options(trace.options, stages, self.parameters)
         return replace(trace, options=options, loop=loop, notes=(*notes, *trace.notes), probe=None)
 
@@ -243,6 +239,15 @@ def _with_trained_tokens(stage: Stage, step: FoundStep) -> FoundStep:
     if not learning or all(call.path.partition(".")[0] in learning for call in step.batches):
         return step
     return step._replace(batches=[replace(call, seq=None) for call in step.batches])
+
+
+def _without_cudnn_tf32(stages: Sequence[Stage]) -> list[Stage]:
+    """`allow_tf32` is what torch's own convolution operators call that switch."""
+    calls = {op.call for stage in stages for op in stage.ops if op.call.name in ("convolution", "convolution_backward")}
+    exact = {call: replace(call, args={**call.args, "allow_tf32": False}) for call in calls}
+    return [
+        replace(each, ops=tuple(op._replace(call=exact.get(op.call, op.call)) for op in each.ops)) for each in stages
+    ]
 
 
 def _sharing_layers(stages: Sequence[Stage]) -> int:

@@ -1,10 +1,13 @@
 """What a library's trainer knows of the job, and asking it to evaluate and stop."""
 
+import re
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
 from runcast.emulation.user_code import UserCode, frames, variables_of
+
+UNFREEZES = re.compile(r"unfreez|requires_grad|finetuning", re.IGNORECASE)
 
 # What frameworks' own `self` knows.
 _TRAINERS = (
@@ -48,8 +51,11 @@ class Trainer(NamedTuple):
     @property
     def may_unfreeze(self) -> bool:
         callbacks = _follow(self.owner, "trainer.callbacks") or _follow(self.owner, "callback_handler.callbacks")
-        names = (kind.__name__.lower() for each in callbacks or () for kind in type(each).__mro__)
-        return any("finetuning" in name or "freez" in name for name in names)
+        owners = (*(callbacks or ()), _follow(self.owner, "trainer.lightning_module"))
+        hooks = (hook for each in owners for name, hook in vars(type(each)).items() if name.startswith("on_"))
+        words = [word for hook in hooks for word in _follow(hook, "__code__.co_names") or ()]
+        words += [kind.__name__ for each in callbacks or () for kind in type(each).__mro__]
+        return any(map(UNFREEZES.search, words))
 
     def stop(self) -> None:
         """After this step, and an evaluation if it has one."""
@@ -57,7 +63,8 @@ class Trainer(NamedTuple):
             self._lightning.should_stop, self._lightning.check_val_every_n_epoch = True, 1
             self._lightning.fit_loop.min_epochs = self._lightning.fit_loop.epoch_loop.min_steps = None
         else:
-            self._control.should_training_stop, self._control.should_evaluate = True, self.evaluates
+            self._control.should_training_stop = True  # which ends the epoch
+            self._control.should_evaluate = self.evaluates and self.owner.args.eval_strategy == "steps"
 
     @property
     def _control(self) -> Any:

@@ -48,6 +48,7 @@ _MOST_UPDATES = 32  # to wait for an optimizer that has yet to step
 _MOST_PASSES = 64  # without an optimizer or any change to the weights
 _PATIENT_PASSES = 1024  # each of these restarts the clock
 _MOST_MEMORY_ERRORS = 40
+_MOST_ELEMENTS_READ = 2**24  # into NumPy or Python, while looking ahead
 _PAUSE_SECONDS = 0.025  # between two operators: longer than any bookkeeping
 _GRACE_SECONDS = 30  # for native code to come back after the limit
 _TRAINING_WORDS = re.compile(r"backward|optim|(?<!pre)train|^fit$", re.IGNORECASE)
@@ -101,7 +102,7 @@ class Watch:
         self.rest.install()
         self.recorder.modules.outermost = Families().outermost
         self.recorder.on_record, self.live.on_update = self._on_record, self._on_update
-        self.runtime.on_replay = self._on_replay
+        self.runtime.on_replay, self.runtime.on_read = self._on_replay, self._on_read
         around(nn.Module, "__call__")(self._call)
         around(torch.autograd, "_engine_run_backward")(self._backward)
 
@@ -135,6 +136,7 @@ class Watch:
         step_ops = (self.recorder.position() - self.start) // max(1, steps)
         if not self.rest.can_look() or (not self.pass_ends and step_ops > _ALIKE.ops):
             self.finish("enough")
+        self.rest.has_an_answer = True
         self.before_looking()
         self.rest.begin(step_ops, self.runtime.job.timeout_seconds)
         self.allow(self.runtime.job.timeout_seconds)
@@ -171,6 +173,11 @@ class Watch:
         if len(self._shapes) > 1:
             self.finish("enough")
         self.runtime.refuse("a CUDA graph that is replayed before two whole steps have run without it")
+
+    def _on_read(self, elements: int) -> None:
+        """All the logits of an evaluation, say. Making up so many would fill this machine's memory."""
+        if self.rest.is_looking and elements > _MOST_ELEMENTS_READ:
+            self.finish("enough")
 
     def loaded(self, seconds: float, workers: int) -> None:
         self.loading_seconds[-1] += seconds / workers
@@ -324,5 +331,6 @@ class Watch:
             return
         least = 2 if self.generations else 1  # to tell a sample now and then from a rollout in every step
         is_enough = len(self._shapes) > (job.steps or (least if ops >= effort.ops else effort.steps))
+        self.rest.has_an_answer = is_enough
         if is_enough and not self.rest.needs_more_steps():
             self._on_first_steps(len(self._shapes))
