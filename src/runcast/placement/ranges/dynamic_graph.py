@@ -114,7 +114,7 @@ class Guards:
         }
         self._conditions: list[tuple[Any, bool]] = []  # each with whether torch's own code asked for it
         if nodes:
-            environment = next(iter(nodes.values())).shape_env
+            environment: Any = next(iter(nodes.values())).shape_env
             self._conditions = [
                 (environment.replace(guard.expr.xreplace(same)), _is_torchs(guard.sloc)) for guard in environment.guards
             ]

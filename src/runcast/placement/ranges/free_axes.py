@@ -91,7 +91,7 @@ def _widest(guards: Guards, bounds: dict[str, tuple[int, int]], name: str) -> tu
 
 def probes_near(shapes: ShapeRange, base: ShapeRange, example: Sequence[Tensor], seconds: float) -> list[Sizes]:
     """A free axis is too long to race at its far end. `seconds` is what the example takes on eager."""
-    count, sizes = len(base.axes), {}
+    count, sizes = len(base.axes), dict[str, int]()
     for tensor, pattern in zip(example, shapes.shapes, strict=True):
         sizes |= {name: size for name, size in zip(pattern, tensor.shape, strict=True) if isinstance(name, str)}
     asked, free = shapes.axes[:count], shapes.axes[count:]

@@ -57,12 +57,13 @@ class Standings:
                 del self.contenders[name]
 
 
-def race_at(calls: Mapping[str, Callable[[], object]], clock: Clock) -> dict[str, Samples]:
+def race_at(calls: Mapping[str, Callable[[], object]], clock: Clock, *, is_example: bool) -> dict[str, Samples]:
+    """The example's times are the report's headline, so there eager runs to the end, in turns with the best."""
     heats = race(calls, budget=_HEATS, clock=clock)
     best = {name: min(taken.seconds) for name, taken in heats.items()}
     # The plan made layer by layer serves one shape only, so the others are ranked without it.
     limit = _CLOSE * min(seconds for name, seconds in best.items() if name != LAYERS)
-    close = {name: call for name, call in calls.items() if best[name] <= limit}
+    close = {name: call for name, call in calls.items() if best[name] <= limit or (is_example and name == EAGER)}
     return heats | (race(close, budget=_FINAL, clock=clock) if len(close) > 1 else {})
 
 

@@ -172,7 +172,7 @@ def _plan(
         for call in calls
         if call.layout in routes and routes[call.layout].pipeline and not pin
     }
-    races = {}
+    races, example_sizes = {}, graph.range.sizes_of(first.shapes)
     with progress("Racing across the range", len(probes)) as advance:
         for probe in probes:
             entries.check(probe, job.tolerance)
@@ -186,7 +186,8 @@ def _plan(
                 call = call_like(model, first.call, first.layout, probe.examples[0].inputs)
                 runners = {EAGER: partial(model.forward, *call[0], **call[1])}
                 runners |= {name: partial(_as_placed, region, call, job) for name, region in regions.items()}
-                races[probe.sizes] = race_at(runners, RestingClock(job.clock, job.threads))
+                clock = RestingClock(job.clock, job.threads)
+                races[probe.sizes] = race_at(runners, clock, is_example=probe.sizes == example_sizes)
             advance(1)
     winners, savable, left, rows = {}, {}, set(), []
     for sizes, samples in races.items():
@@ -199,7 +200,7 @@ def _plan(
             left.add(sizes)
             winner = LAYERS
         seconds = {name: taken.median_seconds for name, taken in samples.items() if name not in entries.dropped}
-        is_example = sizes == graph.range.sizes_of(first.shapes)
+        is_example = sizes == example_sizes
         rows.append(
             ProbeSummary(sizes=_named(graph.range, sizes), is_example=is_example, winner=winner, race_seconds=seconds)
         )
