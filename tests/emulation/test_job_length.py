@@ -97,3 +97,15 @@ def test_an_endless_loop_says_that_it_has_no_length_and_counts_both_towers_token
     assert (found.total_steps, found.job_hours, found.fits) == (None, None, True)
     assert any("length was not found: the loop at job.py:4" in note for note in found.notes)
     assert found.tokens_per_second * found.seconds == pytest.approx(64 * (32 + 512))
+
+
+def test_a_phase_with_a_new_optimizer_counts_for_its_own_steps(run_loop):
+    found = run_loop("""
+        for steps, batch in ((300, 64), (1200, 4096), (1500, 4096)):
+            optimizer = torch.optim.AdamW(model.parameters())
+            for _ in range(steps):
+                forward(batch).mean().backward()
+                optimizer.step()
+        """)
+    assert found.total_steps == 3000
+    assert found.samples_per_second * found.seconds == pytest.approx(0.1 * 64 + 0.9 * 4096)

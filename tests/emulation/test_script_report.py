@@ -20,6 +20,7 @@ for step in range(100):
     large, small = json.loads(cli("run", "--on", "h100-sxm,t4", "--json", "--html", "job.html", "job.py").stdout)
     page = (project / "job.html").read_text()
     assert "amp-bf16, RMSprop, eager engine" in page
+    assert "t4: The script runs differently on this device: train, batch 1024, amp-fp16, RMSprop." in page
     charts = [
         json.loads(html.unescape(each)) for each in re.findall(r'<div class="chart"[^>]*data-figure="(.*?)"', page)
     ]

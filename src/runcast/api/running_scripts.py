@@ -18,8 +18,10 @@ from runcast.errors import RuncastError
 from runcast.lowering.caching_allocator import RUNTIME_BYTES
 from runcast.lowering.layout import MAX_DEVICES
 from runcast.lowering.setup import Setup
+from runcast.ops.summary import trace_of
 from runcast.ops.trace import Trace
 from runcast.prediction.question import Question
+from runcast.report.profile_figures import describe_options
 
 # The script settles these itself.
 SETTLED = (*options_of(Setup), "measured_seconds")
@@ -129,7 +131,17 @@ def run_script(
         wired = replace(question, wiring=replace(question.wiring, gpus_per_node=node_gpus)) if asked.nodes else question
         priced = partial(_priced, total_steps=asked.total_steps, question=wired, device=device)
         results.append(_settled(job, found, priced, output_to_stderr))
-    return results
+    first = next((each for each in results if not each.prediction.error), results[0])
+    return [_beside(first, each) for each in results]
+
+
+def _beside(first: Ran, result: Ran) -> Ran:
+    """Reports are headed by what the first device ran."""
+    own = describe_options(trace_of(result.profile))
+    if result.prediction.error or own == describe_options(trace_of(first.profile)):
+        return result
+    notes = (f"The script runs differently on this device: {own}.", *result.prediction.notes)
+    return result._replace(prediction=replace(result.prediction, notes=notes))
 
 
 def _launched(job: ScriptJob, output_to_stderr: bool) -> _Run:

@@ -27,6 +27,7 @@ _MOST_STEPS = 200
 _SAMPLES = 8  # over a whole job, where its steps change or are cheap to run
 _CHEAP_OPS = 1_000
 _SHORT_EVALUATION_OPS = 1_000
+_LONGEST_UNROLLING = 256  # turns with gradients before one backward pass. More are a careless evaluation
 _SECONDS_OF_DATA = 0.5  # that each loop may spend on passing over its items
 _FAR = 10**12  # turns
 
@@ -174,16 +175,13 @@ class LookAhead:
     def _after_evaluating(self, loop: FollowedLoop) -> None:
         """Loops that every step runs, and those that act in an environment, may feed the training. They run in full."""
         if self.start is None:
-            if self._pass_ends:
-                self._steps_with[loop.site].add(len(self._log.sizes))
+            self._steps_with[loop.site].add(len(self._log.sizes))
             return
         calls = [call for call in self._live.calls[-64:] if call.start >= loop.turn_start]
-        if (
-            not calls
-            or any(call.learns and call.is_training for call in calls)
-            or loop.site in self._steps_with
-            or loop.site.acts
-        ):
+        if not calls or loop.site in self._steps_with or loop.site.acts:
+            return
+        may_be_unrolled = (loop.length or 0) <= _LONGEST_UNROLLING
+        if may_be_unrolled and any(call.learns and call.is_training for call in calls):
             return
         model, loop.model = loop.model, calls[-1].path
         if model not in (None, loop.model):  # it goes through a model's layers
@@ -228,6 +226,9 @@ class LookAhead:
         """One that has changed may be an exception, or the first of several. A change may also follow the step."""
         stop, loop.stop = loop.stop, None
         if stop is not None and self.effort < 0.5 and (probes.CONDITIONS[stop].accumulates or _is_cheap(loop)):
+            return True
+        optimizers = [update.optimizer for update in self._live.updates]
+        if optimizers and optimizers.count(optimizers[-1]) == 1:  # is it a successor, or does it take turns?
             return True
         if loop.marks[-1].changes == loop.marks[-2].changes:
             return False
@@ -279,7 +280,7 @@ class LookAhead:
         loop.has_skipped = loop.is_behind = True
         advance_counters({key: amount * periods for key, amount in pace.counters.items()})
         if pace.steps and periods:
-            at_a_change = stop is not None and stop.is_a_change
+            at_a_change = loop.is_over or loop.turns == loop.length or (stop is not None and stop.is_a_change)
             self._log.skips.append(Skip(self._recorder.position(), periods * pace.steps, at_a_change))
         for growth in growths:
             self._growing.add(loop.site)

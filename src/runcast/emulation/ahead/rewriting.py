@@ -70,6 +70,10 @@ def _is_text(node: ast.expr) -> bool:
     )
 
 
+def _is_read(name: ast.Name) -> bool:
+    return isinstance(name.ctx, ast.Load)
+
+
 def _is_modulo(node: ast.expr) -> bool:
     return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and not _is_text(node.left)
 
@@ -81,6 +85,7 @@ class _Rewriter(ast.NodeTransformer):
         self._restarted = restarted_names(tree, counted)
         self._counters = {name: is_linear for name, is_linear in counted.items() if name not in self._restarted}
         probes.COUNTED_NAMES[path] = self._counters
+        self._read_names = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and _is_read(each)}
         self._loops: list[LoopSite] = []
         self._own_tests: list[ast.If] = []  # of `while` loops
         self._tested: ast.If | None = None  # whose test is being rewritten
@@ -104,7 +109,7 @@ class _Rewriter(ast.NodeTransformer):
         if _only_feeds_another_loop(node):
             return self.generic_visit(node)
         targets = {each.id for each in ast.walk(node.target) if isinstance(each, ast.Name)}
-        number = self._follow(node, reads_its_item=targets != {"_"})
+        number = self._follow(node, reads_its_item=not targets.isdisjoint(self._read_names))
         node.iter = _probe("loop", node.iter, number, node.iter)
         return node
 

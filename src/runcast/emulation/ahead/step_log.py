@@ -13,7 +13,7 @@ USUAL_SPREAD = 1.25  # beyond the sizes seen, where batches vary by chance
 class Skip(NamedTuple):
     position: int
     steps: int
-    ends_at_a_change: bool  # so they are like the step before them. Any others lie between their two neighbours
+    ends_at_a_change: bool  # or with their loop, so they are like the step before. Others lie between two steps
 
 
 def varies_by_chance(sizes: Sequence[float]) -> bool:
