@@ -148,10 +148,11 @@ def test_the_longest_batch_of_a_loader_is_found_and_takes_no_part_in_the_time(ru
     [
         ("import no_such_uploader", True, "failed at job.py:5: ModuleNotFoundError"),
         ("evaluate(len(open('no-such-data').read()))", None, "its evaluation was not reached"),
+        ("if __import__('time').time() < 0: evaluate(8)", None, "its evaluation waits for the clock"),
         ("__import__('os')._exit(3)", True, "ended abruptly"),
     ],
 )
-def test_a_script_that_fails_only_in_later_code_keeps_its_answer(run_loop, ending, fits, words):
+def test_a_script_whose_later_code_fails_or_is_not_reached_keeps_its_answer(run_loop, ending, fits, words):
     found = run_loop(f"\nfor epoch in range(3):\n    for step in range(100):\n        train()\n    {ending}")
     assert (found.fits, found.total_steps, found.profile.macs) == (fits, 300, 4096 * ROW_MACS)
     assert noted(found, words)

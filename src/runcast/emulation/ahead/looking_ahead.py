@@ -227,6 +227,9 @@ class LookAhead:
         stop, loop.stop = loop.stop, None
         if stop is not None and self.effort < 0.5 and (probes.CONDITIONS[stop].accumulates or _is_cheap(loop)):
             return True
+        newly_seen = loop.marks[-1].conditions.keys() - loop.marks[-2].conditions.keys()
+        if loop.has_skipped and any(probes.CONDITIONS[each].may_start_late for each in newly_seen):
+            return True
         optimizers = [update.optimizer for update in self._live.updates]
         if optimizers and optimizers.count(optimizers[-1]) == 1:  # is it a successor, or does it take turns?
             return True

@@ -31,6 +31,7 @@ class Condition(NamedTuple):
     leaves: LoopSite | None = None  # the loop that it may end
     comes_first: bool = False  # it is a `while` loop's own test
     reads_a_counter: bool = False
+    may_start_late: bool = False  # it is periodic, and joined to a test of size
     accumulates: bool = False  # it guards a change that builds on the last, such as `batch *= 2`
 
 

@@ -15,9 +15,11 @@ from typing import Any
 from runcast.emulation.ahead import probes
 from runcast.emulation.ahead.probes import Condition, LoopSite, Update
 from runcast.emulation.ahead.source_facts import (
+    CLOCK,
     called_names,
     counted_names,
     exits_within,
+    has_a_threshold,
     made_from_itself,
     name_of,
     only_shuffles_data,
@@ -29,7 +31,7 @@ from runcast.emulation.user_code import UserCode
 _PROBES = "__runcast__"
 _MAY_TRAIN = re.compile(rb"backward|steps?\b|epoch|\btrain\w*\(|\biter_|no_grad|inference_mode")
 _COMPILES_BYTECODE = re.compile(rb"\b(numba|taichi)\b")
-_UNSCHEDULED = re.compile(r"\btime\b|elapsed|perf_counter|early|patience|converge", re.IGNORECASE)
+_UNSCHEDULED = re.compile(f"{CLOCK}|early|patience|converge", re.IGNORECASE)
 _RESIZES = re.compile(r"\.(pop|popleft|clear|append)\(|\bdel | = ")
 _SIGNS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "==", ast.In: "in"}
 
@@ -158,6 +160,7 @@ class _Rewriter(ast.NodeTransformer):
             leaves=self._loops[-1] if self._may_leave() and operator not in ("%", "cap") else None,
             comes_first=self._tested in self._own_tests,
             reads_a_counter=not names.isdisjoint(self._counters),
+            may_start_late=self._tested is not None and operator == "%" and has_a_threshold(self._tested.test),
             accumulates=any(made_from_itself(each) for each in guarded),
         )
         probes.CONDITIONS.append(condition)

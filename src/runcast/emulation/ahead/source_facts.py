@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 from functools import cache
 
+CLOCK = r"\btime\b|elapsed|perf_counter|monotonic|\bnow\b"
+
 _PLAIN_CALLS = {
     *("len", "range", "enumerate", "zip", "int", "float", "str", "ord", "chr", "min", "max", "abs", "sum", "tuple"),
     *("append", "extend", "add", "get", "items", "split", "strip", "lower", "join", "isinstance"),
@@ -30,13 +32,29 @@ def called_names(node: ast.AST) -> set[str]:
 def evaluates_from(file: str, line: int) -> bool:
     """Whether the code from this line of a file on looks as if it evaluated a model."""
     nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    for node in (each for each in nodes if isinstance(each, ast.Call | ast.With) and each.lineno >= line):
-        if isinstance(node, ast.Call) and _EVALUATES.search(name_of(node.func)):
-            return True
-        without_gradients = isinstance(node, ast.With) and called_names(node.items[0]) & {"no_grad", "inference_mode"}
-        if without_gradients and any(map(_MODELS.search, called_names(node))):
-            return True
-    return False
+    return any(_evaluates(each) for each in nodes if isinstance(each, ast.Call | ast.With) and each.lineno >= line)
+
+
+@cache
+def evaluates_by_the_clock(file: str) -> bool:
+    """No skipping brings such an evaluation nearer."""
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    timed = (each for each in nodes if isinstance(each, ast.If) and re.search(CLOCK, ast.unparse(each.test)))
+    return any(_evaluates(each) for test in timed for statement in test.body for each in ast.walk(statement))
+
+
+def _evaluates(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return bool(_EVALUATES.search(name_of(node.func)))
+    without_gradients = isinstance(node, ast.With) and called_names(node.items[0]) & {"no_grad", "inference_mode"}
+    return bool(without_gradients) and any(map(_MODELS.search, called_names(node)))
+
+
+def has_a_threshold(test: ast.expr) -> bool:
+    """As `step % 500 == 0 and step > warmup` has. `step > 0` is none."""
+    comparisons = (each for each in ast.walk(test) if isinstance(each, ast.Compare))
+    limits = (each.comparators[0] for each in comparisons if isinstance(each.ops[0], _ORDERINGS))
+    return any(getattr(limit, "value", None) not in (0, 1) for limit in limits)
 
 
 def only_shuffles_data(loop: ast.For | ast.While) -> bool:

@@ -54,6 +54,10 @@ class Stops:
             is_wanted = may_end_it or number not in self._changed or self._still_builds_up(number, loop)
             if is_wanted and loop.aims.get(number, 0) < _MOST_AIMS:
                 yield Stop(periods, number)
+            elif condition.may_start_late and loop.length is not None:
+                interval = loop.marks[-1].conditions[number].right / pace.slopes[number].left
+                if (to_spare := (loop.length - loop.turns) // pace.turns - periods) >= 0:
+                    yield Stop(ceil(periods + to_spare // interval * interval))  # its last turn
 
     def _still_builds_up(self, number: int, loop: FollowedLoop) -> bool:
         if not probes.CONDITIONS[number].accumulates:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runcast.emulation.ahead.growth import growths_in
 from runcast.emulation.ahead.probes import LoopSite
-from runcast.emulation.ahead.source_facts import evaluates_from
+from runcast.emulation.ahead.source_facts import evaluates_by_the_clock, evaluates_from
 from runcast.emulation.ahead.step_log import varies_by_chance
 from runcast.emulation.script_job import ScriptOutcome
 from runcast.emulation.steps.rest_of_job import RestOfJob
@@ -107,6 +107,8 @@ class Findings:
         was_stopped = ahead.is_winding_down and self._ending.why == "ended" and trainer is not None
         if evaluates and not steady.evaluated and not ran_through and not was_stopped:
             return "its evaluation was not reached"
+        if not steady.evaluated and any(evaluates_by_the_clock(site.file) for site in ahead.nest):
+            return "its evaluation waits for the clock, and was not reached"
         sources = ("".join(linecache.getlines(site.file)[site.line :]) for site in ahead.nest)
         may_unfreeze = any(map(UNFREEZES.search, sources)) or (trainer is not None and trainer.may_unfreeze)
         if may_unfreeze and not self._saw_last_step and not all(each.trainable for each in steady.parameters):
