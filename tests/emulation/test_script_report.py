@@ -44,11 +44,11 @@ def test_a_copy_to_the_host_is_a_part_of_its_phase(run_loop):
 def test_mfu_counts_only_the_keys_in_a_window(run_loop):
     lines = """
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-        query = torch.randn(1, 8, 16384, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        optimizer = torch.optim.SGD([query])
+        fused = torch.randn(1, 16384, 3, 8, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        optimizer = torch.optim.SGD([fused])
         mask = create_block_mask(lambda b, h, q, k: (q >= k) & (q - k < 1024), None, None, 16384, 16384, device="cuda")
         for step in range(100):
-            torch.compile(flex_attention)(query, query, query, block_mask=mask).sum().backward()
+            torch.compile(flex_attention)(*fused.permute(2, 0, 3, 1, 4), block_mask=mask).sum().backward()
             optimizer.step()
         """
     found = run_loop(lines, on="h100-sxm")

@@ -16,6 +16,7 @@ from runcast.tracing.recorder.describing import Operand, dense_strides
 from runcast.tracing.recorder.dispatch_mode import Recorder
 from runcast.tracing.recorder.real import Real
 from runcast.tracing.recorder.shapes import meta_like
+from runcast.tracing.recorder.storages import on_meta
 from runcast.tracing.weightless.meta_execution import Weightless
 from runcast.workloads.tensors import map_arguments, tensors_in
 
@@ -51,6 +52,8 @@ def _dense(tensor: torch.Tensor) -> Operand:
 def _laid_out(tensor: torch.Tensor, like: Operand) -> torch.Tensor:
     if tensor.stride() == like.strides or tensor.shape != like.shape:
         return tensor
+    if on_meta(tensor):  # torch would ask a script's stand-in for its device, and believe it
+        return meta_like(like._replace(dtype=tensor.dtype))
     return tensor.new_empty_strided(like.shape, like.strides).copy_(tensor)
 
 
