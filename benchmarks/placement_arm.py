@@ -90,7 +90,13 @@ def write_planned_segment(folder: Path) -> tuple[int, list[torch.Tensor], list[t
     workload = load_workload("resnet-18", options=Options(image_size=96), weights=True)
     settings = Settings(backends="onnxruntime", pin={"*": "onnxruntime"}, opencl=False)
     with plain_torch():
-        job, *_ = prepare(workload.module.eval(), [(workload.args, dict(workload.kwargs))], settings, is_fragment=False)
+        job, *_ = prepare(
+            workload.module.eval(),
+            [(workload.args, dict(workload.kwargs))],
+            settings,
+            is_fragment=False,
+            is_checked=False,
+        )
         ((stage,),) = find_plan(job, Track(job)).plan
     segment, example = job.captures[0].graph.segment(stage.start, stage.stop), job.captures[0].examples[0]
     model, weights = build_model(segment)

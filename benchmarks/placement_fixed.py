@@ -115,7 +115,7 @@ def build(name: str) -> Case:
 def single_backends(case: Case, names: list[str]) -> dict[str, Callable[[], None]]:
     """Each backend with all of the model that it can take, and no planner."""
     model, args, kwargs = case
-    job, *_ = prepare(model, [(args, kwargs)], Settings(), is_fragment=False)
+    job, *_ = prepare(model, [(args, kwargs)], Settings(), is_fragment=False, is_checked=False)
     track = Track(job)
     for name in names:
         plan = []

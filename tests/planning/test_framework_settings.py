@@ -13,6 +13,8 @@ from runcast.lowering.recipe import frameworks
 from runcast.lowering.setup import Setup
 from runcast.ops.summary import trace_of
 from runcast.planning.framework_settings import settings_for, trainers
+from runcast.report.terminal.console import as_text
+from runcast.report.terminal.plan_view import plan_view
 
 SIZES = {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
 SIZES |= {"num_key_value_heads": 8, "vocab_size": 32000, "dtype": "bfloat16"}
@@ -108,6 +110,11 @@ def test_torchtitan_gets_as_many_stages_as_were_planned(profile, virtual_stages)
     assert shlex.split(text, comments=True)[-1] == "activation-checkpoint:none"
 
 
+def test_torchtitan_keeps_frozen_weights_in_16_bits(profile):
+    assert value_of("--training.dtype", settings(profile(), framework="torchtitan")) == "float32"
+    assert value_of("--training.dtype", settings(profile(lora_rank=8), framework="torchtitan")) == "bfloat16"
+
+
 @pytest.mark.parametrize(("tp", "ep", "expert_tp"), [(2, 8, "1"), (8, 4, "2"), (2, 1, "2")])
 def test_megatron_divides_experts_as_was_predicted(profile, tp, ep, expert_tp):
     text = settings(profile("mixtral"), framework="megatron", tp=tp, ep=ep, dp=8 // tp)
@@ -139,6 +146,13 @@ def test_a_plan_without_a_framework_is_torchtitans_and_names_the_release(profile
     assert any("torchtitan 0.3.0" in note for note in plan.notes)
 
 
+def test_a_narrow_terminal_shows_the_settings_line_for_line(profile, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    plan = runcast.plan(profile(quantize="fp8"), global_batch=64, **JOB)
+    assert max(map(len, plan.best.settings.splitlines())) > 50
+    assert plan.best.settings in as_text(plan_view(plan))
+
+
 TRAIN = """
 import sys
 import torch
@@ -163,3 +177,18 @@ def test_the_trainer_runs_a_plans_settings_in_its_time_and_memory(folders, tmp_p
     ran = runcast.run(tmp_path / "train.py", arguments, on="h100-sxm", gpus=best.layout.devices, steps=2)
     assert ran.peak_memory_bytes == pytest.approx(best.peak_memory_bytes, rel=0.05)
     assert ran.seconds == pytest.approx(best.seconds, rel=0.05)
+
+
+def test_a_tied_embedding_is_still_gathered_when_its_gradients_are_summed(tmp_path, need):
+    need(find_spec("accelerate"), "accelerate")
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **SIZES}
+    # So wide that the peak is at the end of the backward pass, and not at the loss.
+    config |= {"tie_word_embeddings": True, "hidden_size": 8192, "intermediate_size": 128, "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"head_dim": 64}))
+    (tmp_path / "train.py").write_text(TRAIN)
+    fsdp = {"framework": "transformers", "dp": 8, "shard": "fsdp"}
+    profile = runcast.profile(tmp_path, mode="train", batch=1, seq=1024)
+    flags = shlex.split(settings_for(take(Setup, dict(fsdp)), trace_of(profile), 1), comments=True)
+    ran = runcast.run(tmp_path / "train.py", [str(tmp_path), *flags], on="h100-sxm", gpus=8, steps=2)
+    planned = runcast.predict(profile, on="h100-sxm", **fsdp)
+    assert ran.peak_memory_bytes == pytest.approx(planned.peak_memory_bytes, rel=0.05)

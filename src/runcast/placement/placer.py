@@ -101,7 +101,7 @@ def plain_torch() -> Iterator[None]:
 
 
 def prepare(
-    model: nn.Module, calls: Sequence[Call], settings: Settings, is_fragment: bool, is_checked: bool = True
+    model: nn.Module, calls: Sequence[Call], settings: Settings, is_fragment: bool, is_checked: bool
 ) -> tuple[Job, list[str], Split]:
     roster = open_backends(settings.backends, opencl=settings.opencl)
     rules = read_rules(settings.pin, settings.bypass, roster)

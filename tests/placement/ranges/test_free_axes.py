@@ -1,5 +1,7 @@
 """From one example, a plan holds for other batch sizes and lengths."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from torch import nn
@@ -69,6 +71,7 @@ def test_torchs_own_short_cuts_at_a_size_of_one_stay_in_the_range(whole_on, serv
         (lambda y: -y if y.shape[0] > 20 else y, (1, 20)),
         (lambda y: -y if y.shape[0] == 7 else y, (1, 6)),
         (lambda y: -y if y.shape[0] == 1 else y, (2, 1024)),
+        (lambda y: y.squeeze(), (2, 1024)),
     ],
 )
 def test_a_free_axis_ends_where_the_model_takes_another_path(whole_on, after, batches):
@@ -76,6 +79,15 @@ def test_a_free_axis_ends_where_the_model_takes_another_path(whole_on, after, ba
     fast = whole_on("channels-last", model, images(3))
     assert fast.report.ranges[0].axes == {"batch": batches}
     assert_close([fast(x) for x in inputs], [model(x) for x in inputs])
+
+
+def test_a_timm_model_has_a_free_batch(whole_on, served, need):
+    need(find_spec("timm"), "timm")
+    import timm
+
+    model, x = timm.create_model("test_vit", img_size=32, depth=1).eval(), torch.randn(3, 3, 32, 32)
+    assert_close(whole_on("channels-last", model, torch.randn(1, 3, 32, 32))(x), model(x))
+    assert served == ["channels-last"]
 
 
 def test_a_model_that_fixes_its_batch_says_so_and_still_answers(whole_on):

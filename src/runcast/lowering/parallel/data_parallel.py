@@ -210,7 +210,10 @@ def _gathered(graph: Graph, unit_bytes: dict[str, float], starts: dict[str, dict
     blocks_end = min((at for at in outer.values() if at > blocks_start), default=graph.forward_end())
     blocks_again = min(starts["backward"].values(), default=end)
     yield Buffer(two_blocks, "weight", 0, blocks_end)
-    yield Buffer(two_blocks, "weight", blocks_again, end)
+    blocks_done = max((span.backward[1] for span in spans_of(graph).values() if span.backward), default=end)
+    yield Buffer(two_blocks, "weight", blocks_again, blocks_done)
+    if blocks_done < end:  # the first block's gradients are still on their way
+        yield Buffer(two_blocks / 2, "weight", blocks_done + 1, end)
     last_read = {
         graph.buffers[graph.weights[index]].name: at
         for at, node in enumerate(graph.nodes[: end + 1])
@@ -218,4 +221,10 @@ def _gathered(graph: Graph, unit_bytes: dict[str, float], starts: dict[str, dict
         if index in graph.weights
     }
     for unit, at in outer.items():
-        yield Buffer(unit_bytes.get(unit, 0), "weight", at, last_read[unit])
+        size, is_embedding = unit_bytes.get(unit, 0), at < blocks_start
+        if is_embedding and last_read[unit] > blocks_start:  # tied to the head
+            yield Buffer(size, "weight", at, end)
+            continue
+        yield Buffer(size, "weight", at, last_read[unit])
+        if is_embedding and blocks_done < end:  # gathered for its backward pass, which does not read it
+            yield Buffer(size, "weight", blocks_done + 1, end)

@@ -55,6 +55,10 @@ class Reference:
             raise CaptureError("it keeps state that depends on the shapes")
         return Probe(sizes, examples, is_raced)
 
+    def accept_state(self) -> None:
+        """torch.export puts copies in the place of the lists and dicts that a model holds."""
+        self._state = self._current_state()
+
     def output_order(self, inputs: Sequence[Tensor]) -> OutputOrder:
         return OutputOrder(self._positions, tuple(map(_dim_order, seeded(lambda: self(inputs)))))
 

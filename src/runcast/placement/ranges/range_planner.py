@@ -145,6 +145,7 @@ def _plan(
             probes = list(_probes(reference, wanted, wanted.probes(), calls, job, request))
         with progress("Exporting the whole graph"):
             graph = export_dynamic(model, reference, first.tensors, wanted)
+        reference.accept_state()
         if graph.range != wanted:
             probes = list(_probes(reference, graph.range, graph.range.probes(), calls, job, request))
     with progress("Compiling the whole graph"):
@@ -232,12 +233,24 @@ def _with_free_axes(
     with progress("Exporting the whole graph"):
         wanted = with_free_axes(reference.model, reference, example, base, given)
         graph = export_dynamic(reference.model, reference, example, wanted)
+    reference.accept_state()
+    seconds = time_once(partial(reference, example), clock=job.clock)
+    # A failure here may be of a size that nobody asked for, and only loses the free axes.
+    unasked = replace(request, batches=None, lengths=None)
+
+    def probed(shapes: ShapeRange) -> tuple[DynamicGraph, list[Probe]]:
+        sizes = probes_near(shapes, base, example, seconds)
+        return replace(graph, range=shapes), list(_probes(reference, shapes, sizes, calls, job, unasked))
+
     with progress("Running the model across the range"):
-        seconds = time_once(partial(reference, example), clock=job.clock)
-        sizes = probes_near(graph.range, base, example, seconds)
-        # A failure here may be of a size that nobody asked for, and only loses the free axes.
-        unasked = replace(request, batches=None, lengths=None)
-        return graph, list(_probes(reference, graph.range, sizes, calls, job, unasked))
+        try:
+            return probed(graph.range)
+        except CaptureError:  # a squeeze(), say, changes what a size of 1 returns
+            free = [replace(axis, low=max(axis.low, 2)) for axis in graph.range.axes[len(base.axes) :]]
+            above_one = replace(graph.range, axes=(*graph.range.axes[: len(base.axes)], *free))
+            if above_one == graph.range or above_one.sizes_of(calls[0].shapes) is None:
+                raise
+            return probed(above_one)
 
 
 def _as_placed(region: Region | RangeRegion, call: Call, job: Job) -> object:

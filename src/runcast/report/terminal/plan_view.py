@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -123,7 +123,9 @@ def plan_view(plan: Plan) -> Iterator[RenderableType]:
     if len(plan.pareto) > 1:
         yield from ("", _table("Faster for more money", _spread(plan.pareto)[::-1], cost_columns(plan.pareto)))
     if plan.best and plan.best.settings:
-        yield from ("", Text(settings_title(plan.best), style="bold"), Text(plan.best.settings))
+        yield from ("", Text(settings_title(plan.best), style="bold"))
+        # A wrapped remark could not be pasted. Outside a group, rich would wrap the text all the same.
+        yield Group(Text(plan.best.settings, no_wrap=True, overflow="ignore"))
     lines = []
     if more := len(plan.choices) - len(shown):
         lines.append(f"{more} more devices meet the limits; --json and --html list them.")
