@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 .PHONY: demo test setup lint
 
 demo: .venv/core-installed
-	$(BIN)/runcast run --on a100-sxm-40gb,h100-sxm --gpus 8 examples/train_gpt.py --batch 8
+	$(BIN)/runcast run --allow-weak-isolation --on a100-sxm-40gb,h100-sxm --gpus 8 examples/train_gpt.py --batch 8
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
