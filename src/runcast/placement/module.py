@@ -72,10 +72,12 @@ class PlacedModule(nn.Module):
             warnings.warn("runcast: the model is in training mode, but its placed copy is in eval mode.", stacklevel=3)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if self._gains_nothing(args, kwargs):
-                with torch.no_grad():
-                    return model(*args, **kwargs)
-            return self._current(calls=1)(*args, **kwargs)
+            if not self._gains_nothing(args, kwargs):
+                return self._current(calls=1)(*args, **kwargs)
+            if not torch.is_grad_enabled():  # switching it off again would cost a small model a tenth of its time
+                return model(*args, **kwargs)
+            with torch.no_grad():
+                return model(*args, **kwargs)
 
         forward.__signature__ = _signature(self._snapshot)  # type: ignore[attr-defined]
         vars(self).update(forward=forward)
