@@ -41,7 +41,7 @@ def edited(data, changes):
         ("a.tfrecord", FRAME + FRAME[:5], "record 2: the file is truncated"),
         ("a.tfrecord", framed(b"\xff\xff"), "record 1: not a BasicBlockWithThroughputProto"),
         ("a.tfrecord", b"", "no blocks"),
-        ("a.tfrecord.gz", FRAME, "record 1: cannot read it"),
+        ("a.tfrecord.gz", b"\x1f\x8b" + FRAME, "record 1: cannot read it"),
         ("a.pbtxt", TEXT + b"basic_blocks {\n  colour: 1\n}\n", f"line {LINES + 2}: "),
         ("a.pbtxt", TEXT + TEXT[:-9], f"line {LINES + 1}: the file is truncated"),
         ("a.pbtxt", b"basic_blocks " + b"{" * 100_000, "line 1: nested deeper"),

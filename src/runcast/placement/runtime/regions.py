@@ -51,9 +51,7 @@ class Region:
 
     def serves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """False if such a call would run the module's own code."""
-        if all(route.pipeline is None for route in self.routes.values()):
-            return False
-        route = self._find_route(args, kwargs, [])
+        route = self._find_route(args, kwargs, []) if self.routes else None
         return route is not None and route.pipeline is not None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
