@@ -28,6 +28,7 @@ from runcast.emulation.isolation.inside import adapt_to_isolation
 from runcast.emulation.libraries.checkpoint_files import stand_in_for_checkpoints
 from runcast.emulation.libraries.data_loaders import time_loaders
 from runcast.emulation.libraries.deferred_generation import Generations
+from runcast.emulation.libraries.exported_models import stand_in_for_exports
 from runcast.emulation.libraries.idle_optimizers import stand_in_for_optimizers
 from runcast.emulation.libraries.native_kernels import stand_in_for_kernels
 from runcast.emulation.libraries.pretrained import stand_in_for_pretrained
@@ -43,7 +44,7 @@ from runcast.emulation.script_job import (
     fields_in,
     save,
 )
-from runcast.emulation.steps.job_findings import Ending, Findings
+from runcast.emulation.steps.job_findings import Findings, ScriptEnding
 from runcast.emulation.steps.steady_step import SteadyStep
 from runcast.emulation.steps.watch import Watch
 from runcast.emulation.user_code import UserCode
@@ -105,6 +106,7 @@ class Emulation:
             stand_in_for_kernels(runtime)
             replace_packages(self.code, self.refuse)
             time_loaders(self.watch)
+            stand_in_for_exports()
             stand_in_for_checkpoints(self.scratch)
             adapt_to_isolation(self.scratch, allow_network=self.job.allow_network)
             self.watch.install()
@@ -152,14 +154,14 @@ class Emulation:
         watch = self.watch
         has_a_step = watch.rest.has_an_answer or len(watch.loading_seconds) > 2  # one that follows the warm-up
         if has_a_step and not watch.closed and os.getpid() == self._process:
-            self._finish(Ending("enough", reason, lines))
+            self._finish(ScriptEnding("enough", reason, lines))
         error = GAVE_UP_ON_MEMORY if watch.memory_limit.error_lines else f"{self.job.name} {reason}"
         self._end(ScriptOutcome(error=error))
 
     def finish(self, why: str) -> NoReturn:
-        self._finish(Ending(why))
+        self._finish(ScriptEnding(why))
 
-    def _finish(self, ending: Ending) -> NoReturn:
+    def _finish(self, ending: ScriptEnding) -> NoReturn:
         watch, line, timed_out = self.watch, self.code.line(), ending.why == "timeout"
         watch.closed = THREAD.candid = True
         watch.allow(self.job.timeout_seconds)
@@ -190,10 +192,10 @@ class Emulation:
             if not isinstance(found, SteadyStep):
                 self.finish("enough")
             note = "The script ended abruptly while runcast looked ahead. The answer is from its first steps."
-            self._steady, self._first_outcome = found, self._save(found, Ending("enough"), [note])
+            self._steady, self._first_outcome = found, self._save(found, ScriptEnding("enough"), [note])
             save(self._first_outcome, self.scratch / OUTCOME_FILE)
 
-    def _later_outcome(self, steady: SteadyStep, ending: Ending) -> ScriptOutcome:
+    def _later_outcome(self, steady: SteadyStep, ending: ScriptEnding) -> ScriptOutcome:
         try:
             steady.add_later_steps()
             return self._save(steady, ending)
@@ -202,7 +204,7 @@ class Emulation:
             doubt = f"its later steps could not be worked out ({describe(error)})"
             return replace(self._first_outcome, memory_doubt=doubt)
 
-    def _save(self, found: SteadyStep | Trace, ending: Ending, notes: Sequence[str] = ()) -> ScriptOutcome:
+    def _save(self, found: SteadyStep | Trace, ending: ScriptEnding, notes: Sequence[str] = ()) -> ScriptOutcome:
         watch, outcome = self.watch, ScriptOutcome()
         if isinstance(found, SteadyStep):
             findings = Findings(watch.rest, self.code, found, ending)
@@ -210,7 +212,7 @@ class Emulation:
             found, notes = found.trace(length.steps if length else None), [*findings.notes(), *notes]
         notes = (*watch.memory_limit.notes(), *notes, *found.notes)
         write_trace(replace(found, name=self.job.name, notes=notes), self.scratch / TRACE_FILE, {})
-        sent = watch.uploaded_bytes[: len(watch.rest.log.kept) - 1]
+        sent = watch.uploaded_bytes[: watch.rest.log.first_steps]
         return replace(
             outcome,
             asked=sorted(self.runtime.asked),

@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from runcast.workloads.checkpoints import (
-    SCHEME_KEYS,
     SKIP_LISTS,
     cache_format,
     expert_format,
@@ -16,6 +15,7 @@ from runcast.workloads.checkpoints import (
     stated,
     unusual_bits,
 )
+from runcast.workloads.configs import SCHEME_KEYS
 
 _READ_KEYS = frozenset(
     (

@@ -9,6 +9,7 @@ from torch import nn
 
 from runcast.errors import RuncastError
 from runcast.ops.trace import Checkpoint
+from runcast.workloads.configs import SCHEME_KEYS
 
 # The words by which the schemes name a format. NVFP4 is the usual meaning of a plain "fp4".
 _FORMATS = {
@@ -18,7 +19,6 @@ _FORMATS = {
     "fp8|float8": "fp8",
     "int8|w8a|eetq": "int8",
 }
-SCHEME_KEYS = ("quantization_config", "compression_config", "quantization")
 SKIP_LISTS = (
     *("modules_to_not_convert", "ignore", "ignored_layers", "exclude", "exclude_modules"),
     *("llm_int8_skip_modules", "skip_modules"),

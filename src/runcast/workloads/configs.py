@@ -15,6 +15,7 @@ from runcast.workloads.presets import PRESETS
 MAX_CONFIG_BYTES = 16 * 2**20
 MAX_LAYERS = 10_000
 INDEX = "model_index.json"  # of a diffusers pipeline
+SCHEME_KEYS = ("quantization_config", "compression_config", "quantization")
 
 _PARTS = ("text_encoder", "text_encoder_2", "text_encoder_3", "unet", "transformer", "vae", "scheduler")
 _MODELOPT = "hf_quant_config.json"

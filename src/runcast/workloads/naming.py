@@ -4,11 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from runcast.workloads.configs import INDEX, read_config
+from runcast.workloads.configs import INDEX, SCHEME_KEYS, read_config
 from runcast.workloads.pipeline_presets import PIPELINES
 from runcast.workloads.presets import PRESETS, preset_name
-
-_SCHEME_KEYS = ("quantization_config", "compression_config", "quantization", "expert_dtype")
 
 
 class Published(NamedTuple):
@@ -24,7 +22,7 @@ class Published(NamedTuple):
     @property
     def is_quantized(self) -> bool:
         places = (self.figures, *(part for part in self.figures.values() if isinstance(part, Mapping)))
-        return any(place.get(key) for place in places for key in _SCHEME_KEYS)
+        return any(place.get(key) for place in places for key in (*SCHEME_KEYS, "expert_dtype"))
 
 
 def is_factory(model: str) -> bool:

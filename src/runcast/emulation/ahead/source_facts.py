@@ -28,18 +28,21 @@ def called_names(node: ast.AST) -> set[str]:
     return {name_of(each.func) for each in ast.walk(node) if isinstance(each, ast.Call)}
 
 
+def nodes_of(file: str) -> Iterator[ast.AST]:
+    return ast.walk(ast.parse("".join(linecache.getlines(file))))
+
+
 @cache
 def evaluates_from(file: str, line: int) -> bool:
     """Whether the code from this line of a file on looks as if it evaluated a model."""
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    return any(_evaluates(each) for each in nodes if isinstance(each, ast.Call | ast.With) and each.lineno >= line)
+    candidates = (each for each in nodes_of(file) if isinstance(each, ast.Call | ast.With))
+    return any(_evaluates(each) for each in candidates if each.lineno >= line)
 
 
 @cache
 def evaluates_by_the_clock(file: str) -> bool:
     """No skipping brings such an evaluation nearer."""
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    timed = (each for each in nodes if isinstance(each, ast.If) and re.search(CLOCK, ast.unparse(each.test)))
+    timed = (each for each in nodes_of(file) if isinstance(each, ast.If) and re.search(CLOCK, ast.unparse(each.test)))
     return any(_evaluates(each) for test in timed for statement in test.body for each in ast.walk(statement))
 
 

@@ -35,6 +35,11 @@ class StepLog:
         self.changes = 0  # how many steps were unlike all before them
         self._kinds: set[Hashable] = set()
 
+    @property
+    def first_steps(self) -> int:
+        """How many steps ran before runcast began to look ahead."""
+        return len(self.kept) - 1
+
     def add(self, shapes: Hashable, size: int) -> None:
         if varies_by_chance(self.sizes):
             is_new = not min(self.sizes) / USUAL_SPREAD <= size <= max(self.sizes) * USUAL_SPREAD

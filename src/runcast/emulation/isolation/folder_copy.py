@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _MOST_ENTRIES = 5_000
-_LARGEST_FILE_BYTES = 2**24
+LARGEST_COPY_BYTES = 2**24
 _MOST_BYTES = 2**28
 
 
@@ -36,7 +36,7 @@ def copy_folder(source: Path, target: Path) -> list[Path]:
                     pending.append(folder / name)
                 elif original.is_file():
                     size_bytes = original.stat().st_size
-                    if entries_left >= 0 and size_bytes <= min(_LARGEST_FILE_BYTES, bytes_left):
+                    if entries_left >= 0 and size_bytes <= min(LARGEST_COPY_BYTES, bytes_left):
                         shutil.copy2(original, copy)
                         bytes_left -= size_bytes
                     else:

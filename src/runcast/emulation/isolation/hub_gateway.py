@@ -1,5 +1,6 @@
 """A script's one way out: a server that passes on reads of the Hugging Face hub, and nothing else."""
 
+import os
 import re
 import socket
 from functools import cached_property
@@ -20,11 +21,12 @@ _CONNECT_SECONDS = 10
 
 
 class HubGateway(ThreadingHTTPServer):
-    def __init__(self, listener: socket.socket, hub_url: str) -> None:
+    def __init__(self, listener: socket.socket) -> None:
         """Serves in the background, until the process ends."""
         super().__init__(listener.getsockname(), _Request, bind_and_activate=False)
         self.socket.close()
-        self.socket, self.hub_url = listener, hub_url.rstrip("/")
+        self.socket = listener
+        self.hub_url = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self.refused: list[str] = []
         Thread(target=self.serve_forever, daemon=True).start()
 

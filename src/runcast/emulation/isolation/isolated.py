@@ -11,8 +11,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
-from runcast.emulation.isolation.keeper import remove_scratch
 from runcast.emulation.isolation.request import Ending, Request
+from runcast.emulation.isolation.scratch import remove_scratch
 from runcast.errors import RuncastError
 
 _START_KEEPER = "from runcast.emulation.isolation.keeper import main; main()"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import sys
 from contextlib import suppress
@@ -10,6 +9,7 @@ from dataclasses import asdict, replace
 
 from runcast.emulation.isolation.namespaces import NotIsolated, run_in_namespaces
 from runcast.emulation.isolation.request import Ending, Request, wait_for_lifeline
+from runcast.emulation.isolation.scratch import remove_scratch
 from runcast.emulation.isolation.weak import run_in_copy
 
 
@@ -34,13 +34,3 @@ def _run(request: Request) -> Ending:
     except NotIsolated as reason:
         ending = run_in_copy(request) if request.allow_weak_isolation else Ending()
         return replace(ending, not_isolated_because=str(reason))
-
-
-def remove_scratch(scratch: str) -> None:
-    """Overlays and scripts leave folders that nobody may enter. No link is followed, since it leads to real files."""
-    for parent, folders, _ in os.walk(scratch):
-        for name in folders:
-            if not os.path.islink(folder := os.path.join(parent, name)):
-                with suppress(OSError):
-                    os.chmod(folder, 0o700)
-    shutil.rmtree(scratch, ignore_errors=True)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from runcast.emulation.isolation import syscalls
 from runcast.emulation.isolation.overlay import enter_overlay
 from runcast.emulation.isolation.private_network import Refusals, close_network
-from runcast.emulation.isolation.request import Ending, Request, environment_behind_gateway, hub_url, run_command
+from runcast.emulation.isolation.request import Ending, Request, environment_behind_gateway, run_command
 
 _DROP_CAPABILITY, _ADMINISTER_SYSTEM = 24, 21
 _MESSAGE_BYTES = 2**16
@@ -46,7 +46,7 @@ def run_in_namespaces(request: Request) -> Ending:
         from runcast.emulation.isolation.hub_gateway import HubGateway  # the command need not wait for this import
 
         listener, *raw_sockets = sockets
-        gateway = HubGateway(listener, hub_url())
+        gateway = HubGateway(listener)
         status = _status_from(channel)
         return Ending(status, [*Refusals(*raw_sockets).hosts(), *gateway.refused])
     finally:

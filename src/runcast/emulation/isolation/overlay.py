@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runcast.emulation.isolation import syscalls
-from runcast.emulation.isolation.folder_copy import copy_folder
+from runcast.emulation.isolation.folder_copy import LARGEST_COPY_BYTES, copy_folder
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {
@@ -21,7 +21,6 @@ _DEVICE_LINKS = {
     "ptmx": "pts/ptmx",
 }
 _MOST_ENTRIES = 512  # of a folder that is put together entry by entry, at a mount each
-_LARGEST_COPY_BYTES = 2**24
 
 
 def enter_overlay(scratch: Path, work_folders: Sequence[Path]) -> None:
@@ -134,7 +133,7 @@ class _View:
         elif stat.S_ISLNK(status.st_mode):
             place.symlink_to(path.readlink())
         elif stat.S_ISREG(status.st_mode):
-            if path.parent in self._work_folders and status.st_size <= _LARGEST_COPY_BYTES:
+            if path.parent in self._work_folders and status.st_size <= LARGEST_COPY_BYTES:
                 shutil.copy2(path, place)
             else:
                 place.touch()

@@ -51,10 +51,6 @@ def wait_for_lifeline(request: Request) -> None:
     watch.poll()
 
 
-def hub_url() -> str:
-    return os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
-
-
 def environment_behind_gateway(port: int) -> dict[str, str]:
     """A proxy could not be reached, and a note would name it in place of the host behind it."""
     direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}

@@ -8,7 +8,7 @@ from typing import Any
 
 from runcast.emulation.isolation.folder_copy import copy_folder
 from runcast.emulation.isolation.landlock import forbid_writes
-from runcast.emulation.isolation.request import Ending, Request, environment_behind_gateway, hub_url, run_command
+from runcast.emulation.isolation.request import Ending, Request, environment_behind_gateway, run_command
 
 WEAK_VARIABLE = "RUNCAST_WEAK_ISOLATION"
 _REFUSED_FILE = "refused-hosts.txt"
@@ -36,7 +36,7 @@ def run_in_copy(request: Request) -> Ending:
     if not request.allow_network:
         listener = socket.create_server(("127.0.0.1", 0))
         environment = environment_behind_gateway(listener.getsockname()[1])
-        refused = HubGateway(listener, hub_url()).refused
+        refused = HubGateway(listener).refused
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     hub_home = Path(os.environ.get("HF_HOME") or caches / "huggingface")
     environment |= {

@@ -16,7 +16,6 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils._pytree import tree_map_only
 
 from runcast.emulation.cuda.places import GPU, HOST, is_stand_in, stand_in_for
-from runcast.emulation.libraries.exported_models import stand_in_for_exports
 from runcast.emulation.patching import Inert, always, around, assign, nothing, on_import
 from runcast.workloads.weightless import SMALL_FLOATS
 
@@ -34,8 +33,6 @@ class Unfetched(dict[str, Any]):
 
 
 def stand_in_for_checkpoints(scratch: Path) -> None:
-    stand_in_for_exports()
-
     @around(torch, "load")
     def load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if _is_placeholder(f):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runcast.emulation.ahead.growth import growths_in
 from runcast.emulation.ahead.probes import LoopSite
-from runcast.emulation.ahead.source_facts import evaluates_by_the_clock, evaluates_from
+from runcast.emulation.ahead.source_facts import evaluates_by_the_clock
 from runcast.emulation.ahead.step_log import varies_by_chance
 from runcast.emulation.script_job import ScriptOutcome
 from runcast.emulation.steps.rest_of_job import RestOfJob
@@ -18,14 +18,14 @@ from runcast.emulation.steps.trainers import UNFREEZES, StepCount
 from runcast.emulation.user_code import UserCode
 
 
-class Ending(NamedTuple):
+class ScriptEnding(NamedTuple):
     why: str  # "ended" if the script ran to its end, "enough" if it was stopped, "timeout" or "host"
     failure: str = ""  # such as "failed at train.py:12: KeyError: 'x'"
     failed_lines: Sequence[tuple[str, int]] = ()  # its traceback
 
 
 class Findings:
-    def __init__(self, rest: RestOfJob, code: UserCode, steady: SteadyStep, ending: Ending) -> None:
+    def __init__(self, rest: RestOfJob, code: UserCode, steady: SteadyStep, ending: ScriptEnding) -> None:
         self._rest, self._ahead, self._code, self._steady, self._ending = rest, rest.ahead, code, steady, ending
         ahead = rest.ahead
         failed_in_a_loop = any(
@@ -82,7 +82,7 @@ class Findings:
         return notes
 
     def _first_sizes(self) -> list[int]:
-        return self._rest.log.sizes[: len(self._rest.log.kept) - 1]
+        return self._rest.log.sizes[: self._rest.log.first_steps]
 
     def _place(self, site: LoopSite) -> str:
         return f"{self._code.name_of(site.file)}:{site.line}"
@@ -102,8 +102,7 @@ class Findings:
         if self._rest.trains_on:
             return "its later training was not seen"
         ran_through = self._ending.why == "ended" and not ahead.is_winding_down
-        evaluates = trainer.evaluates if trainer is not None else False
-        evaluates = evaluates or any(evaluates_from(site.file, site.line) for site in ahead.nest)
+        evaluates = (trainer is not None and trainer.evaluates) or ahead.has_hints
         was_stopped = ahead.is_winding_down and self._ending.why == "ended" and trainer is not None
         if evaluates and not steady.evaluated and not ran_through and not was_stopped:
             return "its evaluation was not reached"
@@ -117,7 +116,7 @@ class Findings:
 
     def _still_grows(self) -> bool:
         log = self._rest.log
-        sizes, first_steps = log.sizes, len(log.kept) - 1
+        sizes, first_steps = log.sizes, log.first_steps
         changes = [after - before for before, after in pairwise(sizes)]
         rises = [at for at, change in enumerate(changes) if change > 0]
         if len(rises) < 3 or min(changes) < 0 or len(changes) - rises[-1] > rises[-1] - rises[-2]:
@@ -132,12 +131,11 @@ class Findings:
     def _with_growth(self, outcome: ScriptOutcome, length: StepCount | None) -> ScriptOutcome:
         log, ahead = self._rest.log, self._ahead
         rates = [(growth.rise_bytes / growth.interval / steps, growth.line) for growth, steps in ahead.carried if steps]
-        if rates and self._has_trained and ahead.endless is None:
+        is_over = self._has_trained and ahead.endless is None
+        if rates and is_over:
             return replace(outcome, growth_bytes=max(rates)[0], growth_line=max(rates)[1])
         shapes_change = log.changes > 0 or varies_by_chance(log.sizes)
-        growths = (
-            [] if self._has_trained and ahead.endless is None else growths_in(log.kept, shapes_change=shapes_change)
-        )
+        growths = [] if is_over else growths_in(log.kept, shapes_change=shapes_change)
         rates = [(growth.rise_bytes / growth.interval, growth.line) for growth in growths] or rates
         if not rates:
             return outcome

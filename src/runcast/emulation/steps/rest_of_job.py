@@ -12,7 +12,7 @@ from runcast.emulation.ahead.probes import LoopSite
 from runcast.emulation.ahead.step_log import StepLog, varies_by_chance
 from runcast.emulation.cuda.device_recorder import DeviceRecorder
 from runcast.emulation.patching import around
-from runcast.emulation.steps.trainers import StepCount, Trainer, length_in_settings, running_trainer
+from runcast.emulation.steps.trainers import RunningTrainer, StepCount, length_in_settings, running_trainer
 from runcast.emulation.user_code import UserCode
 from runcast.tracing.live import LiveRecording
 
@@ -39,7 +39,7 @@ class RestOfJob:
     def reset(self) -> None:
         self.log.clear()
         self.ahead.reset()
-        self.trainer: Trainer | None = None
+        self.trainer: RunningTrainer | None = None
         self.setting: StepCount | None = None
         self.has_an_answer = False  # so whatever goes wrong from now on is no error
         self.batches_vary = False

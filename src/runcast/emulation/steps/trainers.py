@@ -28,7 +28,7 @@ class StepCount(NamedTuple):
     source: str
 
 
-class Trainer(NamedTuple):
+class RunningTrainer(NamedTuple):
     owner: Any
     path: str  # from the owner to its steps
     steps: int
@@ -76,17 +76,17 @@ class Trainer(NamedTuple):
         return self.owner.trainer if self.path.startswith("trainer.") else None
 
 
-def running_trainer() -> Trainer | None:
+def running_trainer() -> RunningTrainer | None:
     return next(_trainers(), None)
 
 
-def _trainers() -> Iterator[Trainer]:
+def _trainers() -> Iterator[RunningTrainer]:
     for frame in frames():
         may_be_one = "train" in frame.f_code.co_filename.lower() or "lightning" in frame.f_globals.get("__name__", "")
         owner = variables_of(frame).get("self") if may_be_one else None
         for path in _TRAINERS if owner is not None else ():
             if steps := _count(_follow(owner, path)):
-                yield Trainer(owner, path, steps)
+                yield RunningTrainer(owner, path, steps)
 
 
 def length_in_settings(code: UserCode) -> StepCount | None:

@@ -1,9 +1,7 @@
 """Following a running script, and deciding when it has shown enough."""
 
-import ast
 import faulthandler
 import gc
-import linecache
 import os
 import re
 import signal
@@ -21,6 +19,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from runcast.emulation.ahead.rewriting import rewrite_on_load
+from runcast.emulation.ahead.source_facts import nodes_of
 from runcast.emulation.ahead.step_log import StepLog
 from runcast.emulation.cuda.device_queries import Runtime
 from runcast.emulation.cuda.places import GPU, HOST, THREAD, is_stand_in, place_of
@@ -57,8 +56,7 @@ _TRAINING_WORDS = re.compile(r"backward|optim|(?<!pre)train|^fit$", re.IGNORECAS
 @cache
 def _mentions_training(file: str) -> bool:
     """In its code, and not just in a comment or a string."""
-    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    names = (getattr(node, field, None) for node in nodes for field in ("id", "attr"))
+    names = (getattr(node, field, None) for node in nodes_of(file) for field in ("id", "attr"))
     return any(_TRAINING_WORDS.search(name) for name in names if name)
 
 

@@ -64,8 +64,11 @@ def page_of(results: Sequence[Priced], advice: Sequence[Advice] = ()) -> str:
         rows = [[each.device, *(cell(each) for cell in phases.values())] for each in ran]
         about = "Communication counts only where nothing hides it."
         sections.append(html.Section("Where a step goes", html.table(["Device", *phases], rows), about))
+    predictors: dict[tuple[int, int], Predictor] = {}
     for device, question, summary, prediction in priced[:_MOST_DEVICES_IN_DETAIL]:
-        result, ratio, _ = Predictor(trace_of(summary), question).estimate(device)
+        if (asked := (id(summary), id(question))) not in predictors:
+            predictors[asked] = Predictor(trace_of(summary), question)
+        result, ratio, _ = predictors[asked].estimate(device)
         sections += _device_sections(summary, result, ratio, prediction)
     notes = [text.about(each.device, each.error) for each in predictions if each.error]
     if len(ran) > _MOST_DEVICES_IN_DETAIL:
