@@ -38,7 +38,7 @@ def command(
 ) -> None:
     """Run an unchanged training script with no GPU, and predict its step.
 
-    The script believes that it has the GPUs. No weights are loaded, and it is stopped after a few steps. What it
+    The script believes that it has the GPUs. No weights are loaded, and most of its steps are skipped. What it
     writes is thrown away, and of the network it can only read the Hugging Face hub. Options go before the script.
 
     \b
