@@ -21,12 +21,13 @@ from accuracy_suite.outcomes import predict_all
 from accuracy_suite.profiles import trace_missing
 from accuracy_suite.scores import score, show_scores
 
-from runcast import RuncastError, progress
-from runcast.costs.datasheet.parameters import for_predicting, write_parameters
-from runcast.files.home import home
-from runcast.fitting.operator_tables import read_tables
-from runcast.fitting.solver import fit
-from runcast.report.terminal.console import note, show_json
+from runcast import RuncastError
+from runcast.base import progress
+from runcast.base.files.home import home
+from runcast.fit.operator_tables import read_tables
+from runcast.fit.solver import fit
+from runcast.step.costs.datasheet.parameters import for_predicting, write_parameters
+from runcast.views.terminal.console import note, show_json
 
 TABLES = ("neusight", "pipeweave", "timm", "energaizer", "torchvision")
 

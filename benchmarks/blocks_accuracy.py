@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 from blocks_tools import mca_cycles, runcast
 
+from runcast.base.files.tables import read_table
+from runcast.base.timing.sampling import time_once
 from runcast.blocks.block import Block, Tally
 from runcast.blocks.formats.reading import read_files
 from runcast.blocks.learning import is_held_out, system_libraries
@@ -20,8 +22,6 @@ from runcast.blocks.model.examples import Examples, collect
 from runcast.blocks.model.inference import predict
 from runcast.blocks.model.model_file import Model, load_model
 from runcast.blocks.model.training import by_hash, score, train
-from runcast.files.tables import read_table
-from runcast.timing.sampling import time_once
 
 MAX_ERROR_PERCENT, MIN_TAU = 6.5, 0.92
 MAX_HOST_ERROR_PERCENT, MAX_LEARNING_SECONDS = {"libc": 6.0, "libm": 10.0}, 30 * 60

@@ -14,11 +14,11 @@ from statistics import fmean
 
 from blocks_tools import RUNCAST, mca_command, mca_input
 
+from runcast.base.timing.cores import pinned, thread_environment, usable_cores
+from runcast.base.timing.sampling import time_once
+from runcast.base.units import format_bytes
 from runcast.blocks.block import Tally
 from runcast.blocks.formats.reading import read_files
-from runcast.timing.cores import pinned, thread_environment, usable_cores
-from runcast.timing.sampling import time_once
-from runcast.units import format_bytes
 
 MIN_SPEEDUP, MAX_MEMORY_RATIO = 30, 1.1
 RUNS_EACH_SIDE = 3  # of the peer's one long run

@@ -19,24 +19,24 @@ from calibration_runs import Turn, resident
 from calibration_workloads import WORKLOADS, recorded_as, workload
 
 import runcast
-from runcast.api.recording import DEFAULT_SECONDS
-from runcast.campaign.journal import read_outcomes
-from runcast.costs.calibrated.stored import kernel_table, measured_on
-from runcast.costs.pricing import cost_model_for
-from runcast.devices.device import Device
-from runcast.fitting.calibration_fit import fit_device
-from runcast.fitting.recordings import IN_MODEL, Measurement, read_recordings, write_recording
-from runcast.lowering.lower import lower
-from runcast.lowering.setup import Setup
-from runcast.measurement.calibration.survey import survey
-from runcast.measurement.collecting import choose_where, rows_from, run_tasks
-from runcast.measurement.operators.in_place import running_tasks
-from runcast.ops.summary import Summary
-from runcast.ops.trace import Trace
-from runcast.progress import shown
-from runcast.report.terminal.console import show, table
-from runcast.tracing.workload_trace import trace_workload
-from runcast.units import format_seconds
+from runcast.base.progress import shown
+from runcast.base.units import format_seconds
+from runcast.fit.calibration_fit import fit_device
+from runcast.hardware.device import Device
+from runcast.jobs.record import DEFAULT_SECONDS
+from runcast.measure.calibration.survey import survey
+from runcast.measure.campaign.journal import read_outcomes
+from runcast.measure.collecting import choose_where, rows_from, run_tasks
+from runcast.measure.operators.in_place import running_tasks
+from runcast.measure.recordings import IN_MODEL, Measurement, read_recordings, write_recording
+from runcast.runtimes.lower import lower
+from runcast.runtimes.setup import Setup
+from runcast.sources.tracing.workload_trace import trace_workload
+from runcast.step.costs.calibrated.stored import kernel_table, measured_on
+from runcast.step.costs.pricing import cost_model_for
+from runcast.trace.summary import Summary
+from runcast.trace.trace import Trace
+from runcast.views.terminal.console import show, table
 
 TARGETS = {"calibrated": 0.08, "recorded": 0.06}
 WAYS = ("alone", *TARGETS)  # the first is `calibrate` less the operators that it timed inside networks

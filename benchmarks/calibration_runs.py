@@ -14,11 +14,11 @@ from typing import Any
 
 from calibration_workloads import workload
 
-from runcast.measurement.device_clocks import torch_threads
-from runcast.measurement.operators.pace import Pace
-from runcast.timing.cores import physical_cores, pin
-from runcast.timing.sampling import time_once
-from runcast.workloads.stepping import Step, running
+from runcast.base.timing.cores import physical_cores, pin
+from runcast.base.timing.sampling import time_once
+from runcast.measure.device_clocks import torch_threads
+from runcast.measure.operators.pace import Pace
+from runcast.sources.workloads.stepping import Step, running
 
 _TURN_SECONDS = 0.1
 _MOST_SECONDS_PER_ROUND = 0.7

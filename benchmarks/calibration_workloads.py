@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from runcast.ops.options import Options
-from runcast.workloads.loading import load_workload
-from runcast.workloads.workload import Workload
+from runcast.sources.workloads.loading import load_workload
+from runcast.sources.workloads.workload import Workload
+from runcast.trace.workload_options import Options
 
 _HERE = Path(__file__)
 

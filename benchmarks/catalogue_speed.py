@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from runcast.devices.catalogue import shipped_devices
-from runcast.timing.sampling import time_once
+from runcast.base.timing.sampling import time_once
+from runcast.hardware.catalogue import shipped_devices
 
 WORKLOAD = ("llama-3.1-70b", "--mode", "generate", "--seq", "512", "--new-tokens", "256")
 PEER = "import torch"

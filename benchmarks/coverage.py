@@ -19,7 +19,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import runcast
-from runcast.errors import describe
+from runcast.base.errors import describe
 
 TARGET = 0.9
 CPU_LIMIT_SECONDS = 60

@@ -17,14 +17,14 @@ import torch
 from torch import nn
 
 import runcast
-from runcast.lowering.lower import lower
-from runcast.lowering.peak import total_bytes
-from runcast.lowering.setup import Setup
-from runcast.ops.options import Options
-from runcast.ops.summary import trace_of
-from runcast.units import format_bytes
-from runcast.workloads.loading import load_workload
-from runcast.workloads.stepping import running
+from runcast.base.units import format_bytes
+from runcast.runtimes.lower import lower
+from runcast.runtimes.peak import total_bytes
+from runcast.runtimes.setup import Setup
+from runcast.sources.workloads.loading import load_workload
+from runcast.sources.workloads.stepping import running
+from runcast.trace.summary import trace_of
+from runcast.trace.workload_options import Options
 
 TOLERANCE = 0.05
 

@@ -28,14 +28,14 @@ from placement_fixed import build
 from torch import Tensor, nn
 
 import runcast
+from runcast.base.timing.clocks import WALL
+from runcast.base.timing.noise import busy_warning
+from runcast.base.timing.samples import Samples
+from runcast.base.timing.sampling import Budget, race, time_once
 from runcast.placement.backends import onnxruntime, openvino
 from runcast.placement.capture.checking import relative_error
 from runcast.placement.capture.exporting import hushed
 from runcast.placement.planning.track import RestingClock
-from runcast.timing.clocks import WALL
-from runcast.timing.noise import busy_warning
-from runcast.timing.samples import Samples
-from runcast.timing.sampling import Budget, race, time_once
 
 Runner = Callable[..., Tensor]
 

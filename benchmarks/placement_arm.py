@@ -18,13 +18,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runcast.ops.options import Options
 from runcast.placement.backends.onnx_model import build_model, to_arrays
 from runcast.placement.capture.checking import relative_error
 from runcast.placement.placer import Settings, plain_torch, prepare
 from runcast.placement.planning.planner import find_plan
 from runcast.placement.planning.track import Track
-from runcast.workloads.loading import load_workload
+from runcast.sources.workloads.loading import load_workload
+from runcast.trace.workload_options import Options
 
 MAX_ERROR = 1e-4
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 import runcast
-from runcast.report.terminal.console import show, table
-from runcast.timing.sampling import Budget, race
+from runcast.base.timing.sampling import Budget, race
+from runcast.views.terminal.console import show, table
 
 BUDGET = Budget(seconds=1, min_samples=11, max_samples=101, uncertainty=0)
 

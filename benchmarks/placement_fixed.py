@@ -21,15 +21,15 @@ import torch
 from torch import Tensor, nn
 
 import runcast
-from runcast.ops.options import Options
+from runcast.base.timing.clocks import WALL
+from runcast.base.timing.sampling import Budget, race, time_once
 from runcast.placement.capture.checking import relative_error
 from runcast.placement.capture.snapshot import reachable_tensors
 from runcast.placement.placer import Settings, prepare
 from runcast.placement.planning.track import RestingClock, Track
 from runcast.placement.runtime.pipeline import merge
-from runcast.timing.clocks import WALL
-from runcast.timing.sampling import Budget, race, time_once
-from runcast.workloads.loading import load_workload
+from runcast.sources.workloads.loading import load_workload
+from runcast.trace.workload_options import Options
 
 Case = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]
 

@@ -22,22 +22,22 @@ from typing import Any, NamedTuple
 import torch
 
 import runcast
+from runcast.base.timing.sampling import Budget, race
 from runcast.blocks.block import Tally
 from runcast.blocks.formats.messages import record_of
 from runcast.blocks.formats.reading import read_files
 from runcast.blocks.formats.textproto import as_text
 from runcast.blocks.formats.tfrecord import framed
-from runcast.costs.calibrated.stored import measured_on
-from runcast.devices.catalogue import load_device, shipped_devices
-from runcast.devices.datasheet import read_datasheet
-from runcast.devices.own_prices import read_prices
-from runcast.fitting.operator_tables import read_tables
-from runcast.fitting.recordings import read_recordings, write_recording
-from runcast.measurement.operators.sweeps import read_sweeps
+from runcast.fit.operator_tables import read_tables
+from runcast.hardware.catalogue import load_device, shipped_devices
+from runcast.hardware.datasheet import read_datasheet
+from runcast.hardware.own_prices import read_prices
+from runcast.measure.operators.sweeps import read_sweeps
+from runcast.measure.recordings import read_recordings, write_recording
 from runcast.results import export
 from runcast.results.importers.scan import Scan
-from runcast.timing.sampling import Budget, race
-from runcast.workloads.configs import read_config
+from runcast.sources.workloads.configs import read_config
+from runcast.step.costs.calibrated.stored import measured_on
 
 MAX_RATIO = 1.5
 STORED = Path(__file__).parents[1] / "tests" / "stored"

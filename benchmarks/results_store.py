@@ -14,13 +14,13 @@ from pathlib import Path
 
 from fastapi.testclient import TestClient
 
+from runcast.base.timing.sampling import Budget, race, time_once
 from runcast.results import export
 from runcast.results.importers.scan import Scan
 from runcast.results.store.database import Database
 from runcast.results.store.writes import add_records
-from runcast.server.app import create_app
-from runcast.server.forecasts import Forecaster
-from runcast.timing.sampling import Budget, race, time_once
+from runcast.web.app import create_app
+from runcast.web.forecasts import Forecaster
 
 MAX_PAGE_RATIO = 2.0
 # Time per record, large over small. Linear growth gives 1, and quadratic growth 10.

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from runcast.workloads.presets import PRESETS
+from runcast.sources.workloads.presets import PRESETS
 
 TORCH = """
 import torch

@@ -3,7 +3,7 @@
     python benchmarks/serving_accuracy.py ../shared/data/serving [--fit] [--cache FOLDER] [--rows FILE]
 
 Each layout, which is a model with its tp and pp, is predicted by a fit that saw none of its rows in any table. --fit
-also writes the fit on all rows to src/runcast/serving/engine_fit.json. Exits with 1 if a target is missed.
+also writes the fit on all rows to src/runcast/jobs/serving/engine_fit.json. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from serving_suite.left_out import fit_and_leave_out
 from serving_suite.runs import read_runs
 from serving_suite.targets import COLUMNS, intervals_of, report
 
-from runcast.serving import engines
+from runcast.jobs.serving import engines
 
 
 def main() -> int:

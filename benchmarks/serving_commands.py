@@ -16,7 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import runcast
-from runcast.workloads.presets import PRESETS, UNSTRETCHED
+from runcast.sources.workloads.presets import PRESETS, UNSTRETCHED
 
 LOAD = {"rate": 1, "on": "h100-sxm"}
 PLANS = (

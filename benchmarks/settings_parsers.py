@@ -22,11 +22,11 @@ from typing import Any
 from unittest.mock import patch
 
 import runcast
-from runcast.declaring import take
-from runcast.lowering.layout import Layout
-from runcast.lowering.setup import Setup
-from runcast.ops.summary import trace_of
-from runcast.planning.framework_settings import settings_for, trainers
+from runcast.base.options import take
+from runcast.jobs.planning.framework_settings import settings_for, trainers
+from runcast.runtimes.layout import Layout
+from runcast.runtimes.setup import Setup
+from runcast.trace.summary import trace_of
 
 LAYERS, BATCH, SEQ = 32, 2, 4096
 DENSE = {"model_type": "llama", "num_hidden_layers": LAYERS, "max_position_embeddings": SEQ, "dtype": "bfloat16"}

@@ -11,9 +11,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import runcast
-from runcast.ops.options import Options
-from runcast.timing import sampling
-from runcast.workloads.loading import load_workload
+from runcast.base.timing import sampling
+from runcast.sources.workloads.loading import load_workload
+from runcast.trace.workload_options import Options
 
 MODEL, SEQ, ROUNDS = "llama-3.1-70b", 512, 3
 

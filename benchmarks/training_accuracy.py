@@ -25,14 +25,15 @@ from training_suite.training_fits import (
 )
 from training_suite.training_runs import FOLDS, TrainingRun, read_runs
 
-from runcast import RuncastError, progress
-from runcast.costs.datasheet.evidence import PARALLEL_TRAINING
-from runcast.costs.datasheet.parameters import SHIPPED, default_parameters, write_parameters
-from runcast.files.home import home
-from runcast.lowering.caching_allocator import FITTED
-from runcast.lowering.peak import total_bytes
-from runcast.prediction.estimate import training_situation
-from runcast.report.terminal.console import note, show, show_json, table
+from runcast import RuncastError
+from runcast.base import progress
+from runcast.base.files.home import home
+from runcast.runtimes.caching_allocator import FITTED
+from runcast.runtimes.peak import total_bytes
+from runcast.step.costs.datasheet.evidence import PARALLEL_TRAINING
+from runcast.step.costs.datasheet.parameters import SHIPPED, default_parameters, write_parameters
+from runcast.step.estimate import training_situation
+from runcast.views.terminal.console import note, show, show_json, table
 
 PEERS = ("calculon_ms", "llm_analysis_ms", "simumax_ms")
 

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import runcast
-from runcast.lowering.setup import Setup
-from runcast.ops.summary import trace_of
-from runcast.planning.framework_settings import settings_for
-from runcast.report.terminal.console import show, table
+from runcast.jobs.planning.framework_settings import settings_for
+from runcast.runtimes.setup import Setup
+from runcast.trace.summary import trace_of
+from runcast.views.terminal.console import show, table
 
 DEVICE, TOLERANCE = "h100-sxm", 0.05
 

@@ -14,7 +14,7 @@ import tempfile
 from functools import partial
 from statistics import median
 
-from runcast.timing.sampling import time_once
+from runcast.base.timing.sampling import time_once
 
 PLAN = "--framework megatron --tokens 1T --global-batch 1024 --max-devices 512"
 PREDICT = "--framework megatron --tp 8 --pp 4 --accumulate 16 --shard zero1 --on h100-sxm --no-advice --dp"

@@ -10,11 +10,11 @@ import pytest
 from hypothesis import settings
 
 import runcast
+from runcast.base.options import take
 from runcast.cli.main import main
-from runcast.declaring import take
-from runcast.lowering.lower import lower
-from runcast.lowering.setup import Setup
-from runcast.ops.summary import trace_of
+from runcast.runtimes.lower import lower
+from runcast.runtimes.setup import Setup
+from runcast.trace.summary import trace_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"

@@ -13,5 +13,5 @@ def test_the_reference_lists_exactly_the_public_names():
 
 
 def test_an_unknown_name_is_an_attribute_error():
-    with pytest.raises(AttributeError, match="no attribute 'trace'"):
-        _ = runcast.trace
+    with pytest.raises(AttributeError, match="no attribute 'tracer'"):
+        _ = runcast.tracer

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import runcast
-from runcast.devices.catalogue import find_device
-from runcast.devices.own_prices import price_of
-from runcast.ops.summary import trace_of
+from runcast.hardware.catalogue import find_device
+from runcast.hardware.own_prices import price_of
+from runcast.trace.summary import trace_of
 
 STORED = Path(__file__).with_name("stored")
 
@@ -20,7 +20,7 @@ def test_a_scripts_profile_keeps_its_layout_its_length_and_its_lines():
     prediction = runcast.predict(profile, on="h100-sxm")
     assert prediction.dp == 2
     assert prediction.job_hours == pytest.approx(1000 * prediction.seconds / 3600)
-    assert any(op.compiled and op.line == "ddp.py:6" for stage in trace_of(profile).stages for op in stage.ops)
+    assert any(op.compiled and op.line == "ddp.py:6" for segment in trace_of(profile).segments for op in segment.ops)
 
 
 def test_a_quantised_generation_stays_quantised():

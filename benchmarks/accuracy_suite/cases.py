@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from runcast.files.documents import read_json
-from runcast.files.tables import Row, read_table
+from runcast.base.files.documents import read_json
+from runcast.base.files.tables import Row, read_table
 
 FOLDS = 5
 DEFAULT_NORMS = "timm default norms"  # the eager rows again, to show what rests on the inferred setting

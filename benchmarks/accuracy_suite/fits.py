@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import runcast
-from runcast.costs.datasheet.parameters import Parameters
-from runcast.devices.catalogue import find_device
-from runcast.devices.cluster import cluster_of
-from runcast.fitting.observations import Observations
-from runcast.fitting.runs import Run, observe_runs
-from runcast.fitting.solver import fit
-from runcast.lowering.layout import Layout
-from runcast.lowering.lower import Lowered, lower
-from runcast.lowering.setup import Setup
-from runcast.ops.summary import trace_of
-from runcast.progress import progress
+from runcast.base.progress import progress
+from runcast.fit.observations import Observations
+from runcast.fit.runs import Run, observe_runs
+from runcast.fit.solver import fit
+from runcast.hardware.catalogue import find_device
+from runcast.hardware.cluster import cluster_of
+from runcast.runtimes.layout import Layout
+from runcast.runtimes.lower import Lowered, lower
+from runcast.runtimes.setup import Setup
+from runcast.step.costs.datasheet.parameters import Parameters
+from runcast.trace.summary import trace_of
 
 from .cases import FOLDS, Case
 from .profiles import profile_of
@@ -59,7 +59,10 @@ def kept_file(cache: Path, name: str) -> Path:
     """Where something that was worked out from lowered traces is kept, until the code behind it changes."""
     package = Path(runcast.__file__).parent
     sources = sorted(
-        path for part in ("ops", "lowering") for path in (package / part).rglob("*.[pt][yo]*") if path.suffix != ".pyc"
+        path
+        for part in ("trace", "runtimes")
+        for path in (package / part).rglob("*.[pt][yo]*")
+        if path.suffix != ".pyc"
     )
     return cache / f"{name}-{hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:16]}.pickle"
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runcast.costs.datasheet.evidence import interval_key
-from runcast.costs.datasheet.parameters import Parameters
-from runcast.devices.catalogue import find_device
-from runcast.fitting.observations import Observations, evaluate
-from runcast.prediction.estimate import situation_of
+from runcast.fit.observations import Observations, evaluate
+from runcast.hardware.catalogue import find_device
+from runcast.step.costs.datasheet.evidence import interval_key
+from runcast.step.costs.datasheet.parameters import Parameters
+from runcast.step.estimate import situation_of
 
 from .cases import Case
 from .fits import Fits, Prepared, observe

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import runcast
-from runcast.ops.rescaling import NotRescalable
-from runcast.progress import progress
+from runcast.base.progress import progress
+from runcast.trace.rescaling import NotRescalable
 
 from .cases import Case, Workload
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from runcast.devices.catalogue import find_device
-from runcast.report.terminal.console import show, table
+from runcast.hardware.catalogue import find_device
+from runcast.views.terminal.console import show, table
 
 from .cases import DEFAULT_NORMS, Case
 from .intervals import inside_interval

@@ -8,7 +8,7 @@ from typing import Any
 
 import runcast
 from gpu_suite.script_runs import SCRIPT
-from runcast.report.terminal.console import note, show, table
+from runcast.views.terminal.console import note, show, table
 
 
 def kind_of(row: dict[str, Any]) -> str:

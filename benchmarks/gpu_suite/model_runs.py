@@ -18,16 +18,16 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from runcast.errors import describe
-from runcast.files.documents import read_text
-from runcast.measurement.device_clocks import wall_clock_for
-from runcast.ops.options import Options
-from runcast.ops.trace_file import call_document
-from runcast.timing.sampling import Budget, time_call
-from runcast.tracing.workload_trace import trace_workload
-from runcast.workloads.loading import load_workload
-from runcast.workloads.stepping import running
-from runcast.workloads.workload import Workload
+from runcast.base.errors import describe
+from runcast.base.files.documents import read_text
+from runcast.base.timing.sampling import Budget, time_call
+from runcast.measure.device_clocks import wall_clock_for
+from runcast.sources.tracing.workload_trace import trace_workload
+from runcast.sources.workloads.loading import load_workload
+from runcast.sources.workloads.stepping import running
+from runcast.sources.workloads.workload import Workload
+from runcast.trace.trace_file import call_document
+from runcast.trace.workload_options import Options
 
 _BUDGET = Budget(seconds=0.4, min_samples=3, warmup_calls=2, warmup_seconds=0.1)
 _MARK = "spin_kernel"
@@ -87,9 +87,9 @@ def _short(name: str) -> str:
 
 def time_operators(workload: Workload) -> list[dict[str, Any]]:
     with KernelClock() as clock:
-        (stage,) = trace_workload(workload, clock=clock).stages
+        (segment,) = trace_workload(workload, clock=clock).segments
     timed: dict[Any, tuple[list[float], list[str]]] = {}
-    for op, names in zip((op for op in stage.ops if op.seconds is not None), clock.names, strict=True):
+    for op, names in zip((op for op in segment.ops if op.seconds is not None), clock.names, strict=True):
         timed.setdefault(op.call, ([], names))[0].append(op.seconds)
     return [
         {"call": call_document(call), "count": len(times), "seconds": statistics.median(times), "kernels": names}

@@ -12,12 +12,12 @@ from math import log2
 import numpy as np
 from scipy.optimize import least_squares
 
-from runcast.costs.cost_model import Array
-from runcast.devices.catalogue import find_device
-from runcast.serving.engines import EngineFit
-from runcast.serving.replica import model_on
-from runcast.serving.step_costs import LAUNCH_OVERLAP, StepCosts
-from runcast.serving.step_tables import STEP_PARTS, StepTables
+from runcast.hardware.catalogue import find_device
+from runcast.jobs.serving.engines import EngineFit
+from runcast.jobs.serving.replica import model_on
+from runcast.jobs.serving.step_costs import LAUNCH_OVERLAP, StepCosts
+from runcast.jobs.serving.step_tables import STEP_PARTS, StepTables
+from runcast.step.costs.cost_model import Array
 from serving_suite.runs import MeasuredRun
 
 KERNELS = (*STEP_PARTS, "attention.decode", "attention.prefill", "attention.padded", "attention.triton")

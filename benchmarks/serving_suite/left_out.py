@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runcast.serving.engines import EngineFit
+from runcast.jobs.serving.engines import EngineFit
 from serving_suite.engine_fitting import Problem, fit_memory, sketch
 from serving_suite.runs import MeasuredRun
 

@@ -10,16 +10,16 @@ from pathlib import Path
 from tables.serving_rows import FIELDS, Predictor, cells, settings
 
 import runcast
-from runcast.api.simulating import served_trace
-from runcast.declaring import take
-from runcast.devices.catalogue import find_device
-from runcast.ops.trace import Trace
-from runcast.serving.deployment import Deployment
-from runcast.serving.engines import EngineFit, shipped_fit
-from runcast.serving.fleet import run_load
-from runcast.serving.replica import engine_of, replica_of
-from runcast.serving.simulation import summarise
-from runcast.serving.traffic import Load, Targets, Traffic
+from runcast.base.options import take
+from runcast.hardware.catalogue import find_device
+from runcast.jobs.serving.deployment import Deployment
+from runcast.jobs.serving.engines import EngineFit, shipped_fit
+from runcast.jobs.serving.fleet import run_load
+from runcast.jobs.serving.replica import engine_of, replica_of
+from runcast.jobs.serving.simulation import summarise
+from runcast.jobs.serving.traffic import Load, Targets, Traffic
+from runcast.jobs.simulate import served_trace
+from runcast.trace.trace import Trace
 
 # Unflagged rows that their stated settings cannot explain. They are scored, but nothing is fitted on them.
 _UNEXPLAINED = (

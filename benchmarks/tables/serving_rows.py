@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 import runcast
-from runcast.serving.engines import GENERATIONS
+from runcast.jobs.serving.engines import GENERATIONS
 
 Row = Mapping[str, str]
 

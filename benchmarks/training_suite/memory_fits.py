@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import least_squares
 
-from runcast.lowering.caching_allocator import RUNTIME_BYTES, Allocator
-from runcast.lowering.peak import total_bytes
+from runcast.runtimes.caching_allocator import RUNTIME_BYTES, Allocator
+from runcast.runtimes.peak import total_bytes
 
 from .training_runs import TrainingRun
 

@@ -11,19 +11,19 @@ from pathlib import Path
 import numpy as np
 from accuracy_suite.fits import WholeModels, in_parallel
 
-from runcast.costs.datasheet.datasheet_model import KernelTable
-from runcast.costs.datasheet.evidence import NEW_GPU, PARALLEL_TRAINING
-from runcast.costs.datasheet.parameters import TRAINING_TRAITS, Parameters, training_traits
-from runcast.devices.catalogue import find_device
-from runcast.devices.cluster import cluster_of
-from runcast.fitting.observations import Observations, evaluate
-from runcast.fitting.operator_tables import SingleKernels
-from runcast.fitting.priors import prior_parameters
-from runcast.fitting.runs import Run, observe_runs
-from runcast.fitting.solver import fit, training_only
-from runcast.lowering.kernels import Attention
-from runcast.lowering.recipe import Recipe
-from runcast.prediction.estimate import training_situation
+from runcast.fit.observations import Observations, evaluate
+from runcast.fit.operator_tables import SingleKernels
+from runcast.fit.priors import prior_parameters
+from runcast.fit.runs import Run, observe_runs
+from runcast.fit.solver import fit, training_only
+from runcast.hardware.catalogue import find_device
+from runcast.hardware.cluster import cluster_of
+from runcast.runtimes.kernels import Attention
+from runcast.runtimes.recipe import Recipe
+from runcast.step.costs.datasheet.datasheet_model import KernelTable
+from runcast.step.costs.datasheet.evidence import NEW_GPU, PARALLEL_TRAINING
+from runcast.step.costs.datasheet.parameters import TRAINING_TRAITS, Parameters, training_traits
+from runcast.step.estimate import training_situation
 
 from .training_runs import TrainingRun, size_of
 

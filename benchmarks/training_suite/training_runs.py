@@ -13,14 +13,14 @@ from accuracy_suite.fits import in_parallel, kept_file
 from tables.training_rows import Predictor, Row, question_of, workload_of
 
 from runcast import RuncastError
-from runcast.declaring import take
-from runcast.devices.catalogue import find_device
-from runcast.devices.cluster import Cluster, cluster_of
-from runcast.lowering.caching_allocator import cache_causes
-from runcast.lowering.lower import Lowered, lower
-from runcast.lowering.peak import Memory
-from runcast.ops.summary import trace_of
-from runcast.prediction.question import Question
+from runcast.base.options import take
+from runcast.hardware.catalogue import find_device
+from runcast.hardware.cluster import Cluster, cluster_of
+from runcast.jobs.prediction.question import Question
+from runcast.runtimes.caching_allocator import cache_causes
+from runcast.runtimes.lower import Lowered, lower
+from runcast.runtimes.peak import Memory
+from runcast.trace.summary import trace_of
 
 FOLDS = 4
 

@@ -6,24 +6,24 @@ The names in `__all__` and `runcast.compat.deepspeed` are the public interface. 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 
 if TYPE_CHECKING:
-    from runcast.api.advising import advise
-    from runcast.api.benching import bench, replay
-    from runcast.api.calibrating import calibrate
-    from runcast.api.placing import load_placed, place
-    from runcast.api.planning import plan
-    from runcast.api.predicting import predict
-    from runcast.api.profiling import Profile, load, profile, profiling, register_formula
-    from runcast.api.running_scripts import run
-    from runcast.api.simulating import simulate
-    from runcast.planning.advice import Advice
-    from runcast.planning.ranking import Plan
-    from runcast.planning.serving_plan import ServingPlan
-    from runcast.prediction.result import Prediction
+    from runcast.fit.calibrating import calibrate
+    from runcast.jobs.advise import advise
+    from runcast.jobs.plan import plan
+    from runcast.jobs.planning.advice import Advice
+    from runcast.jobs.planning.ranking import Plan
+    from runcast.jobs.planning.serving_plan import ServingPlan
+    from runcast.jobs.predict import predict
+    from runcast.jobs.prediction.result import Prediction
+    from runcast.jobs.profile import Profile, load, profile, profiling, register_formula
+    from runcast.jobs.run import run
+    from runcast.jobs.serving.simulation import Simulation
+    from runcast.jobs.simulate import simulate
+    from runcast.measure.bench.benching import bench, replay
+    from runcast.placement.placing import load_placed, place
     from runcast.results.benchmark_record import Record
-    from runcast.serving.simulation import Simulation
 
 __all__ = [
     "Advice",
@@ -52,20 +52,20 @@ __all__ = [
 
 # Loaded on first use, so that importing runcast costs nothing.
 _HOMES = {
-    "api.advising": ("advise",),
-    "planning.advice": ("Advice",),
-    "api.benching": ("bench", "replay"),
-    "api.calibrating": ("calibrate",),
-    "api.placing": ("load_placed", "place"),
-    "api.planning": ("plan",),
-    "api.predicting": ("predict",),
-    "api.profiling": ("Profile", "load", "profile", "profiling", "register_formula"),
-    "api.running_scripts": ("run",),
-    "api.simulating": ("simulate",),
-    "serving.simulation": ("Simulation",),
-    "planning.ranking": ("Plan",),
-    "planning.serving_plan": ("ServingPlan",),
-    "prediction.result": ("Prediction",),
+    "jobs.advise": ("advise",),
+    "jobs.planning.advice": ("Advice",),
+    "measure.bench.benching": ("bench", "replay"),
+    "fit.calibrating": ("calibrate",),
+    "placement.placing": ("load_placed", "place"),
+    "jobs.plan": ("plan",),
+    "jobs.predict": ("predict",),
+    "jobs.profile": ("Profile", "load", "profile", "profiling", "register_formula"),
+    "jobs.run": ("run",),
+    "jobs.simulate": ("simulate",),
+    "jobs.serving.simulation": ("Simulation",),
+    "jobs.planning.ranking": ("Plan",),
+    "jobs.planning.serving_plan": ("ServingPlan",),
+    "jobs.prediction.result": ("Prediction",),
     "results.benchmark_record": ("Record",),
 }
 

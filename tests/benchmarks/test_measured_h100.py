@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import runcast
-from runcast.ops.summary import trace_of
+from runcast.trace.summary import trace_of
 
 ROOT = Path(__file__).parents[2]
 SCRIPT = ROOT / "benchmarks/gpu_suite/compiled_script.py"
@@ -41,7 +41,7 @@ def test_attention_with_a_permuted_bias_is_not_fused(permuted, fused):
             return torch.nn.functional.scaled_dot_product_attention(x, x, x, bias if permuted else bias.contiguous())
 
     profile = runcast.profile(Attention(), (torch.ones(2, 4, 32, 64, device="meta"),))
-    assert any(op.call.name == "attention" for op in trace_of(profile).stages[0].ops) == fused
+    assert any(op.call.name == "attention" for op in trace_of(profile).segments[0].ops) == fused
     assert profile.macs == 2 * 2 * 4 * 32 * 32 * 64
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import Tally
 from runcast.blocks.extraction import extract
 from runcast.blocks.screening import screen
-from runcast.errors import RuncastError
 
 TOTAL = ["31c0", "4803074883c70848ffce"]
 MIXED = ["b827000000", "480fafc3", "4829d1", "49f7d0", "49f7d9", "49ffc2"]

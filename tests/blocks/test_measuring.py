@@ -8,7 +8,7 @@ from distributed import LocalCluster
 
 from runcast.blocks import measuring
 from runcast.blocks.formats.messages import read_binary_records
-from runcast.campaign.journal import Journal
+from runcast.measure.campaign.journal import Journal
 
 pytestmark = pytest.mark.usefixtures("linux_x86")
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from runcast.costs.pricing import cost_model_for
-from runcast.devices.catalogue import find_device
-from runcast.lowering.kernels import Matmul
+from runcast.hardware.catalogue import find_device
+from runcast.runtimes.kernels import Matmul
+from runcast.step.costs.pricing import cost_model_for
 
 # The figures of an RTX 4080.
 SHEET = """

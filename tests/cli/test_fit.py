@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from runcast.costs.datasheet.parameters import read_parameters
-from runcast.costs.pricing import cost_model_for
-from runcast.devices.catalogue import find_device
-from runcast.lowering.kernels import Matmul
+from runcast.hardware.catalogue import find_device
+from runcast.runtimes.kernels import Matmul
+from runcast.step.costs.datasheet.parameters import read_parameters
+from runcast.step.costs.pricing import cost_model_for
 
 HEADER = "device,op,dtype,batch,m,n,k,latency_ms,source_split"
 # An RTX 3080 that reaches 14 TFLOPS, where the priors expect about 21.

@@ -4,10 +4,10 @@ import os
 import pyarrow.parquet as pq
 import pytest
 
-from runcast.costs.calibrated.stored import measured_on
-from runcast.devices.catalogue import find_device
-from runcast.devices.host import describe_host
-from runcast.measurement.operators import in_place
+from runcast.hardware.catalogue import find_device
+from runcast.hardware.host import describe_host
+from runcast.measure.operators import in_place
+from runcast.step.costs.calibrated.stored import measured_on
 
 QUICK = ("--time", "1ms", "--workers", "1", "--device", "cpu")
 OWN = """

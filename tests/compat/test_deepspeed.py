@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from runcast.base.errors import RuncastError
 from runcast.compat import deepspeed
 from runcast.compat.deepspeed import DeepSpeedFlopsProfilerConfig, FlopsProfiler, attach_profiler, get_model_profile
-from runcast.errors import RuncastError
 
 QUIET = {"print_profile": False, "as_string": False}
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from runcast.costs.calibrated.stored import Calibration, kernel_table
-from runcast.devices.catalogue import save_device
-from runcast.devices.device import Device
-from runcast.lowering.kernels import Matmul
+from runcast.hardware.catalogue import save_device
+from runcast.hardware.device import Device
+from runcast.runtimes.kernels import Matmul
+from runcast.step.costs.calibrated.stored import Calibration, kernel_table
 
 ROOT = Path(__file__).parents[2]
 # The change is a hundredfold, so that no noise can hide it.

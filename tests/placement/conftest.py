@@ -3,12 +3,12 @@ from functools import partial
 import pytest
 import torch
 
-from runcast import extras
-from runcast.api.placing import place
+from runcast.base import extras
+from runcast.base.timing.sampling import Budget
 from runcast.placement.backends.discovery import open_backends
+from runcast.placement.placing import place
 from runcast.placement.planning import planner, trials
 from runcast.placement.ranges import racing
-from runcast.timing.sampling import Budget
 
 
 class Replay:

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from runcast.api.placing import load_placed
+from runcast.placement.placing import load_placed
 
 FACTORY = """
 from collections import OrderedDict

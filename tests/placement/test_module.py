@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from runcast.api.placing import place
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
+from runcast.placement.placing import place
 
 Pair = namedtuple("Pair", "low high")
 

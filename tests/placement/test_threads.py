@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from runcast.api.placing import place
 from runcast.placement.backends.protocol import Program
+from runcast.placement.placing import place
 
 
 @pytest.mark.parametrize("name", ["channels-last", "onnxruntime", "openvino", "opencl"])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import parse_record, process_minima
 from runcast.results.privacy import clean, personal_field, without_own_names
 

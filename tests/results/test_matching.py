@@ -1,12 +1,12 @@
 import subprocess
 import sys
 
-from runcast.devices.catalogue import find_device
-from runcast.devices.device import Device
-from runcast.ops.options import Options
+from runcast.hardware.catalogue import find_device
+from runcast.hardware.device import Device
 from runcast.results.matching import measured_records
 from runcast.results.store.database import Database
 from runcast.results.store.writes import add_records
+from runcast.trace.workload_options import Options
 
 OPTIONS = {"mode": "forward", "batch": 8, "dtype": "fp16", "image_size": 224}
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from iced_x86 import Register
 
+from runcast.base.errors import RuncastError
+from runcast.base.timing.cores import usable_cores
 from runcast.blocks.block import Block, Message, Tally
 from runcast.blocks.formats.proto_schema import Annotated
 from runcast.blocks.sandbox.confined import Failure, check_platform, run
@@ -13,8 +15,6 @@ from runcast.blocks.sandbox.setups import REBASED, setups
 from runcast.blocks.screening import screen
 from runcast.blocks.state import PAGE_BYTES
 from runcast.blocks.x86 import FULL_REGISTERS, decode, info_of
-from runcast.errors import RuncastError
-from runcast.timing.cores import usable_cores
 
 _NAMES = ("RAX", "RCX", "RDX", "RBX", "RSP", "RBP", "RSI", "RDI", *(f"R{number}" for number in range(8, 16)))
 

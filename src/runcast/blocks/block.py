@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 
 Message = Any  # a protobuf message, whose class is built at run time
 

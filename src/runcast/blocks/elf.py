@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from elftools.elf.elffile import ELFFile
 
-from runcast.errors import RuncastError, describe
+from runcast.base.errors import RuncastError, describe
 
 MAX_SECTIONS = 1_000_000
 

@@ -10,11 +10,11 @@ from typing import IO, NamedTuple
 
 from iced_x86 import Decoder, Mnemonic
 
+from runcast.base.errors import RuncastError, did_you_mean
 from runcast.blocks.block import Block, Tally
 from runcast.blocks.elf import ElfSection, read_sections
 from runcast.blocks.screening import objection
 from runcast.blocks.x86 import MAX_BLOCK_BYTES
-from runcast.errors import RuncastError, did_you_mean
 
 
 class _Region(NamedTuple):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import Block
 from runcast.blocks.state import PAGE_BYTES
-from runcast.errors import RuncastError
 
 _HELD_OUT_ONE_IN = 10
 

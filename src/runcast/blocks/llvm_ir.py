@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import Block, Tally
 from runcast.blocks.extraction import extract
-from runcast.errors import RuncastError
 
 _LEVELS = ("-O0", "-O1", "-O2", "-O3")
 _LIMIT_SECONDS = 600

@@ -10,18 +10,18 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+from runcast.base.errors import RuncastError
+from runcast.base.files.tables import write_table
+from runcast.base.files.writing import atomic_path
 from runcast.blocks.block import CONTENDED, MEASURED, Block, Tally
 from runcast.blocks.formats.block_writer import Destination, write_blocks
 from runcast.blocks.formats.messages import record_of
 from runcast.blocks.formats.proto_schema import Record
 from runcast.blocks.sandbox.confined import check_platform
 from runcast.blocks.sandbox.setups import REBASED
-from runcast.campaign.journal import discard, journal_for, read_outcomes
-from runcast.campaign.outcomes import Outcome
-from runcast.campaign.runner import run_campaign
-from runcast.errors import RuncastError
-from runcast.files.tables import write_table
-from runcast.files.writing import atomic_path
+from runcast.measure.campaign.journal import discard, journal_for, read_outcomes
+from runcast.measure.campaign.outcomes import Outcome
+from runcast.measure.campaign.runner import run_campaign
 
 CHUNK_BLOCKS = 200
 

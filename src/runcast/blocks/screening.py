@@ -5,8 +5,8 @@ from functools import cache
 
 from iced_x86 import FlowControl, Instruction, Mnemonic, OpCodeInfo, Register
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.x86 import MNEMONICS, Member, decode
-from runcast.errors import RuncastError
 
 _SYSTEM_CALLS = {Mnemonic.SYSCALL, Mnemonic.SYSENTER, Mnemonic.INT, Mnemonic.VMCALL, Mnemonic.VMMCALL}
 _CALLS = {FlowControl.CALL, FlowControl.INDIRECT_CALL}

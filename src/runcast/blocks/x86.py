@@ -20,7 +20,7 @@ from iced_x86 import (
     RegisterExt,
 )
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 
 Member = Any  # of one of iced's enumerations: an int, whose type exists only in its stubs
 

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from runcast import progress
-from runcast.errors import RuncastError
-from runcast.workloads.ownership import own_process
+from runcast.base import progress
+from runcast.base.errors import RuncastError
+from runcast.sources.workloads.ownership import own_process
 
 # In the order of --help. Each is a module in `commands`.
 COMMANDS = (
@@ -74,7 +74,7 @@ def run_command(arguments: list[str]) -> None:
     except RuncastError as error:
         if os.environ.get("RUNCAST_TRACEBACK"):
             raise
-        from runcast.report.terminal.console import note
+        from runcast.views.terminal.console import note
 
         note(f"error: {error}")
         sys.exit(2)

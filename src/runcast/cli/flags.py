@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from runcast.declaring import options_of, take, typed
-from runcast.ops.options import Options
-from runcast.workloads.pipeline_presets import PIPELINES
-from runcast.workloads.presets import PRESETS
+from runcast.base.options import options_of, take, typed
+from runcast.sources.workloads.pipeline_presets import PIPELINES
+from runcast.sources.workloads.presets import PRESETS
+from runcast.trace.workload_options import Options
 
 Command = Callable[..., None]
 

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 
 
 def _device_names(incomplete: str) -> list[str]:
-    from runcast.devices.catalogue import all_devices
+    from runcast.hardware.catalogue import all_devices
 
     done, comma, last = incomplete.rpartition(",")
     return [done + comma + device.name for device in all_devices() if device.name.startswith(last)]
@@ -28,7 +28,7 @@ Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report 
 
 def by_device(flag: str, values: Sequence[str], parse: Callable[[str], float], example: str) -> dict[str, float]:
     """Reads DEVICE=VALUE, given several times or joined by commas."""
-    from runcast.devices.catalogue import find_device
+    from runcast.hardware.catalogue import find_device
 
     result: dict[str, float] = {}
     for pair in (pair for value in values for pair in _pairs(value)):
@@ -53,7 +53,7 @@ def _pairs(text: str) -> Iterator[str]:
 
 def prices_of(file: Path | None, flags: Sequence[str] | None) -> dict[str, float]:
     """Flags override the file."""
-    from runcast.devices.own_prices import currencies_in, parse_price, read_prices
+    from runcast.hardware.own_prices import currencies_in, parse_price, read_prices
 
     prices = read_prices(file)
     for device, price in read_prices(by_device("--price", flags or (), parse_price, "h100-sxm=2.50")).items():

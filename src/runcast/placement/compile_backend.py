@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from runcast.errors import RuncastError, did_you_mean
+from runcast.base.errors import RuncastError, did_you_mean
 from runcast.placement.backends.discovery import open_backends
 from runcast.placement.backends.protocol import EAGER
 from runcast.placement.capture.checking import seeded

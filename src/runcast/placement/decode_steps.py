@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runcast.errors import RuncastError, describe
+from runcast.base.errors import RuncastError, describe
 from runcast.placement.capture.call_capture import Call
 from runcast.placement.capture.effects import Surroundings
 from runcast.placement.capture.exporting import CaptureError, hushed

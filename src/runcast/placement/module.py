@@ -12,8 +12,8 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from runcast.errors import RuncastError
-from runcast.files.writing import StrPath
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import StrPath
 from runcast.placement.capture.call_capture import Call
 from runcast.placement.capture.effects import Surroundings
 from runcast.placement.capture.exporting import CaptureError

@@ -9,8 +9,10 @@ from itertools import groupby
 import torch
 from torch import nn
 
-from runcast.errors import RuncastError
-from runcast.measurement.device_clocks import wall_clock_for
+from runcast.base.errors import RuncastError
+from runcast.base.progress import progress
+from runcast.base.timing.clocks import WALL
+from runcast.measure.device_clocks import wall_clock_for
 from runcast.placement.backends.discovery import open_backends
 from runcast.placement.backends.protocol import EAGER, Backend
 from runcast.placement.capture.call_capture import Call
@@ -30,8 +32,6 @@ from runcast.placement.ranges.range_planner import RangeOutcome, RangeRequest, p
 from runcast.placement.ranges.range_report import with_ranges
 from runcast.placement.ranges.region import RangeRegion
 from runcast.placement.runtime.regions import Events, Route, by_path, install
-from runcast.progress import progress
-from runcast.timing.clocks import WALL
 
 _MAX_NAMES_IN_NOTE = 4
 _SAVED = "saved"

@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
-from runcast.errors import RuncastError
-from runcast.files.documents import validated
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import validated
 
 MAX_NAME_CHARACTERS = 500
 MAX_SAMPLES = 2_000_000

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from runcast.errors import RuncastError
-from runcast.files.documents import check_format
-from runcast.files.tables import write_table
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import check_format
+from runcast.base.files.tables import write_table
 from runcast.results.benchmark_record import Record, content
 
 FORMAT = "runcast-results"

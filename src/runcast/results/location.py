@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from runcast.files.home import home
+from runcast.base.files.home import home
 
 
 def store_location(chosen: str | os.PathLike[str] | None = None) -> str | Path:

@@ -3,11 +3,11 @@
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from runcast.devices.catalogue import is_named
-from runcast.devices.device import Device
-from runcast.ops.options import Options
+from runcast.hardware.catalogue import is_named
+from runcast.hardware.device import Device
 from runcast.results.location import store_exists
 from runcast.results.privacy import public_name
+from runcast.trace.workload_options import Options
 
 if TYPE_CHECKING:
     from runcast.results.benchmark_record import Record

@@ -10,12 +10,12 @@ from typing import Any
 
 import httpx
 
-from runcast.errors import RuncastError, describe
-from runcast.files.documents import parse_json
+from runcast.base.errors import RuncastError, describe
+from runcast.base.files.documents import parse_json
+from runcast.base.units import format_bytes
 from runcast.results import export
 from runcast.results.benchmark_record import Record
 from runcast.results.selection import Filter
-from runcast.units import format_bytes
 
 API = "/api/v1"
 MAX_UPLOAD_BYTES = 16 * 2**20

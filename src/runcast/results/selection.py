@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import MAX_NAME_CHARACTERS, Record
 
 STATUSES = ("ok", "failed", "invalid", "description")

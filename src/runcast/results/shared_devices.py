@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from runcast.costs.calibrated.stored import calibration_of, measured_on, portable_name
-from runcast.devices import catalogue
-from runcast.devices.datasheet import device_name
-from runcast.devices.device import Device
-from runcast.errors import RuncastError, describe
+from runcast.base.errors import RuncastError, describe
+from runcast.hardware import catalogue
+from runcast.hardware.datasheet import device_name
+from runcast.hardware.device import Device
 from runcast.results.benchmark_record import content_id
+from runcast.step.costs.calibrated.stored import calibration_of, measured_on, portable_name
 
 
 def for_sharing(own_name: str, shared_name: str | None) -> dict[str, Any]:

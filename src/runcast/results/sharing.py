@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from runcast.errors import RuncastError
-from runcast.progress import progress
+from runcast.base.errors import RuncastError
+from runcast.base.progress import progress
 from runcast.results import export, shared_devices
 from runcast.results.benchmark_record import SHORT_ID, Record, content, parse_record
 from runcast.results.choosing import stored

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import Block, Tally
 from runcast.blocks.formats.block_writer import Destination, write_blocks
 from runcast.blocks.formats.messages import record_of
@@ -13,7 +14,6 @@ from runcast.blocks.formats.textproto import as_text
 from runcast.blocks.formats.tfrecord import framed
 from runcast.blocks.model.examples import collect
 from runcast.blocks.x86 import decode
-from runcast.errors import RuncastError
 
 RECORD = record_of(Block(bytes.fromhex("488b44d8084829d2"), "", {"bhive: skl": 1.5}))
 PAYLOAD = RECORD.SerializeToString()

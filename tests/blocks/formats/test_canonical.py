@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.formats.canonical import canonical
 from runcast.blocks.formats.messages import read_binary_records
 from runcast.blocks.formats.proto_schema import Record
 from runcast.blocks.formats.reencoding import reencode
 from runcast.blocks.x86 import decode
-from runcast.errors import RuncastError
 
 
 def brief(instruction):

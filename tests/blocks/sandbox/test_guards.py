@@ -9,13 +9,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.sandbox import confined, program, seccomp
 from runcast.blocks.sandbox.assembler import assemble
 from runcast.blocks.sandbox.chunks import measure_chunk
 from runcast.blocks.sandbox.confined import Failure, run
 from runcast.blocks.sandbox.program import BODY, RESULT_BYTES, Trial
 from runcast.blocks.state import FILL
-from runcast.errors import RuncastError
 
 pytestmark = pytest.mark.usefixtures("linux_x86")
 

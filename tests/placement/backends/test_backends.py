@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from runcast.api.placing import place
 from runcast.placement.backends import onnx_operators
+from runcast.placement.placing import place
 
 
 class Mixture(nn.Module):

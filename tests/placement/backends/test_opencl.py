@@ -10,11 +10,11 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from runcast.api.placing import place
 from runcast.placement.backends.opencl.layers import record
 from runcast.placement.capture.call_capture import capture
 from runcast.placement.capture.checking import relative_error
 from runcast.placement.capture.flat_graph import FlatGraph, FlatNode, Value
+from runcast.placement.placing import place
 
 aten = torch.ops.aten
 examples = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=80)
@@ -126,8 +126,8 @@ def test_norm_add_and_relu_are_fused_into_the_convolution(opencl):
 
 @pytest.mark.parametrize("name", ["alexnet", "resnet-18"])
 def test_a_whole_network_is_one_stage_on_the_device(opencl, name):
-    from runcast.ops.options import Options
-    from runcast.workloads.loading import load_workload
+    from runcast.sources.workloads.loading import load_workload
+    from runcast.trace.workload_options import Options
 
     workload = load_workload(name, options=Options(image_size=67), weights=True)
     model = workload.module.eval().requires_grad_(False)

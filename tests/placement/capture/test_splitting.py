@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from runcast.api.placing import place
+from runcast.placement.placing import place
 
 pytestmark = pytest.mark.filterwarnings("ignore:runcast. inputs with other shapes")
 

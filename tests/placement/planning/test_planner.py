@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from runcast.api.placing import place
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.placement import placer
 from runcast.placement.backends import discovery
 from runcast.placement.capture.watching import ModelWatch
+from runcast.placement.placing import place
 from runcast.placement.planning.assignment import Cost, cheapest
 from runcast.placement.runtime.pipeline import CompiledStage, merge
 
@@ -248,7 +248,7 @@ def test_bad_controls_name_their_cause(options, message):
 
 
 def test_a_missing_package_is_reported_with_its_extra(monkeypatch):
-    monkeypatch.setattr("runcast.extras.is_installed", lambda extra: False)
+    monkeypatch.setattr("runcast.base.extras.is_installed", lambda extra: False)
     fast = place(network(), image())
     assert 'pip install ".[opencl]"' in summary(fast, "opencl").reason
     assert {summary(fast, name).status for name in ("onnxruntime", "openvino", "opencl")} == {"absent"}

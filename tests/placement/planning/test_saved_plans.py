@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from runcast.measurement.device_clocks import torch_threads
+from runcast.measure.device_clocks import torch_threads
 from runcast.placement.planning.saved_plans import read_plan, save_plan
 
 STORED = Path(__file__).parents[2] / "stored" / "runcast-placement-v1" / "plan.json"
@@ -30,7 +30,7 @@ def test_a_plan_is_keyed_by_graph_shapes_settings_and_versions(forced, replay, m
     assert not is_reused(rows=3)
     assert not is_reused(bypass="linear")
     assert not is_reused(replan=True)
-    monkeypatch.setattr("runcast.measurement.device_clocks.check_threads", int)
+    monkeypatch.setattr("runcast.measure.device_clocks.check_threads", int)
     with torch_threads(torch.get_num_threads() + 1):
         assert not is_reused()
     replay.describe = lambda: "a newer version"

@@ -1,6 +1,6 @@
 import pytest
 
-from runcast.api.placing import place
+from runcast.placement.placing import place
 from runcast.placement.ranges.contenders import Contender
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from runcast.api.placing import load_placed
+from runcast.placement.placing import load_placed
 
 pytestmark = pytest.mark.filterwarnings("ignore:runcast. inputs with other shapes")
 

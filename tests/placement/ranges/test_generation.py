@@ -6,8 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM, MistralConfig, MistralForCausalLM
 
-from runcast.api.placing import place
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
+from runcast.placement.placing import place
 
 pytestmark = pytest.mark.filterwarnings("ignore:runcast. inputs with other shapes")
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from runcast.api.placing import place
 from runcast.placement.backends import openvino
+from runcast.placement.placing import place
 from runcast.placement.ranges import range_planner
 
 

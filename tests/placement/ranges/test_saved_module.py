@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from runcast.api.placing import load_placed, place
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
+from runcast.placement.placing import load_placed, place
 
 
 def test_a_hugging_face_model_comes_back_across_its_range(whole_on, tmp_path):

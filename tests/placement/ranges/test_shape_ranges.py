@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
-from runcast.api.placing import place
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
+from runcast.placement.placing import place
 from runcast.placement.ranges.shape_range import Axis, infer_range, nearest
 
 pytestmark = pytest.mark.filterwarnings("ignore:runcast. inputs with other shapes")

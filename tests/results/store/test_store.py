@@ -7,7 +7,7 @@ import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.results.selection import Filter
 from runcast.results.store import pool, queries, schema, tokens, writes
 from runcast.results.store.database import Database

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
+from runcast.base.errors import RuncastError
+from runcast.base.files.tables import Row, read_headerless, read_table
 from runcast.blocks.block import BHIVE, UNNAMED_CPU, Block, Tally
 from runcast.blocks.x86 import parse_hex
-from runcast.errors import RuncastError
-from runcast.files.tables import Row, read_headerless, read_table
 
 ITERATIONS = 100
 

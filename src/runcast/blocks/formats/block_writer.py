@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import atomic_path, check_output, write_text
+from runcast.base.progress import progress
 from runcast.blocks.block import Block, Tally, cpu_of, sources_for
 from runcast.blocks.formats.bhive import ITERATIONS, bhive_line
 from runcast.blocks.formats.reading import CSV, HEX, TEXT_PROTO, TFRECORD, format_by_name
-from runcast.errors import RuncastError
-from runcast.files.writing import atomic_path, check_output, write_text
-from runcast.progress import progress
 
 MAX_SHARDS = 500  # all are open at once
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import Block, Message, Tally
 from runcast.blocks.formats.canonical import canonical
 from runcast.blocks.formats.proto_schema import Annotated, Record
 from runcast.blocks.formats.tfrecord import read_payloads
 from runcast.blocks.x86 import att, check_size, decode, parse_hex
-from runcast.errors import RuncastError
 
 
 def read_binary_records(path: Path) -> Iterator[tuple[str, Message]]:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import Block, Tally
 from runcast.blocks.formats.bhive import ITERATIONS, read_bhive
 from runcast.blocks.x86 import decode, parse_hex
-from runcast.errors import RuncastError
 
 BINARY, TFRECORD, TEXT_PROTO, CSV, HEX = "ELF", ".tfrecord", ".pbtxt", ".csv", ".hex"
 LLVM_IR = "LLVM IR"

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import Message
 from runcast.blocks.encoding import Address, Operand, encodings
 from runcast.blocks.formats.canonical import canonical
 from runcast.blocks.formats.proto_schema import CanonicalInstruction
-from runcast.errors import RuncastError
 
 _PREFIX_BYTES = {"LOCK": b"\xf0", "REP": b"\xf3", "REPE": b"\xf3", "REPNE": b"\xf2"}
 _ICED_MNEMONICS = {

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import read_lines
 from runcast.blocks.block import Message
 from runcast.blocks.formats.proto_schema import Record, RecordList
-from runcast.errors import RuncastError
-from runcast.files.documents import read_lines
 
 MAX_BLOCK_CHARACTERS = 16 * 2**20
 MAX_DEPTH = 16

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from google_crc32c import value as crc32c
 
-from runcast.errors import RuncastError
-from runcast.files.documents import open_bytes
-from runcast.units import format_bytes
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import open_bytes
+from runcast.base.units import format_bytes
 
 MAX_RECORD_BYTES = 64 * 2**20
 

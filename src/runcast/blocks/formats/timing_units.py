@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import BHIVE, MEASURED, PREDICTED, Message, Tally
 from runcast.blocks.formats.bhive import ITERATIONS
 from runcast.blocks.formats.messages import rescale
 from runcast.blocks.x86 import PLAIN, decode, is_plain
-from runcast.errors import RuncastError
 
 # No CPU runs a hundred instructions in so few cycles, and none needs so many for one plain instruction.
 _DIVIDING_CYCLES = 16

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from runcast.base.progress import progress
 from runcast.blocks.model.arrays import Array
 from runcast.blocks.model.block_features import BlockFeatures
 from runcast.blocks.model.listing import Floats, Ints
 from runcast.blocks.model.network import Network
-from runcast.progress import progress
 
 BATCH_BLOCKS = 256
 _RATE = 4e-3

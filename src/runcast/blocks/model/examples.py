@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import Block, Tally, cpu_of, sources_for
 from runcast.blocks.x86 import decode
-from runcast.errors import RuncastError
 
 # Samples of cycles per iteration, by block and CPU.
 Examples = dict[bytes, dict[str, list[float]]]

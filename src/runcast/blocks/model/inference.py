@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import PREDICTED, Block, Tally
 from runcast.blocks.model.block_features import features_of
 from runcast.blocks.model.examples import with_code
 from runcast.blocks.model.listing import Floats, Ints, Listing, ListingBuilder, batches_by_length, rows_of
 from runcast.blocks.model.model_file import Model
 from runcast.blocks.x86 import decode, intel
-from runcast.errors import RuncastError
 
 _CHUNK_INSTRUCTIONS, _ANALYSED_INSTRUCTIONS = 200_000, 12_000
 _ON_CHAIN, _UNSEEN = 1, 2

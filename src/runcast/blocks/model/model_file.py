@@ -11,14 +11,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from runcast.base.errors import RuncastError, describe, did_you_mean
+from runcast.base.files.documents import check_format, parse_json
+from runcast.base.files.writing import atomic_path
+from runcast.base.units import format_bytes
 from runcast.blocks.model.arrays import NumpyArrays
 from runcast.blocks.model.block_features import BlockFeatures
 from runcast.blocks.model.listing import Floats, Ints, batches_by_length
 from runcast.blocks.model.network import ENCODERS, WIDE_GRAPH, Network
-from runcast.errors import RuncastError, describe, did_you_mean
-from runcast.files.documents import check_format, parse_json
-from runcast.files.writing import atomic_path
-from runcast.units import format_bytes
 
 FORMAT = "runcast-block-model"
 VERSION = 2

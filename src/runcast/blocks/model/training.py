@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import kendalltau
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.block import Block, Tally
 from runcast.blocks.model.block_features import features_of
 from runcast.blocks.model.descent import BATCH_BLOCKS, descend, initial_weights
@@ -19,7 +20,6 @@ from runcast.blocks.model.examples import Examples, with_code
 from runcast.blocks.model.listing import Floats, Ints, Listing, ListingBuilder
 from runcast.blocks.model.model_file import Model
 from runcast.blocks.model.network import Network
-from runcast.errors import RuncastError
 
 _FINE_TUNING_RATE = 0.5
 # Blocks are timed with an empty x87 stack. Intel's cores take some 300 cycles over each fault that this causes.

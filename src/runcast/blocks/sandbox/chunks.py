@@ -11,13 +11,13 @@ from typing import NotRequired, TypedDict
 
 import psutil
 
+from runcast.base.errors import RuncastError
+from runcast.base.timing.cores import pinned
 from runcast.blocks.sandbox.confined import Failure, check_platform, run
 from runcast.blocks.sandbox.rounds import Rounds, rounds_of
 from runcast.blocks.sandbox.setups import StartState, setups
 from runcast.blocks.screening import screen
-from runcast.devices.host import describe_host
-from runcast.errors import RuncastError
-from runcast.timing.cores import pinned
+from runcast.hardware.host import describe_host
 
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.001, 0.05
 _TRIES_BEFORE_PAUSE = 24  # another tenant's work comes and goes within milliseconds

@@ -7,9 +7,9 @@ import signal
 import sys
 from contextlib import ExitStack
 
+from runcast.base.errors import RuncastError
 from runcast.blocks.sandbox.program import EXITS, RESULT_BYTES, Trial, executable
 from runcast.blocks.state import PAGE_BYTES
-from runcast.errors import RuncastError
 
 CPU_LIMIT_SECONDS = 0.5
 # The child ends itself at its limit of CPU time. This is for one that somehow waits instead.

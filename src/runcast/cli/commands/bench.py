@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from runcast.base.errors import RuncastError
+from runcast.base.units import parse_seconds
 from runcast.cli.flags import RunnableModel, workload_options
 from runcast.cli.output_flags import Json
 from runcast.cli.result_options import Label, Processes, SampleTime, Store, Timeout, TorchDevice
-from runcast.errors import RuncastError
-from runcast.report.terminal.console import note, show_json
-from runcast.units import parse_seconds
+from runcast.views.terminal.console import note, show_json
 
 
 def _values(flag: str, text: str | None) -> list[Any] | None:
@@ -49,10 +49,10 @@ def command(
       runcast bench gpt2 --mode generate --seq 64 --new-tokens 16
       runcast bench model.py:build --mode train --label main
     """
-    from runcast.api.benching import bench
-    from runcast.report.record_text import workload_text
-    from runcast.report.terminal.record_views import show_records
-    from runcast.timing.noise import busy_warning
+    from runcast.base.timing.noise import busy_warning
+    from runcast.measure.bench.benching import bench
+    from runcast.views.record_text import workload_text
+    from runcast.views.terminal.record_views import show_records
 
     if warning := busy_warning():
         note(warning)

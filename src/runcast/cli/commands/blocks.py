@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from runcast.base.errors import RuncastError
+from runcast.base.extras import require
+from runcast.base.units import parse_count, parse_seconds, parse_share
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.errors import RuncastError
-from runcast.extras import require
-from runcast.report.terminal import block_views as views
-from runcast.report.terminal.console import note, show_json
-from runcast.units import parse_count, parse_seconds, parse_share
+from runcast.views.terminal import block_views as views
+from runcast.views.terminal.console import note, show_json
 
 if TYPE_CHECKING:
     from runcast.blocks.block import Block, Tally

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from runcast.base.units import parse_seconds
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.cli.result_options import TorchDevice
-from runcast.report.terminal.console import note, show, show_json
-from runcast.units import parse_seconds
+from runcast.views.terminal.console import note, show, show_json
 
 
 def command(
@@ -37,9 +37,9 @@ def command(
       runcast calibrate --threads 1 -o build-server.json
       runcast predict gpt2 --on local
     """
-    from runcast.api.calibrating import calibrate
-    from runcast.devices.catalogue import load_device
-    from runcast.report.terminal.calibration_views import calibration_json, resumable, show_calibration
+    from runcast.fit.calibrating import calibrate
+    from runcast.hardware.catalogue import load_device
+    from runcast.views.terminal.calibration_views import calibration_json, resumable, show_calibration
 
     with resumable():
         result = calibrate(

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from runcast.cli.output_flags import Json
-from runcast.devices.catalogue import all_devices, find_device, load_device, save_device
-from runcast.devices.datasheet import read_datasheet
-from runcast.devices.device import Device
-from runcast.report.terminal.console import note, show_json
+from runcast.hardware.catalogue import all_devices, find_device, load_device, save_device
+from runcast.hardware.datasheet import read_datasheet
+from runcast.hardware.device import Device
+from runcast.views.terminal.console import note, show_json
 
 command = typer.Typer(rich_markup_mode=None)
 
@@ -26,7 +26,7 @@ def _list(context: typer.Context, json: Json = False) -> None:
     """
     context.obj = json
     if context.invoked_subcommand is None:
-        from runcast.report.terminal.device_views import device_json, show_devices
+        from runcast.views.terminal.device_views import device_json, show_devices
 
         if json:
             show_json([device_json(device) for device in all_devices()])
@@ -35,7 +35,7 @@ def _list(context: typer.Context, json: Json = False) -> None:
 
 
 def _print(device: Device, json: bool) -> None:
-    from runcast.report.terminal.device_views import device_json, show_device
+    from runcast.views.terminal.device_views import device_json, show_device
 
     if json:
         show_json(device_json(device))
@@ -85,7 +85,7 @@ def _add(
     """
     device = load_device(file) if file.suffix.lower() == ".json" else read_datasheet(file)
     if device.calibration is not None:
-        from runcast.costs.calibrated.stored import measured_on
+        from runcast.step.costs.calibrated.stored import measured_on
 
         measured_on(device)  # refuses a damaged calibration before it is saved
     note(f"Added {device.name} in {save_device(device, overwrite=overwrite)}.")

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import check_output
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.errors import RuncastError
-from runcast.files.writing import check_output
-from runcast.report.terminal.console import note, show_json
+from runcast.views.terminal.console import note, show_json
 
 
 def command(
@@ -30,7 +30,7 @@ def command(
       runcast fit matmul.parquet conv.parquet --name build-server
       runcast fit data/gpu -o parameters.json
     """
-    from runcast.fitting.recordings import is_recording
+    from runcast.measure.recordings import is_recording
 
     if output is not None:
         check_output(output, overwrite=overwrite)
@@ -49,9 +49,9 @@ def command(
 
 
 def _fit_recordings(paths: list[Path], output: Path | None, name: str | None, json: bool) -> None:
-    from runcast.devices.catalogue import save_device, write_device
-    from runcast.fitting.calibration_fit import fit_devices
-    from runcast.report.terminal.calibration_views import calibration_json, show_calibration
+    from runcast.fit.calibration_fit import fit_devices
+    from runcast.hardware.catalogue import save_device, write_device
+    from runcast.views.terminal.calibration_views import calibration_json, show_calibration
 
     devices = fit_devices(paths, name=name)
     if output is not None and len(devices) > 1:
@@ -68,10 +68,10 @@ def _fit_recordings(paths: list[Path], output: Path | None, name: str | None, js
 
 
 def _fit_tables(paths: list[Path], output: Path | None, json: bool) -> None:
-    from runcast.costs.datasheet.parameters import default_parameters, for_predicting, write_parameters
-    from runcast.fitting.operator_tables import read_tables
-    from runcast.fitting.solver import fit, own_devices_only
-    from runcast.report.terminal.fit_view import fit_json, show_fit
+    from runcast.fit.operator_tables import read_tables
+    from runcast.fit.solver import fit, own_devices_only
+    from runcast.step.costs.datasheet.parameters import default_parameters, for_predicting, write_parameters
+    from runcast.views.terminal.fit_view import fit_json, show_fit
 
     tables = read_tables(paths)
     parameters = fit(tables.observations, base=default_parameters(), freedom=own_devices_only)

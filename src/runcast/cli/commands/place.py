@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import check_output
 from runcast.cli.flags import RunnableModel, workload_options
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.errors import RuncastError
-from runcast.files.writing import check_output
-from runcast.report.terminal.console import note, show, show_json
+from runcast.views.terminal.console import note, show, show_json
 
 
 def _names(texts: list[str] | None) -> list[str]:
@@ -99,10 +99,10 @@ def command(
     if output:
         check_output(output, overwrite=overwrite)
 
-    from runcast.api.placing import place
-    from runcast.measurement.device_clocks import torch_threads
-    from runcast.report.terminal.placement_view import placement_view
-    from runcast.timing.noise import busy_warning
+    from runcast.base.timing.noise import busy_warning
+    from runcast.measure.device_clocks import torch_threads
+    from runcast.placement.placing import place
+    from runcast.views.terminal.placement_view import placement_view
 
     if warning := busy_warning():
         note(warning)

@@ -4,26 +4,26 @@ from typing import Annotated, Any
 
 import typer
 
-from runcast.api.planning import NOT_PLANNED
-from runcast.api.planning import plan as find_plan
-from runcast.api.planning_serving import FOR_A_RATE
+from runcast.base.files.writing import check_output, write_text
+from runcast.base.options import options_of
 from runcast.cli import running
 from runcast.cli.commands.simulate import MeasuredRuns, measured_runs
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, flags_of, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.declaring import options_of
-from runcast.files.writing import check_output, write_text
-from runcast.planning.limits import Limits
-from runcast.planning.serving_plan import ServingPlan
-from runcast.prediction.question import Question
-from runcast.report.terminal.console import note, show, show_json
-from runcast.serving.deployment import Deployment
-from runcast.serving.traffic import Load
+from runcast.jobs.plan import NOT_PLANNED
+from runcast.jobs.plan import plan as find_plan
+from runcast.jobs.plan_serving import FOR_A_RATE
+from runcast.jobs.planning.limits import Limits
+from runcast.jobs.planning.serving_plan import ServingPlan
+from runcast.jobs.prediction.question import Question
+from runcast.jobs.serving.deployment import Deployment
+from runcast.jobs.serving.traffic import Load
+from runcast.views.terminal.console import note, show, show_json
 
 
 def _print_template(asked: bool) -> None:
     if asked:
-        from runcast.devices.own_prices import template
+        from runcast.hardware.own_prices import template
 
         print(template(), end="")
         raise typer.Exit
@@ -75,8 +75,8 @@ def command(
       runcast plan llama-3.1-70b --mode train --seq 4096 --tokens 1T \\
         --global-batch 1024 --max-devices 512 --deadline 30d
     """
-    from runcast.report.terminal.plan_view import plan_view
-    from runcast.report.terminal.serving_plan_view import serving_plan_view
+    from runcast.views.terminal.plan_view import plan_view
+    from runcast.views.terminal.serving_plan_view import serving_plan_view
 
     asked |= served | {"engine": engine} | ({"measured": measured_runs(measured)} if measured else {})
     asked["prices"] = running.prices_of(prices, price)
@@ -86,8 +86,8 @@ def command(
     plan: Any = find_plan(model, on=on or None, **asked, **options, **input_options(loss, steps, guidance, images))
 
     if html:
-        from runcast.report.pages.plan_page import plan_page
-        from runcast.report.pages.simulation_page import serving_plan_page
+        from runcast.views.pages.plan_page import plan_page
+        from runcast.views.pages.simulation_page import serving_plan_page
 
         write_text(html, serving_plan_page(plan) if isinstance(plan, ServingPlan) else plan_page(plan))
         note(f"Wrote {html}")

@@ -6,16 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import check_output, write_text
+from runcast.base.options import take
+from runcast.base.units import parse_seconds
 from runcast.cli import running
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, flags_of, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.declaring import take
-from runcast.errors import RuncastError
-from runcast.files.writing import check_output, write_text
-from runcast.prediction.question import Question
-from runcast.report.terminal.console import note, show, show_json
-from runcast.units import parse_seconds
-from runcast.workloads.naming import is_factory
+from runcast.jobs.prediction.question import Question
+from runcast.sources.workloads.naming import is_factory
+from runcast.views.terminal.console import note, show, show_json
 
 _MOST_DEVICES_ADVISED = 8  # a longer list is a survey
 
@@ -61,12 +61,12 @@ def command(
       runcast predict resnet-50 --batch 256 --measured rtx-3090=212ms --on l4
       runcast predict run.json --on all --json
     """
-    from runcast.api.advising import Adviser
-    from runcast.api.predicting import find_devices, predict, stored_timings, summary_of
-    from runcast.ops.summary import trace_of
-    from runcast.planning.advice import most_in_need
-    from runcast.report.terminal.advice_view import advice_view
-    from runcast.report.terminal.prediction_view import predictions_view
+    from runcast.jobs.advise import Adviser
+    from runcast.jobs.planning.advice import most_in_need
+    from runcast.jobs.predict import find_devices, predict, stored_timings, summary_of
+    from runcast.trace.summary import trace_of
+    from runcast.views.terminal.advice_view import advice_view
+    from runcast.views.terminal.prediction_view import predictions_view
 
     devices = find_devices(on)
     times = running.by_device("--measured", measured or (), parse_seconds, "rtx-3090=212ms")
@@ -97,7 +97,7 @@ def command(
 
     advise = cache(adviser.advise)
     if html and not none_can:
-        from runcast.report.pages.prediction_page import prediction_page
+        from runcast.views.pages.prediction_page import prediction_page
 
         write_text(html, prediction_page(summary, question, devices, predictions, [*map(advise, advised)]))
         note(f"Wrote {html}")

@@ -7,9 +7,9 @@ import typer
 
 from runcast.cli import running
 from runcast.cli.output_flags import Json
-from runcast.devices.own_prices import all_prices
-from runcast.devices.price_list import Price, updated_path
-from runcast.report.terminal.console import note, plain, show, show_json, table
+from runcast.hardware.own_prices import all_prices
+from runcast.hardware.price_list import Price, updated_path
+from runcast.views.terminal.console import note, plain, show, show_json, table
 
 command = typer.Typer(rich_markup_mode=None)
 
@@ -39,7 +39,7 @@ def _update(context: typer.Context, json: Json = False) -> None:
     Example:
       runcast prices update
     """
-    from runcast.devices.price_update import update_prices
+    from runcast.hardware.price_update import update_prices
 
     update = update_prices()
     note(f"Saved the prices of {len(update.prices)} devices in {updated_path()}. The others keep their earlier ones.")

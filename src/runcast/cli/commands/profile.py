@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import check_output, write_text
+from runcast.base.units import parse_share
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.errors import RuncastError
-from runcast.files.writing import check_output, write_text
-from runcast.report.terminal.console import note, show, show_json
-from runcast.units import parse_share
+from runcast.views.terminal.console import note, show, show_json
 
 _GROWN_MODULES_SHOWN = 20
 
@@ -50,10 +50,10 @@ def command(
       runcast profile model.py:make -o old.json
       runcast profile model.py:make --against old.json --max-increase 5%
     """
-    from runcast.api.profiling import profile
-    from runcast.report.profile_figures import profile_document
-    from runcast.report.terminal import growth
-    from runcast.report.terminal.profile_tree import profile_view
+    from runcast.jobs.profile import profile
+    from runcast.views.profile_figures import profile_document
+    from runcast.views.terminal import growth
+    from runcast.views.terminal.profile_tree import profile_view
 
     if max_increase is not None and against is None:
         raise RuncastError("--max-increase needs a saved profile to compare with. Add --against FILE.")
@@ -69,11 +69,11 @@ def command(
     if output:
         result.save(output)
     if html:
-        from runcast.report.pages.profile_page import profile_page
+        from runcast.views.pages.profile_page import profile_page
 
         write_text(html, profile_page(result, depth, top))
     if chrome_trace:
-        from runcast.report import chrome_trace as timeline
+        from runcast.views import chrome_trace as timeline
 
         write_text(chrome_trace, timeline.chrome_trace(result))
     if as_json:

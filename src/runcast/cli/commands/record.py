@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
+from runcast.base.errors import RuncastError
+from runcast.base.options import options_of, typed
+from runcast.base.units import parse_seconds
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.cli.result_options import TorchDevice
-from runcast.declaring import options_of, typed
-from runcast.errors import RuncastError
-from runcast.ops.options import Options
-from runcast.report.terminal.console import note, show, show_json
-from runcast.units import parse_seconds
+from runcast.trace.workload_options import Options
+from runcast.views.terminal.console import note, show, show_json
 
 # Each operator has parameters of its own, so flags that are not declared below are passed on to it.
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}
@@ -69,8 +69,8 @@ def command(
       runcast record --model gpt2 --mode train --batch 2 -o gpt2.parquet
       runcast record --merge a.parquet b.csv -o all.parquet
     """
-    from runcast.api import recording
-    from runcast.report.terminal.calibration_views import recording_json, resumable, show_recording
+    from runcast.jobs import record as recording
+    from runcast.views.terminal.calibration_views import recording_json, resumable, show_recording
 
     subjects, entries = _split_words(words or [])
     entries |= {
@@ -89,7 +89,7 @@ def command(
             "Write lists without spaces, as in: runcast record linear --batch 1,8 -o data.parquet"
         )
     else:
-        from runcast.measurement.collecting import choose_where
+        from runcast.measure.collecting import choose_where
 
         if model is not None:  # workers side by side would compete for memory, as the real model's operators do not
             threads, workers = _local_threads() if threads is None else threads, 1 if workers is None else workers
@@ -128,8 +128,8 @@ def _split_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 
 
 def _local_threads() -> int | None:
-    from runcast.costs.calibrated.stored import calibration_of
-    from runcast.fitting.calibration_fit import LOCAL, saved_device
+    from runcast.fit.calibration_fit import LOCAL, saved_device
+    from runcast.step.costs.calibrated.stored import calibration_of
 
     local = saved_device(LOCAL)
     return calibration_of(local).threads if local and local.calibration else None

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import atomic_text, check_output
+from runcast.base.progress import progress
 from runcast.cli.commands import results_checks, results_sharing
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.cli.result_options import Label, Store, with_filters
-from runcast.errors import RuncastError
-from runcast.files.writing import atomic_text, check_output
-from runcast.progress import progress
-from runcast.report.terminal.console import note, show, show_json
+from runcast.views.terminal.console import note, show, show_json
 
 if TYPE_CHECKING:
     from runcast.results.benchmark_record import Record
@@ -46,8 +46,8 @@ def list_results(
       runcast results list --model resnet50 --batch 1
       runcast results list --source mlperf --device orin --json
     """
-    from runcast.report.terminal.record_views import show_records
     from runcast.results.choosing import stored
+    from runcast.views.terminal.record_views import show_records
 
     if as_json:
         show_json([entry.to_dict() for entry in islice(stored(store, wanted), limit)])
@@ -74,9 +74,9 @@ def show_result(
     Example:
       runcast results show 3fa29c
     """
-    from runcast.report.terminal.record_views import show_record
     from runcast.results.store.database import Database
     from runcast.results.store.queries import find
+    from runcast.views.terminal.record_views import show_record
 
     with Database(store) as database:
         entry = find(database, id)

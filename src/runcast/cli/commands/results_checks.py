@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
+from runcast.base.errors import RuncastError
+from runcast.base.units import parse_seconds, parse_share
 from runcast.cli.output_flags import Json
 from runcast.cli.result_options import Label, Processes, SampleTime, Store, Timeout, TorchDevice
-from runcast.errors import RuncastError
-from runcast.report.terminal.console import note, show_json
-from runcast.units import parse_seconds, parse_share
+from runcast.views.terminal.console import note, show_json
 
 _SIDE = "A label, a file of results, or ids joined by commas."
 
@@ -30,9 +30,9 @@ def compare(
       runcast results compare main my-branch
       runcast results compare baseline.json 3fa29c --threshold 5%
     """
-    from runcast.report.terminal.record_views import show_comparisons
     from runcast.results import comparison
     from runcast.results.choosing import named_results
+    from runcast.views.terminal.record_views import show_comparisons
 
     share = parse_share(threshold)
     comparisons = comparison.compare(named_results(baseline, store), named_results(new, store), threshold=share)
@@ -81,11 +81,11 @@ def replay(
       runcast results replay 3fa29c
       runcast results replay 3fa29c --model model.py:build
     """
-    from runcast.api import benching
-    from runcast.report.terminal.record_views import show_replay
+    from runcast.measure.bench import benching
     from runcast.results import comparison
     from runcast.results.store.database import Database
     from runcast.results.store.queries import find
+    from runcast.views.terminal.record_views import show_replay
 
     with Database(store) as database:
         original = find(database, id).record

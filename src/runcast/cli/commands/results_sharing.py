@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from runcast.base.errors import RuncastError
 from runcast.cli.output_flags import Json
 from runcast.cli.result_options import Store, with_filters
-from runcast.errors import RuncastError
-from runcast.report.terminal.console import note, show, show_json
+from runcast.views.terminal.console import note, show, show_json
 
 if TYPE_CHECKING:
     from runcast.results.remote import Pool
@@ -59,8 +59,8 @@ def push(
       runcast results push https://pool.example.org --source runcast
       runcast results push https://pool.example.org --calibrated local --name lab
     """
-    from runcast.report.terminal.push_view import show_outgoing
     from runcast.results import sharing
+    from runcast.views.terminal.push_view import show_outgoing
 
     outgoing = sharing.outgoing(store, wanted, ids or [], calibrated, name)
     if dry_run:

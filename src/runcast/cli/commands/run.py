@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from runcast.api.running_scripts import SETTLED, ScriptLaunch, run_script
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import check_output, write_text
 from runcast.cli import running
 from runcast.cli.flags import flags_of
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.errors import RuncastError
-from runcast.files.writing import check_output, write_text
-from runcast.prediction.question import Question
-from runcast.report.terminal.console import note, show, show_json
+from runcast.jobs.prediction.question import Question
+from runcast.jobs.run import SETTLED, ScriptLaunch, run_script
+from runcast.views.terminal.console import note, show, show_json
 
 # All that follows the script is its own.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -46,9 +46,9 @@ def command(
       runcast run --on a100-sxm-40gb,h100-sxm --gpus 8 train.py --config big.yaml
       runcast run --on h100-sxm --gpus 64 --price h100-sxm=2.50 -m my.trainer
     """
-    from runcast.api.predicting import find_devices
-    from runcast.ops.summary import trace_of
-    from runcast.report.terminal.prediction_view import predictions_view
+    from runcast.jobs.predict import find_devices
+    from runcast.trace.summary import trace_of
+    from runcast.views.terminal.prediction_view import predictions_view
 
     devices = find_devices(on or _DEFAULT_DEVICE)
     asked["prices"] = running.prices_of(prices, price)
@@ -64,7 +64,7 @@ def command(
         first.profile.save(output)
         note(f"Wrote {output}")
     if html and not first.prediction.error:
-        from runcast.report.pages.prediction_page import Priced, page_of
+        from runcast.views.pages.prediction_page import Priced, page_of
 
         write_text(html, page_of([Priced(*each) for each in results]))
         note(f"Wrote {html}")

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from runcast import extras
+from runcast.base import extras
+from runcast.base.errors import RuncastError
 from runcast.cli.result_options import Store
-from runcast.errors import RuncastError
-from runcast.report.terminal.console import note
+from runcast.views.terminal.console import note
 
 if TYPE_CHECKING:
-    from runcast.devices.device import Device
+    from runcast.hardware.device import Device
 
 
 def predict_preset(preset: str, options: dict[str, Any], device: "Device", engine: str) -> Any:
@@ -45,11 +45,11 @@ def command(
     from runcast.results.location import is_personal
     from runcast.results.remote import is_loopback
     from runcast.results.store.database import Database
-    from runcast.server.answer_queue import AnswerQueue
-    from runcast.server.app import create_app
-    from runcast.server.forecasts import Forecaster
-    from runcast.workloads.pipeline_presets import PIPELINES
-    from runcast.workloads.presets import PRESETS
+    from runcast.sources.workloads.pipeline_presets import PIPELINES
+    from runcast.sources.workloads.presets import PRESETS
+    from runcast.web.answer_queue import AnswerQueue
+    from runcast.web.app import create_app
+    from runcast.web.forecasts import Forecaster
 
     personal = is_personal(store)
     if personal and not is_loopback(host):

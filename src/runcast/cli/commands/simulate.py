@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 import typer
 
-from runcast.api.simulating import NOT_SERVED, Measured, simulate
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import check_output, write_text
 from runcast.cli import running
 from runcast.cli.flags import Model, flags_of, workload_options
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.errors import RuncastError
-from runcast.files.writing import check_output, write_text
-from runcast.report.terminal.console import note, show, show_json
-from runcast.serving.deployment import Deployment
-from runcast.serving.traffic import Load, Targets
+from runcast.jobs.serving.deployment import Deployment
+from runcast.jobs.serving.traffic import Load, Targets
+from runcast.jobs.simulate import NOT_SERVED, Measured, simulate
+from runcast.views.terminal.console import note, show, show_json
 
 MeasuredRuns = Annotated[
     list[str] | None,
@@ -47,7 +47,7 @@ def command(
       runcast simulate gpt-oss-120b --on b200 --tp 2 --concurrency 64
       runcast simulate qwen3-32b --on h200 --requests log.csv --html load.html
     """
-    from runcast.report.terminal.simulation_view import simulations_view
+    from runcast.views.terminal.simulation_view import simulations_view
 
     asked |= {"prices": running.prices_of(prices, price), "measured": measured_runs(measured or ())}
     if html:
@@ -57,7 +57,7 @@ def command(
 
     none_can = all(each.error for each in simulations)
     if html and not none_can:
-        from runcast.report.pages.simulation_page import simulation_page
+        from runcast.views.pages.simulation_page import simulation_page
 
         write_text(html, simulation_page(simulations))
         note(f"Wrote {html}")

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from runcast.errors import RuncastError
-from runcast.measurement.device_clocks import wall_clock_for
-from runcast.ops.summary import Summary, ancestors, rows_of, trace_of
-from runcast.timing.clocks import Clock
-from runcast.tracing.live import LiveRecording
-from runcast.tracing.recorder.dispatch_mode import Recorder
-from runcast.tracing.switching import uncompiled
+from runcast.base.errors import RuncastError
+from runcast.base.timing.clocks import Clock
+from runcast.measure.device_clocks import wall_clock_for
+from runcast.sources.tracing.live import LiveRecording
+from runcast.sources.tracing.recorder.dispatch_mode import Recorder
+from runcast.sources.tracing.switching import uncompiled
+from runcast.trace.summary import Summary, ancestors, rows_of, trace_of
 
 _ATTRIBUTES = ("__flops__", "__macs__", "__params__", "__duration__")
 # torch calls this in place of a module if it is set, and leaves it out of copies and pickles.

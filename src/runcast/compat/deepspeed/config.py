@@ -9,14 +9,14 @@ from pydantic import StrictBool, StrictFloat, StrictInt
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from runcast.base.errors import RuncastError, did_you_mean
+from runcast.base.files.documents import read_json, validated
+from runcast.base.files.writing import StrPath
 from runcast.compat.deepspeed._counts import device_of
 from runcast.compat.deepspeed._report import EngineSummary
 from runcast.compat.deepspeed.profiler import FlopsProfiler
-from runcast.errors import RuncastError, did_you_mean
-from runcast.files.documents import read_json, validated
-from runcast.files.writing import StrPath
-from runcast.measurement.device_clocks import wall_clock_for
-from runcast.workloads.tensors import tensors_in
+from runcast.measure.device_clocks import wall_clock_for
+from runcast.sources.workloads.tensors import tensors_in
 
 __all__ = ["DeepSpeedFlopsProfilerConfig", "attach_profiler"]
 

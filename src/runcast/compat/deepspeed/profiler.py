@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from runcast.api.profiling import profile
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import StrPath, write_text
+from runcast.base.timing.sampling import time_once
 from runcast.compat.deepspeed._counts import (
     ModuleCounts,
     device_of,
@@ -26,10 +28,8 @@ from runcast.compat.deepspeed._units import (
     number_to_string,
     params_to_string,
 )
-from runcast.errors import RuncastError
-from runcast.files.writing import StrPath, write_text
-from runcast.measurement.device_clocks import wall_clock_for
-from runcast.timing.sampling import time_once
+from runcast.jobs.profile import profile
+from runcast.measure.device_clocks import wall_clock_for
 
 __all__ = [
     "FlopsProfiler",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 
-from runcast.errors import RuncastError, describe, did_you_mean
+from runcast.base.errors import RuncastError, describe, did_you_mean
 from runcast.placement.backends.onnxruntime import OnnxRuntime
 from runcast.placement.backends.opencl.backend import OpenCl
 from runcast.placement.backends.openvino import OpenVino

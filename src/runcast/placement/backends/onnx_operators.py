@@ -19,9 +19,9 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from runcast.errors import RuncastError, describe
-from runcast.files.home import home
-from runcast.files.writing import atomic_path
+from runcast.base.errors import RuncastError, describe
+from runcast.base.files.home import home
+from runcast.base.files.writing import atomic_path
 from runcast.placement.capture.exporting import hushed
 from runcast.placement.capture.flat_graph import FlatNode, substitute
 from runcast.placement.capture.operator_facts import why_torch_only, why_unchecked

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from runcast import extras
-from runcast.devices.host import describe_host
+from runcast.base import extras
+from runcast.hardware.host import describe_host
 from runcast.placement.backends.protocol import Program
 from runcast.placement.capture.flat_graph import FlatGraph, FlatNode
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from runcast import extras
+from runcast.base import extras
 from runcast.placement.backends.onnxruntime import vector_instructions
 from runcast.placement.backends.protocol import Program
 from runcast.placement.capture.flat_graph import FlatGraph, FlatNode

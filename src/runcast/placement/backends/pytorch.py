@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.placement.backends.protocol import EAGER, Program
 from runcast.placement.capture.flat_graph import FlatGraph, FlatNode
 from runcast.placement.capture.operator_facts import why_torch_only

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runcast.errors import describe
+from runcast.base.errors import describe
 from runcast.placement.capture.checking import WrongOutputError, check_outputs, perturbed, seeded
 from runcast.placement.capture.exporting import CaptureError, export_graph
 from runcast.placement.capture.flat_graph import FlatGraph

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runcast.errors import RuncastError, describe
+from runcast.base.errors import RuncastError, describe
+from runcast.base.timing.sampling import collector_paused
 from runcast.placement.capture.call_capture import Call, Capture, call_flattener, capture
 from runcast.placement.capture.checking import seeded
 from runcast.placement.capture.effects import Surroundings
 from runcast.placement.capture.exporting import CaptureError
 from runcast.placement.capture.snapshot import State, private_copy, reachable_tensors, same_tensor, user_hooks
 from runcast.placement.capture.structure import OpaqueError
-from runcast.timing.sampling import collector_paused
 
 # A layer that is called in a loop over a growing input would otherwise be captured once for each step.
 MAX_SHAPES_PER_LAYER = 8

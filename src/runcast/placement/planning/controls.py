@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate
 
-from runcast.errors import RuncastError, did_you_mean
+from runcast.base.errors import RuncastError, did_you_mean
 from runcast.placement.backends.discovery import Roster
 from runcast.placement.backends.protocol import EAGER
 from runcast.placement.capture.flat_graph import FlatNode

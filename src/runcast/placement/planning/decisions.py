@@ -82,6 +82,6 @@ class PlacementReport:
         return asdict(self)
 
     def __str__(self) -> str:
-        from runcast.report.terminal.placement_view import placement_text
+        from runcast.views.terminal.placement_view import placement_text
 
         return placement_text(self.to_dict())

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from runcast.devices.host import describe_host
+from runcast.base.timing.noise import noise_warning
+from runcast.hardware.host import describe_host
 from runcast.placement.backends.discovery import Roster
 from runcast.placement.backends.protocol import EAGER
 from runcast.placement.capture.operator_facts import is_heavy
@@ -13,7 +14,6 @@ from runcast.placement.planning.planner import MIXED, RaceOutcome
 from runcast.placement.planning.segments import shared_path
 from runcast.placement.planning.track import Track
 from runcast.placement.planning.trials import Segment
-from runcast.timing.noise import noise_warning
 
 
 def explain(job: Job, track: Track, outcome: RaceOutcome) -> PlacementReport:

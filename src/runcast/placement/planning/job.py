@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from runcast.base.timing.clocks import Clock
 from runcast.placement.backends.discovery import Roster
 from runcast.placement.capture.call_capture import Call, Capture
 from runcast.placement.capture.flat_graph import FlatNode
 from runcast.placement.runtime.pipeline import CompiledStage
-from runcast.timing.clocks import Clock
 
 # The stages of each capture, in the job's order. None leaves that part to the model's own code.
 Plan = tuple[tuple[CompiledStage, ...] | None, ...]

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
+from runcast.base.progress import progress
+from runcast.base.timing.samples import Samples
+from runcast.base.timing.sampling import Budget
 from runcast.placement.backends.protocol import EAGER
 from runcast.placement.planning.assignment import Cost, cheapest, transfer_seconds
 from runcast.placement.planning.job import Job, Plan
 from runcast.placement.planning.track import Track
 from runcast.placement.planning.trials import Segment, Survey, survey
 from runcast.placement.runtime.pipeline import merge
-from runcast.progress import progress
-from runcast.timing.samples import Samples
-from runcast.timing.sampling import Budget
 
 MIXED, PINNED = "mixed", "pinned"
 

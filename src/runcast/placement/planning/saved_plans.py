@@ -5,11 +5,11 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from runcast.devices.host import describe_host
-from runcast.errors import RuncastError
-from runcast.files.documents import check_format, read_json, validated
-from runcast.files.home import home
-from runcast.files.writing import StrPath, write_text
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import check_format, read_json, validated
+from runcast.base.files.home import home
+from runcast.base.files.writing import StrPath, write_text
+from runcast.hardware.host import describe_host
 from runcast.placement.planning.decisions import PlacementReport
 from runcast.placement.planning.job import Job, Plan
 

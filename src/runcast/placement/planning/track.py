@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from runcast.errors import RuncastError, describe
+from runcast.base.errors import RuncastError, describe
+from runcast.base.timing.clocks import Clock
+from runcast.base.timing.samples import Samples
+from runcast.base.timing.sampling import Budget, race
 from runcast.placement.capture.call_capture import Call, Capture
 from runcast.placement.capture.checking import WrongOutputError, check_outputs, seeded
 from runcast.placement.capture.snapshot import State, private_copy, reachable_tensors
 from runcast.placement.planning.job import Job, Plan
 from runcast.placement.runtime.pipeline import BackendError, CompiledStage, Pipeline
 from runcast.placement.runtime.regions import Events, Route, by_path, install
-from runcast.timing.clocks import Clock
-from runcast.timing.samples import Samples
-from runcast.timing.sampling import Budget, race
 
 # After a call, torch's worker threads spin for some milliseconds, on cores that the next contender needs.
 _REST_SECONDS = 0.015

@@ -7,7 +7,9 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from runcast.errors import describe
+from runcast.base.errors import describe
+from runcast.base.progress import progress
+from runcast.base.timing.sampling import Budget, race
 from runcast.placement.backends.protocol import EAGER, Program
 from runcast.placement.capture.call_capture import Capture, Example
 from runcast.placement.capture.checking import Result, WrongOutputError, check_outputs, seeded
@@ -17,8 +19,6 @@ from runcast.placement.planning.assignment import Cost
 from runcast.placement.planning.job import Job
 from runcast.placement.planning.segments import cut
 from runcast.placement.runtime.pipeline import compile_segment
-from runcast.progress import progress
-from runcast.timing.sampling import Budget, race
 
 _BUDGET = Budget(seconds=0.002, min_samples=5, max_samples=25, warmup_seconds=0, min_sample_seconds=0)
 

@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor, fx
 
-from runcast.errors import RuncastError, describe
+from runcast.base.errors import RuncastError, describe
 from runcast.placement.backends import onnxruntime, openvino
 from runcast.placement.backends.protocol import EAGER
 from runcast.placement.backends.pytorch import ChannelsLast, to_channels_last

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from runcast.errors import describe
+from runcast.base.errors import describe
 from runcast.placement.capture.exporting import CaptureError, export_program, hushed
 from runcast.placement.ranges.shape_range import Bounds, ShapeRange, resized
 

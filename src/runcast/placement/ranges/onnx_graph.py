@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from runcast.base.units import format_bytes
 from runcast.placement.backends.onnx_operators import (
     ATTENTION,
     nested_steps,
@@ -20,7 +21,6 @@ from runcast.placement.backends.openvino import why_narrowed
 from runcast.placement.capture.exporting import CaptureError
 from runcast.placement.capture.flat_graph import FlatNode, Value
 from runcast.placement.ranges.dynamic_graph import DynamicGraph, export_over
-from runcast.units import format_bytes
 
 aten = torch.ops.aten
 

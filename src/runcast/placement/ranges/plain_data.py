@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 
 _MAX_DEPTH = 16
 

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 from torch import Tensor
 
-from runcast import extras
+from runcast.base import extras
 from runcast.placement.backends.onnx_model import to_arrays
 from runcast.placement.capture.exporting import CaptureError, hushed
 

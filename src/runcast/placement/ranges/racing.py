@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
 
-from runcast.errors import describe
+from runcast.base.errors import describe
+from runcast.base.timing.clocks import Clock
+from runcast.base.timing.samples import Samples
+from runcast.base.timing.sampling import Budget, race
 from runcast.placement.backends.protocol import EAGER
 from runcast.placement.capture.checking import WrongOutputError, check_outputs, seeded
 from runcast.placement.ranges.contenders import Contender
 from runcast.placement.ranges.probing import Probe
-from runcast.timing.clocks import Clock
-from runcast.timing.samples import Samples
-from runcast.timing.sampling import Budget, race
 
 LAYERS = "by layer"
 

@@ -7,7 +7,9 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from runcast.errors import RuncastError, describe
+from runcast.base.errors import RuncastError, describe
+from runcast.base.progress import progress
+from runcast.base.timing.sampling import time_once
 from runcast.placement.backends.protocol import EAGER
 from runcast.placement.capture.call_capture import Call, call_flattener, call_like
 from runcast.placement.capture.exporting import CaptureError
@@ -32,8 +34,6 @@ from runcast.placement.ranges.shape_range import (
     without_sizes,
 )
 from runcast.placement.runtime.regions import Events, Region
-from runcast.progress import progress
-from runcast.timing.sampling import time_once
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

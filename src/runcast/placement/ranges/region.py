@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runcast.errors import describe
+from runcast.base.errors import describe
 from runcast.placement.capture.call_capture import call_flattener
 from runcast.placement.capture.structure import Layout, OpaqueError, unflatten
 from runcast.placement.ranges.contenders import Contender, UnfitInputError

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runcast import extras
-from runcast.errors import RuncastError, describe
-from runcast.files.documents import check_format, parse_json, validated
-from runcast.files.writing import StrPath, atomic_path
+from runcast.base import extras
+from runcast.base.errors import RuncastError, describe
+from runcast.base.files.documents import check_format, parse_json, validated
+from runcast.base.files.writing import StrPath, atomic_path
 from runcast.placement.capture.structure import unflatten
 from runcast.placement.planning.decisions import PlacementReport
 from runcast.placement.ranges.contenders import OPENVINO, ORT, Contender, Limits, UnfitInputError, on_runtime

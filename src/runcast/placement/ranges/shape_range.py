@@ -8,7 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.placement.capture.exporting import CaptureError
 from runcast.placement.capture.structure import Layout
 

@@ -9,11 +9,11 @@ from itertools import groupby
 import psutil
 from torch import Tensor
 
-from runcast.errors import describe
+from runcast.base.errors import describe
+from runcast.base.units import format_bytes
 from runcast.placement.backends.discovery import Roster
 from runcast.placement.backends.protocol import EAGER, Backend, Program
 from runcast.placement.capture.flat_graph import FlatGraph
-from runcast.units import format_bytes
 
 # A runtime holds up to this many copies of the weights while it repacks them.
 _COPIES_WHILE_COMPILING = 3

@@ -7,8 +7,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from runcast.errors import RuncastError
-from runcast.files.documents import read_json
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import read_json
 from runcast.results.benchmark_record import MAX_NAME_CHARACTERS, Record, content_id, parse_record
 from runcast.results.privacy import clean, clean_data, clean_name
 

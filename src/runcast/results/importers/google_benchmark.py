@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import Record
 from runcast.results.importers.base import (
     Importer,

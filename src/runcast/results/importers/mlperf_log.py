@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runcast.errors import RuncastError
-from runcast.files.documents import parse_json
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import parse_json
 from runcast.results.benchmark_record import Record
 from runcast.results.importers.base import Importer, NoResult, beside, build, count, number, section, text
 from runcast.results.importers.mlperf_system import PERCENTILES, SCENARIOS, describe_system, model_name, scenario_name

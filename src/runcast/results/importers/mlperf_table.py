@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runcast.errors import RuncastError
-from runcast.files import tables
-from runcast.files.documents import read_text
+from runcast.base.errors import RuncastError
+from runcast.base.files import tables
+from runcast.base.files.documents import read_text
 from runcast.results.benchmark_record import Record
 from runcast.results.importers.base import Importer, NoResult, Row, build, listed, number, optional_number, text
 from runcast.results.importers.mlperf_system import PERCENTILES, describe_system, model_name, scenario_name

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runcast.errors import RuncastError
-from runcast.files.documents import MAX_BYTES, open_bytes, parse_json
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import MAX_BYTES, open_bytes, parse_json
 from runcast.results import export
 from runcast.results.benchmark_record import Record, parse_record
 from runcast.results.importers.base import Importer, Row, section

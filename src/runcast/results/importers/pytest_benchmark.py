@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import MAX_SAMPLES, Record
 from runcast.results.importers.base import Importer, Row, build, count, identity, listed, number, section, text
 

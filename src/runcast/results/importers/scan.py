@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runcast.errors import RuncastError
-from runcast.files.documents import MAX_BYTES, parse_json, read_text
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import MAX_BYTES, parse_json, read_text
 from runcast.results.benchmark_record import Record
 from runcast.results.importers import ck, google_benchmark, mlperf_log, mlperf_table, own, pytest_benchmark, vllm_bench
 from runcast.results.importers.base import NoResult, Row

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import Record
 from runcast.results.importers.base import Importer, Row, build, count, identity, number, optional_number, section, text
 

@@ -10,8 +10,8 @@ from typing import Self
 import sqlalchemy as sql
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from runcast import extras
-from runcast.errors import RuncastError, describe
+from runcast.base import extras
+from runcast.base.errors import RuncastError, describe
 from runcast.results.location import store_location
 from runcast.results.store.schema import REVISION
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import Record, content_id
 from runcast.results.selection import name_key
 from runcast.results.store import writes

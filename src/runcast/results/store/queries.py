@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import parse_record
 from runcast.results.selection import Entry, Filter, name_key
 from runcast.results.store.database import Database

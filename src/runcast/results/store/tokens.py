@@ -6,7 +6,7 @@ import secrets
 
 import sqlalchemy as sql
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.results.store.database import Database
 from runcast.results.store.schema import tokens
 

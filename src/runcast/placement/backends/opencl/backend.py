@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from runcast import extras
+from runcast.base import extras
 from runcast.placement.backends.opencl.layers import record, why_not_covered
 from runcast.placement.backends.protocol import Program
 from runcast.placement.capture.flat_graph import FlatGraph, FlatNode

@@ -13,7 +13,7 @@ import pyopencl as cl
 import torch
 from torch import Tensor
 
-from runcast.errors import RuncastError
+from runcast.base.errors import RuncastError
 from runcast.placement.backends.opencl.launches import ACTIVATIONS, SPAN, DeviceBuffer, Launch, LaunchList
 from runcast.placement.backends.protocol import Program
 

@@ -1,1 +1,0 @@
-"""The public jobs, composed from the other packages."""

@@ -1,0 +1,1 @@
+"""What every package needs: errors, units, options, files, progress and timing."""

@@ -1,0 +1,150 @@
+"""Options, declared once. Python keywords, flags and their help all come from the fields of a `@declared` class."""
+
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, wraps
+from numbers import Integral, Real
+from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform
+
+import pydantic
+
+from runcast.base.errors import RuncastError, did_you_mean
+from runcast.base.units import parse_bytes, parse_count, parse_money, parse_rate, parse_seconds
+
+T = TypeVar("T")
+
+_SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+def choose(name: str, value: object, choices: tuple[str, ...]) -> str:
+    """The choice that `value` spells, whatever its case."""
+    text = str(value).strip().lower().removeprefix("torch.").replace("_", "-")
+    text = _SPELLINGS.get(text, text)
+    if text not in choices:
+        raise RuncastError(f'unknown {name} "{value}". Choose from {", ".join(choices)}.')
+    return text
+
+
+def positive(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise RuncastError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
+def amount(name: str, value: Any) -> float:
+    """Its products with other amounts stay finite."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < value < math.inf:  # type: ignore[operator]
+        raise RuncastError(f"{name} must be a number above zero, not {value!r}.")
+    if not 1e-30 <= value <= 1e30:  # type: ignore[operator]
+        raise RuncastError(f"{name} is out of range: it must lie between 1e-30 and 1e30.")
+    return value  # type: ignore[return-value]
+
+
+class Typed(NamedTuple):
+    """How a value is typed in a flag or a form."""
+
+    metavar: str
+    parse: Callable[[str], Any] = str
+    choices: tuple[str, ...] = ()
+
+
+def checked(check: Callable[[str, Any], Any]) -> pydantic.PlainValidator:
+    """`check` gets the option's name and its value, and returns the value to keep."""
+    return pydantic.PlainValidator(lambda value, info: check(info.field_name, value))
+
+
+def one_of(*choices: str) -> tuple[object, ...]:
+    """For `Annotated[str, *one_of("a", "b")]`."""
+    return checked(partial(choose, choices=choices)), Typed("NAME", str, choices)
+
+
+Whole = Annotated[int, checked(positive), Typed("N", int)]
+Amount = Annotated[float, checked(amount), Typed("X", float)]
+Size = Annotated[float, checked(amount), Typed("N", parse_count)]
+Money = Annotated[float, checked(amount), Typed("X", parse_money)]
+Rate = Annotated[float, checked(amount), Typed("N", parse_rate)]
+Duration = Annotated[float, checked(amount), Typed("TIME", parse_seconds)]
+Bytes = Annotated[float, checked(amount), Typed("SIZE", parse_bytes)]
+
+
+def option(default: Any, about: str, *, flag: str | None = None) -> Any:
+    """A field that users set. Its flag is its name with hyphens, unless `flag` gives another."""
+    return dataclasses.field(default=default, metadata={"about": about, "flag": flag})
+
+
+def group(options: type[T]) -> T:
+    """A field that holds another declared class, whose options users give as if they were this one's."""
+    return dataclasses.field(default_factory=options, metadata={"group": options})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def declared(cls: type[T]) -> type[T]:
+    """A frozen dataclass that checks its values, and raises RuncastError for the first bad one."""
+    config = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
+    result: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)
+    validate = result.__init__
+
+    @wraps(validate)
+    def __init__(self: T, **values: Any) -> None:
+        try:
+            validate(self, **values)
+        except pydantic.ValidationError as failure:
+            error = failure.errors()[0]
+            if isinstance(cause := error.get("ctx", {}).get("error"), RuncastError):
+                raise cause from None
+            raise RuncastError(f"{error['loc'][0]} cannot be {error['input']!r}. {error['msg']}.") from None
+
+    result.__init__ = __init__
+    return result
+
+
+def options_of(*classes: Any) -> dict[str, dataclasses.Field[Any]]:
+    """By name, with those of their groups."""
+
+    def walk(cls: Any) -> Iterator[dataclasses.Field[Any]]:
+        for each in dataclasses.fields(cls):
+            yield from walk(each.metadata["group"]) if "group" in each.metadata else [each] * bool(each.metadata)
+
+    return {each.name: each for cls in classes for each in walk(cls)}
+
+
+def typed(field: dataclasses.Field[Any]) -> Typed | None:
+    """None for a switch."""
+    kinds = (field.type, *getattr(field.type, "__args__", ()))
+    return next((each for kind in kinds for each in getattr(kind, "__metadata__", ()) if isinstance(each, Typed)), None)
+
+
+def take(cls: type[T], values: dict[str, Any]) -> T:
+    """Build it from its own keywords, which are removed from `values`. None stands for an option's default."""
+    own = {
+        each.name: take(each.metadata["group"], values) if "group" in each.metadata else values.pop(each.name, None)
+        for each in dataclasses.fields(cls)  # type: ignore[arg-type]
+        if each.metadata
+    }
+    return cls(**{name: value for name, value in own.items() if value is not None})
+
+
+def refuse_unknown(values: Mapping[str, Any], *classes: Any, also: tuple[str, ...] = ()) -> None:
+    known = [*options_of(*classes), *also]
+    for name in values:
+        if name not in known:
+            raise RuncastError(f'unknown workload option "{name}".{did_you_mean(name, known)}')
+
+
+def with_keywords(*classes: Any, without: tuple[str, ...] = ()) -> Callable[[T], T]:
+    """List the classes' options in the signature of a function that takes them as `**options`, for help()."""
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        *own, rest = signature.parameters.values()
+        listed = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+            for name, field in options_of(*classes).items()
+            if name not in (*without, *signature.parameters)
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *listed, rest])
+        return function
+
+    return decorate

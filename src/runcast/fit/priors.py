@@ -1,0 +1,49 @@
+"""What is believed of each fitted number before any measurement, and the range that physics leaves it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from runcast.base.files.documents import read_toml
+from runcast.runtimes.recipe import Recipe, frameworks
+from runcast.step.costs.datasheet.parameters import Parameters
+
+_WIDEST_FACTOR = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Prior:
+    value: float
+    least: float
+    most: float
+    known: Mapping[str, float]
+    spreads: Mapping[str, float]  # "all", or the first half of a trait such as "architecture=ada"
+
+
+def _prior(name: str, entry: dict[str, Any]) -> Prior:
+    value = entry.pop("value")
+    least = 1 if name.endswith(("traffic", "overlap")) else value / _WIDEST_FACTOR
+    most = 1 if name.endswith(("efficiency", "share")) else value * _WIDEST_FACTOR
+    known = entry.pop("known", {})
+    if factor := known.pop("frameworks", None):
+        known |= {Recipe(framework=each).traits[0]: factor for each in frameworks() if each != "pytorch"}
+    return Prior(value, entry.pop("least", least), entry.pop("most", most), known, entry)
+
+
+@cache
+def priors() -> dict[str, Prior]:
+    return {
+        f"{section}.{name}": _prior(name, entry)
+        for section, entries in read_toml(Path(__file__).with_name("priors.toml")).items()
+        for name, entry in entries.items()
+    }
+
+
+def prior_parameters() -> Parameters:
+    factors: dict[str, dict[str, float]] = {}
+    for name, prior in priors().items():
+        for trait, factor in prior.known.items():
+            factors.setdefault(trait, {})[name] = factor
+    return Parameters({name: prior.value for name, prior in priors().items()}, factors)

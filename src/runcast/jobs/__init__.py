@@ -1,0 +1,1 @@
+"""What users ask: profile, predict, run, simulate, plan and advise."""

@@ -1,0 +1,132 @@
+"""What each framework can run, and the settings that make it run a layout.
+
+A template in `settings/` asks `uses(name, *values)` about each choice that it can express. Every other choice that the
+prediction rests on is then named in a remark, so none can be dropped unseen. `remark(text)` adds a step for the user.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runcast.base.files.documents import read_toml
+from runcast.jobs.planning.thinning import blocks_of, experts_of
+from runcast.runtimes.recipe import Recipe
+from runcast.runtimes.setup import Setup
+from runcast.trace.trace import Trace
+from runcast.trace.workload_options import Options
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_ALWAYS_STATED = ("dtype", "optimizer")
+
+
+@dataclass(frozen=True, slots=True)
+class Trainer:
+    title: str  # with the release that the settings are for
+    template: str
+    axes: Sequence[str]  # besides dp
+    shards: Sequence[str]  # "hybrid" is FSDP inside each node
+    interleaves: bool = True
+    least_interleaved_pp: int = 2
+    fills_pipeline: bool = False  # it wants a micro-batch for each stage
+    shards_hold_cp_and_ep: bool = False  # both take their ranks from one group of FSDP
+    splits_adapters: bool = True  # LoRA works with tp
+    offload_needs_shards: bool = False  # only a sharded optimizer can move to the host
+    recompute_with_offload: Sequence[str] = ("none", "full")  # where activations are offloaded
+    can_sync_each_batch: bool = False  # though it does not by default
+    remark_prefix: str = "# "
+
+
+@cache
+def trainers() -> dict[str, Trainer]:
+    table = read_toml(Path(__file__).with_name("framework_settings.toml"))
+    return {name: Trainer(**facts) for name, facts in table.items()}
+
+
+def settings_for(setup: Setup, trace: Trace, batch: int) -> str:
+    """What to paste into the framework, followed by remarks on what has to be set elsewhere."""
+    layout, options, trainer = setup.layout, trace.options, trainers()[setup.recipe.framework]
+    chosen = _choices(setup, options)
+    usual = _choices(Setup(layout=layout, recipe=Recipe(framework=setup.recipe.framework)), Options())
+    unstated = {name: value for name, value in chosen.items() if name in _ALWAYS_STATED or value != usual[name]}
+    if options.storage_dtype == "fp32":
+        unstated.pop("master_weights", None)
+        unstated.pop("fp32_gradients", None)
+    remarks: list[str] = []
+
+    def uses(name: str, *values: object) -> bool:
+        """Without values: whether the choice is on."""
+        matches = chosen[name] in values if values else bool(chosen[name])
+        if matches:
+            unstated.pop(name, None)
+        return matches
+
+    def remark(text: str) -> str:
+        remarks.append(text)
+        return ""
+
+    template = _templates().get_template(f"{trainer.template}.jinja")
+    text = template.render(
+        vars(layout),
+        uses=uses,
+        remark=remark,
+        chosen=chosen,
+        framework=setup.recipe.framework,
+        devices=layout.devices,
+        batch=batch,
+        global_batch=batch * layout.dp * layout.accumulate,
+        seq=max(options.lengths, default=None),
+        compute_dtype=options.compute_dtype,
+        layers=len(blocks_of(trace)),
+        has_experts=experts_of(trace) > 1,
+        shards=1 if layout.shard == "none" else layout.shard_group or layout.replicas,
+    )
+    if unstated:
+        listed = ", ".join(_in_words(name, value) for name, value in unstated.items())
+        remarks.append(f"The prediction also assumes what these settings cannot express: {listed}.")
+    lines = [line for line in text.splitlines() if line.strip()]
+    return "\n".join([*lines, *(trainer.remark_prefix + each for each in remarks)])
+
+
+def _choices(setup: Setup, options: Options) -> dict[str, object]:
+    """All that shapes a prediction beside the model and the layout, with the framework's own way for what is open."""
+    layout, recipe = setup.layout, setup.recipe
+    framework = recipe.settled(layout.shard)
+    choices = {name: getattr(framework, name, value) for name, value in vars(recipe).items()}
+    del choices["framework"], choices["offload"]
+    accumulates_shards = layout.shard == "fsdp" and layout.accumulate > 1
+    return choices | {
+        # Quantised layers and their adapters settle their own types.
+        "dtype": options.compute_dtype if options.is_qlora else options.dtype or "fp32",
+        "optimizer": options.optimizer,
+        "quantize": None if options.quantize == "none" else options.quantize,
+        "lora_rank": options.lora_rank,
+        "lora_targets": options.lora_targets,
+        "lora_dropout": options.lora_dropout,
+        "eager_attention": options.attention == "eager" and not framework.flash_attention,
+        "channels_last": options.channels_last,
+        "compiled": setup.engine == "compiled",
+        "recompute": "full" if options.checkpointing else recipe.recompute,
+        "offload_optimizer": recipe.offloads("optimizer"),
+        "offload_activations": recipe.offloads("activations"),
+        "fp32_gradients": bool(framework.fp32_gradients),
+        "sequence_parallel": framework.sequence_parallel and layout.tp > 1,
+        "sync_each_batch": framework.sync_each_batch and accumulates_shards,
+    }
+
+
+def _in_words(name: str, value: object) -> str:
+    label = name.replace("_", " ")
+    if isinstance(value, bool):
+        return label if value else f"no {label}"
+    return f"{label} {','.join(value) if isinstance(value, tuple) else value}"
+
+
+@cache
+def _templates() -> "Environment":
+    from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+    return Environment(loader=FileSystemLoader(Path(__file__).with_name("settings")), undefined=StrictUndefined)

@@ -1,0 +1,1 @@
+"""From a priced step to a prediction."""

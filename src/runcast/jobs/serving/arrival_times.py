@@ -1,0 +1,120 @@
+"""When each request of a file arrives: which column says so, and in what unit or spelling."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+from runcast.base.errors import RuncastError
+from runcast.base.files.tables import parse_number
+
+_UNIT_SECONDS = {"s": 1.0, "sec": 1.0, "seconds": 1.0, "ms": 1e-3, "millis": 1e-3, "us": 1e-6, "ns": 1e-9}
+# The names of an arrival, the likeliest first, without their underscores. Any of them may end in a unit.
+_ARRIVALS = (
+    *("arrival", "arrivaltime", "arrivaltimestamp", "arrived", "arrivedat", "timestamp"),
+    *("createdat", "created", "receivedat", "submittedat", "sentat", "requestedat", "startedat", "starttime", "start"),
+    *("datetime", "time", "ts", "t", "date"),
+)
+_IN_SECONDS = ("arrival", "arrivaltime", "arrivedat")  # where no unit is named, as in Vidur's traces
+_UNIX_SECONDS = (5e8, 5e9)  # from 1985 to 2128, which tells the unit of a Unix time
+# Another column with one of the first words may be the arrival, unless one of the second makes it a duration or an end.
+_TIME_WORDS = re.compile(r"(^|_)(time|timestamp|date|datetime|ts|at|when|epoch|offset|elapsed|clock|arriv[a-z]*)(_|$)")
+_OTHER_WORDS = re.compile(
+    r"latency|response|duration|token|total|(^|_)queue|process|prefill|decode|e2e|end|finish|complet"
+)
+_MOMENT = re.compile(r"\w{1,9}\W{1,2}\w{1,9}\W{1,2}\d{2,4}\W{0,2}T?\d\d?:\d\d.*")
+_CLOCK = re.compile(r"\d\d?:\d\d.*")
+_SPELLED_MOMENT = re.compile(r"(\w{1,9}\W{1,2}\w{1,9}\W{1,2}\d{4}),? (\d\d?)(:.*)")
+_DATES = ("%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
+
+
+def time_column(cells: Mapping[str, Any]) -> str | None:
+    """None if the request has no time. A column that might hold it is never passed over."""
+    filled = tuple(name for name, value in cells.items() if value not in (None, ""))
+    column, doubtful = _time_columns(filled)
+    if column is None:
+        doubtful += tuple(name for name in filled if not _OTHER_WORDS.search(name) and _is_moment(cells[name]))
+        if doubtful:
+            raise RuncastError(
+                f'the column "{doubtful[0][:60]}" may be the time of arrival. If so, name it arrival_s, arrival_ms or '
+                "timestamp. If not, remove it, or give a rate or a concurrency."
+            )
+    return column
+
+
+@lru_cache(maxsize=64)
+def _time_columns(names: tuple[str, ...]) -> tuple[str | None, tuple[str, ...]]:
+    """The likeliest of the known names, and the other names that speak of a time."""
+    known = [name for name in names if _name_and_unit(name)[0] in _ARRIVALS]
+    column = min(known, key=lambda name: _ARRIVALS.index(_name_and_unit(name)[0]), default=None)
+    return column, tuple(name for name in names if _TIME_WORDS.search(name) and not _OTHER_WORDS.search(name))
+
+
+@lru_cache(maxsize=256)
+def _name_and_unit(column: str) -> tuple[str, float | None]:
+    name, _, ending = column.rpartition("_")
+    if name and ending in _UNIT_SECONDS:
+        return name.replace("_", ""), _UNIT_SECONDS[ending]
+    return column.replace("_", ""), None
+
+
+def _is_moment(value: object) -> bool:
+    return isinstance(value, str) and ":" in value[:30] and bool(_MOMENT.fullmatch(value[:60]))
+
+
+def arrival_of(cells: Mapping[str, Any], column: str, separator: str) -> tuple[float, str]:
+    """In seconds. A date that is not in ISO form is given apart, since only the whole file shows its order."""
+    text = str(cells[column]).strip()
+    if ":" in text:
+        if _CLOCK.fullmatch(text) and cells.get("date"):
+            text = f"{cells['date']} {text}"
+        return _moment(text, column)
+    try:
+        number = parse_number(text, separator)
+    except RuncastError as error:
+        raise RuncastError(f"{column}: {error}") from None
+    seconds = number * _unit_seconds(column, number)
+    if not math.fabs(seconds) < 1e11:
+        raise RuncastError(f"{column} is out of range.")
+    return seconds, ""
+
+
+def _unit_seconds(column: str, number: float) -> float:
+    name, unit = _name_and_unit(column)
+    if unit:
+        return unit
+    for unit in (1.0, 1e-3, 1e-6, 1e-9):
+        if _UNIX_SECONDS[0] < number * unit < _UNIX_SECONDS[1]:
+            return unit
+    if name in _IN_SECONDS:
+        return 1.0
+    raise RuncastError(f"{column} is {number:g}, in no known unit. Name its column arrival_s or arrival_ms.")
+
+
+def _moment(text: str, column: str) -> tuple[float, str]:
+    date, spelled = "", text.removesuffix(" UTC")
+    if match := _SPELLED_MOMENT.fullmatch(spelled):
+        date, spelled = match[1], f"1970-01-02 {match[2].zfill(2)}{match[3]}"
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(spelled.replace("/", "-"))
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp(), date
+    raise RuncastError(f'{column} is "{text[:60]}", which is not like 2024-05-10 18:17:03.5.')
+
+
+def days_of(dates: set[str], source: object) -> dict[str, float]:
+    """The seconds from the first of the dates to each."""
+    if dates == {""}:
+        return {"": 0.0}
+    readings = []
+    for spelling in _DATES:
+        with suppress(ValueError):
+            days = {date: datetime.strptime(re.sub(r"\W+", " ", date), spelling) for date in dates}
+            first = min(days.values())
+            readings.append({date: (day - first).total_seconds() for date, day in days.items()})
+    if not readings or any(each != readings[0] for each in readings):
+        fault = "could have the day or the month first" if readings else "cannot be read in one way"
+        raise RuncastError(f'{source}: dates such as "{max(dates)[:60]}" {fault}. Write them like 2024-05-10.')
+    return readings[0]

@@ -1,0 +1,44 @@
+"""What a page draws round a simulation: the same servers at other loads, and one replica over time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from runcast.jobs.serving.fleet import STABLE_SHARE, run_brief, run_steady, saturation_rate
+from runcast.jobs.serving.simulation import Simulation, summarise
+from runcast.jobs.serving.traffic import Targets
+
+_SHARES = (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0)  # of the highest rate that holds
+_CURVE_REQUESTS = 1000
+_MOST_MOMENTS = 400
+
+
+class History(NamedTuple):
+    """Each stretch of time has its highest values, so that peaks survive."""
+
+    seconds: list[float]
+    waiting: list[float]
+    running: list[float]
+    cache_percent: list[float]
+
+
+def load_curve(simulation: Simulation) -> list[Simulation]:
+    """Requests of the same lengths, at rates up to the highest that holds."""
+    assert simulation._run is not None
+    replica, traffic, _ = simulation._run
+    highest = simulation.max_requests_per_second or STABLE_SHARE * saturation_rate(replica, traffic)
+    runs = (run_steady(replica, traffic, share * highest, _CURVE_REQUESTS) for share in _SHARES)
+    return [summarise(replica, traffic, served, Targets(), None, None) for served in runs]
+
+
+def history(simulation: Simulation) -> History:
+    assert simulation._run is not None
+    replica, traffic, served = simulation._run
+    served = served or run_brief(replica, traffic, traffic.offered_rate or 0)
+    scheduler = next(each for each in served.schedulers if each.log)
+    last = served.sent[-1].arrival if served.rate else np.inf  # a steady load does not run out
+    log = [each for each in scheduler.log if each.start <= last] or scheduler.log
+    values = np.array([(each.end, each.waiting, each.running, each.used_bytes) for each in log])
+    values[:, 3] *= 100 / scheduler.cache.capacity_bytes
+    _, starts = np.unique(np.floor(values[:, 0] / values[-1, 0] * _MOST_MOMENTS), return_index=True)
+    return History(*np.maximum.reduceat(values, starts).T.tolist())

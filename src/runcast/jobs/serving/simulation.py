@@ -1,0 +1,222 @@
+"""The answer for one device under a load."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from runcast.hardware.price_list import Price
+from runcast.jobs.serving.deployment import Deployment
+from runcast.jobs.serving.fleet import (
+    CLIENT_DRIFT,
+    STABLE_SHARE,
+    Served,
+    latencies,
+    run_load,
+    run_steady,
+    saturation_rate,
+)
+from runcast.jobs.serving.replica import Intervals, Replica
+from runcast.jobs.serving.traffic import Targets, Traffic
+from runcast.trace.trace import Trace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulation:
+    """What `vllm bench serve` would report. If the model cannot be served there, `error` says why.
+
+    A latency with no statistic in its name is the mean. Rates and costs are those of all the devices together.
+    """
+
+    model: str
+    device: str
+    engine: str
+    engine_version: str | None = None  # whose defaults were taken
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    dp: int = 1
+    prefill_replicas: int | None = None
+    devices: int = 1
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    error: str | None = None
+
+    overloaded: bool = False  # then a rate has no latencies, and the throughput is the most that the servers give
+    max_requests_per_second: float | None = None  # the highest rate that holds; for loads with arrival times
+    ttft_seconds: float | None = None
+    ttft_median_seconds: float | None = None
+    ttft_p99_seconds: float | None = None
+    ttft_low_seconds: float | None = None  # the 80% interval of the mean
+    ttft_high_seconds: float | None = None
+    tpot_seconds: float | None = None
+    tpot_median_seconds: float | None = None
+    tpot_p99_seconds: float | None = None
+    tpot_low_seconds: float | None = None
+    tpot_high_seconds: float | None = None
+    itl_median_seconds: float | None = None
+    e2el_seconds: float | None = None
+    e2el_median_seconds: float | None = None
+    e2el_p99_seconds: float | None = None
+
+    requests_per_second: float | None = None
+    output_tokens_per_second: float | None = None
+    output_low_tokens_per_second: float | None = None
+    output_high_tokens_per_second: float | None = None
+    total_tokens_per_second: float | None = None
+    goodput_requests_per_second: float | None = None  # of those within the limits, if any were given
+    cost_per_million_tokens: float | None = None  # of output
+    price_per_hour: float | None = None  # of one device; costs are in its currency
+    price_basis: str | None = None  # the user's own, or a provider and a date
+    num_requests: int | None = None  # that the figures are taken from
+    duration_seconds: float | None = None  # of a load with a stated number of requests
+
+    weights_bytes: int | None = None  # of one device, as is the cache
+    kv_cache_bytes: int | None = None
+    kv_cache_tokens: int | None = None
+    kv_cache_mean_share: float | None = None
+    kv_cache_peak_share: float | None = None
+    prefix_hit_share: float | None = None  # of the prompts' tokens
+    preemptions: int | None = None
+    notes: tuple[str, ...] = ()
+
+    _run: tuple[Replica, Traffic, Served | None] | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None}
+
+    @property
+    def layout_text(self) -> str:
+        """Such as "tp 2, dp 4"; empty for one device."""
+        words = [f"{name} {count}" for name in ("tp", "pp", "ep", "dp") if (count := getattr(self, name)) > 1]
+        return ", ".join(words + [f"{self.prefill_replicas} more to prefill"] * bool(self.prefill_replicas))
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON data, under the same names."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr} | {"notes": list(self.notes)}
+
+
+def described(trace: Trace, device: str, deployment: Deployment) -> dict[str, Any]:
+    names = ("engine", "tp", "pp", "ep", "dp", "prefill_replicas", "devices")
+    return {"model": trace.name, "device": device} | {name: getattr(deployment, name) for name in names}
+
+
+def simulate_load(
+    replica: Replica, traffic: Traffic, targets: Targets, price: Price | None, saturation: float | None = None
+) -> Simulation:
+    served: Served | None
+    if offered := traffic.offered_rate:
+        saturation = saturation or saturation_rate(replica, traffic)
+    if not (offered and saturation and offered > STABLE_SHARE * saturation):
+        served = run_load(replica, traffic) if traffic.count else run_steady(replica, traffic, offered or 0)
+        return summarise(replica, traffic, served, targets, price, saturation)
+    served = run_load(replica, traffic) if traffic.count else None
+    return summarise(replica, traffic, served, targets, price, saturation, overloaded=True)
+
+
+def summarise(
+    replica: Replica,
+    traffic: Traffic,
+    served: Served | None,
+    targets: Targets,
+    price: Price | None,
+    saturation: float | None,
+    *,
+    overloaded: bool = False,
+) -> Simulation:
+    figures = _cache_use(served) if served else {}
+    notes, intervals = list(replica.notes), replica.intervals
+    if served is None:
+        rate = saturation or 0.0
+    elif served.rate:
+        rate = served.rate
+    else:
+        figures["duration_seconds"] = max(each.finish for each in served.sent) - served.sent[0].arrival
+        rate = len(served.sent) / figures["duration_seconds"]
+    sizes = [(each.prompt, each.output) for each in (served.sent if served else traffic.listed)]
+    prompt, output = np.mean(sizes, axis=0).tolist()
+    if overloaded:
+        most = f"The highest rate that holds is {STABLE_SHARE * (saturation or 0):.3g} requests a second"
+        effect = "these latencies depend on the file's length" if traffic.replays else "there is no steady latency"
+        notes.insert(0, f"Overloaded. {most}. Past it the queue keeps growing, so {effect}.")
+    if served and (traffic.replays or not overloaded):
+        figures |= _latencies(served, targets, intervals, rate)
+    elif targets.any:
+        figures["goodput_requests_per_second"] = 0.0
+    # Below saturation, the throughput is whatever was asked for.
+    low, high = intervals["throughput"] if overloaded or not saturation else (1, 1)
+    if saturation and not overloaded and rate * intervals["tpot"][1] > STABLE_SHARE * saturation:
+        low = saturation * intervals["throughput"][0] / rate
+        notes.insert(
+            0, "The load is within the error of the highest rate that holds, so the latencies may be far worse."
+        )
+    if traffic.drifts and replica.policy.mixes:
+        notes.append(f"Answers' lengths vary by {CLIENT_DRIFT:.0%} either way, since real clients drift apart.")
+    deployment, cache = replica.deployment, replica.cache
+    if traffic.has_prefixes and deployment.dp > 1:
+        notes.append("Requests go to replicas without regard to their prefixes, so many miss what another has cached.")
+    if traffic.replays and traffic.listed[0].arrival is None:
+        notes.append("The requests have no arrival times, so they are all sent at once.")
+    if price:
+        cost = price.per_hour * deployment.devices / (3600 * rate * output) * 1e6
+        figures |= {"cost_per_million_tokens": cost, "price_per_hour": price.per_hour, "price_basis": price.basis}
+    return Simulation(
+        **described(replica.trace, replica.device.name, deployment),
+        engine_version=replica.costs.engine.release,
+        max_num_seqs=replica.policy.max_requests,
+        max_num_batched_tokens=replica.policy.max_tokens,
+        overloaded=overloaded,
+        max_requests_per_second=saturation and STABLE_SHARE * saturation,
+        requests_per_second=rate,
+        output_tokens_per_second=rate * output,
+        output_low_tokens_per_second=rate * output * min(low, 1),
+        output_high_tokens_per_second=rate * output * high,
+        total_tokens_per_second=rate * (prompt + output),
+        weights_bytes=round(cache.weights_bytes),
+        kv_cache_bytes=round(cache.capacity_bytes),
+        kv_cache_tokens=cache.tokens,
+        notes=tuple(notes),
+        _run=(replica, traffic, served),
+        **figures,
+    )
+
+
+def _latencies(served: Served, targets: Targets, intervals: Intervals, rate: float) -> dict[str, Any]:
+    ttft, tpot, e2el = latencies(served)
+    figures: dict[str, Any] = {"num_requests": len(ttft)}
+    for name, values in (("ttft", ttft), ("tpot", tpot[tpot > 0]), ("e2el", e2el)):
+        if len(values):
+            figures[f"{name}_seconds"] = mean = float(values.mean())
+            figures[f"{name}_median_seconds"], figures[f"{name}_p99_seconds"] = np.percentile(values, (50, 99)).tolist()
+            for end, factor in zip(("low", "high"), intervals.get(name, ()), strict=False):
+                figures[f"{name}_{end}_seconds"] = mean * factor
+    if gaps := [
+        ((s.end - s.start) / s.steps, s.steps * s.decoding)
+        for each in served.schedulers
+        for s in each.log
+        if s.decoding
+    ]:
+        seconds, tokens = np.array(gaps).T
+        figures["itl_median_seconds"] = float(np.quantile(seconds, 0.5, weights=tokens, method="inverted_cdf"))
+    limits = (targets.max_prefill_seconds, targets.max_decode_step_seconds, targets.max_latency_seconds)
+    if met := [values <= limit for values, limit in zip((ttft, tpot, e2el), limits, strict=True) if limit]:
+        figures["goodput_requests_per_second"] = rate * float(np.all(met, axis=0).mean())
+    return figures
+
+
+def _cache_use(served: Served) -> dict[str, Any]:
+    decoders = [each for each in served.schedulers if not each.policy.prefill_only and each.log] or served.schedulers
+    spans, shares = np.array(
+        [
+            (steps.end - steps.start, steps.used_bytes / each.cache.capacity_bytes)
+            for each in decoders
+            for steps in each.log
+        ]
+    ).T
+    hits = sum(each.prefix_hits for each in served.schedulers)
+    return {
+        "kv_cache_mean_share": float(np.average(shares, weights=spans)),
+        "kv_cache_peak_share": min(float(shares.max()), 1.0),
+        "prefix_hit_share": hits / sum(each.prompt for each in served.sent),
+        "preemptions": sum(each.preemptions for each in served.schedulers),
+    }

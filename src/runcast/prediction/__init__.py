@@ -1,1 +1,0 @@
-"""The time, memory and cost of one step."""

@@ -1,0 +1,48 @@
+"""Context parallelism: each device has a part of every sequence, and the keys and values go round a ring."""
+
+from dataclasses import replace
+from fractions import Fraction
+from functools import cache
+from math import ceil
+
+from runcast.base.errors import RuncastError
+from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.graph import Background, Facts, Graph, facts_of
+from runcast.runtimes.kernels import DTYPE_BYTES, Attention
+from runcast.runtimes.layout import must_divide
+from runcast.trace.rescaling import scale_call
+from runcast.trace.trace import Call
+
+
+@lowering_pass(When.TOKENS)
+def split_tokens(graph: Graph, context: Context) -> None:
+    if (devices := context.setup.layout.cp) == 1:
+        return
+    options = context.trace.options
+    if options.mode == "generate" or not any(node.family == "attention" for node in graph.nodes) or not options.lengths:
+        raise RuncastError("cp divides the tokens of a forward pass or a training step with fused attention.")
+    must_divide("cp", devices, max(options.lengths), "tokens of a sequence")
+
+    @cache
+    def shorter(call: Call) -> Facts:
+        return facts_of(scale_call(call, Fraction(1), Fraction(1, devices)), context.target)
+
+    for node in graph.nodes:
+        node.facts = shorter(node.facts.call)
+        node.kernels = node.kernels if node.family == "attention" else node.facts.kernels
+    for buffer in graph.buffers:
+        buffer.size_bytes /= devices**buffer.token_power
+
+
+@lowering_pass(When.DIVIDED)
+def pass_keys(graph: Graph, context: Context) -> None:
+    """The parts are dealt so that each device does an equal share of the work, whatever the mask."""
+    layout = context.setup.layout
+    for at, node in enumerate(graph.nodes if layout.cp > 1 else ()):
+        if node.kernels and isinstance(kernel := node.kernels[-1], Attention):
+            keys = sum(count * keys for count, _, keys in kernel.requests)
+            size = 2 * keys * kernel.kv_heads * kernel.head_dim * DTYPE_BYTES[kernel.dtype]
+            ring = layout.collective("all_gather", size * (2 if kernel.backward else 1), "cp")
+            graph.background.append(Background([(at - 1, ring)], at))
+            node.kernels = (replace(kernel, share=1 / layout.cp),)
+            graph.add_scratch(ceil(2 * size / layout.cp), node.reads[0], at)

@@ -1,0 +1,264 @@
+"""Fusion, as a compiler or a serving engine does it: neighbouring memory-bound operators become one kernel.
+
+An operator joins the groups that produce its inputs, unless something outside has already read from them. A group
+reads each outside tensor once, and writes only what is used later. Tensors are freed after their last use.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from math import ceil, inf
+
+from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.graph import Graph, Node
+from runcast.runtimes.kernels import Convolution, Kernel, MemoryBoundKernel
+
+_POINTWISE = ("elementwise", "copy", "fill", "concat", "random")
+_ROW_REDUCTIONS = ("reduce", "softmax", "layer_norm")
+# These read an input more than once or out of order, so it must be in memory first. What follows them still fuses.
+_GATHERS = ("pool", "index", "batch_norm")
+_FUSABLE = frozenset((*_POINTWISE, *_ROW_REDUCTIONS, *_GATHERS))
+
+
+@dataclass(slots=True, eq=False)
+class _Group:
+    members: list[int]
+    elements: int
+    row_length: int  # 0: no reduction
+    open: bool = True
+    stored: set[int] = field(default_factory=set)
+
+
+@lowering_pass(When.FUSE)
+def compile_step(graph: Graph, context: Context) -> None:
+    """Hand-written kernels fuse much the same operators, but are still launched one by one from Python."""
+    if (compiled := context.setup.engine != "eager") or context.framework.fused_kernels:
+        fuse(graph, by_hand=not compiled)
+        for node in graph.nodes:
+            node.compiled = compiled
+    if context.framework.fused_norms:
+        _fuse_norms(graph, fused_already=compiled or context.framework.fused_kernels)
+
+
+def _fuse_norms(graph: Graph, *, fused_already: bool) -> None:
+    """A norm that is one operator keeps only its input for the backward pass, and none of its inner results."""
+    norms = {node.op.module for node in graph.nodes if node.facts.call.name == "rsqrt"}
+    if not fused_already:
+        fuse(graph, by_hand=True, apart={node.op.module for node in graph.nodes} - norms)
+        return
+    # The fusion has kept the terms of the residual sum, to work the inner results out again. The sum is enough.
+    forward = [(at, node) for at, node in enumerate(graph.nodes) if node.op.phase == "forward"]
+    normed = {index for _, node in forward if node.op.module in norms for index in node.reads}
+    products = {index for _, node in forward if node.family == "matmul" for index in node.op.writes}
+    for at, node in forward:
+        if node.facts.call.name == "add" and not normed.isdisjoint(node.op.writes):
+            for index in products.intersection(node.reads):
+                graph.buffers[index].freed = at
+
+
+def fuse(graph: Graph, *, by_hand: bool = False, apart: Iterable[str] = ()) -> None:
+    """The operators of the modules in `apart` stay as they are."""
+    # Nobody writes kernels by hand for the casts, dropout and sums round an adapter.
+    adapted = {node.op.module.partition(".lora_")[0] for node in graph.nodes if by_hand and ".lora_" in node.op.module}
+    if not by_hand:
+        _share_casts(graph)
+    groups = _grouped(graph, adapted.union(apart))
+    recomputed = _recomputed_in_backward(graph, groups)
+    hidden = [index for group in groups for index in _emit(graph, group, recomputed)]
+    for node in graph.nodes:
+        if node.family == "convolution":
+            node.kernels = _compiled_convolution(node.kernels)
+        elif node.op.phase == "backward":
+            node.reads += tuple(source for index in node.reads for source in recomputed.get(index, ()))
+    _free_after_last_use(graph, groups)
+    for index in hidden:
+        graph.buffers[index].size_bytes = 0
+
+
+def _share_casts(graph: Graph) -> None:
+    """Autocast casts a tensor once for each layer that reads it. A compiler sees that the casts are the same."""
+    casts: dict[int, Node] = {}
+    phase = ""
+    same: dict[int, int] = {}
+    for node in graph.nodes:
+        if phase != node.op.phase:  # sharing one with the backward pass would keep it all that time
+            phase, casts = node.op.phase, {}
+        if same and not same.keys().isdisjoint(node.reads):
+            node.reads = tuple(same.get(index, index) for index in node.reads)
+        if node.facts.call.name == "_to_copy" and node.kernels and not node.collectives:
+            first, source = casts.setdefault(node.reads[0], node), graph.buffers[node.reads[0]]
+            whole = node.facts.input_bytes[0] >= source.size_bytes
+            copy = graph.buffers[node.op.writes[0]]
+            if first is not node and first.facts is node.facts and whole and copy.freed < len(graph.nodes):
+                same[node.op.writes[0]] = first.op.writes[0]
+                node.kernels, node.reads, copy.size_bytes = (), (), 0
+        for index in node.op.writes:
+            casts.pop(index, None)
+
+
+def _is_gather(node: Node) -> bool:
+    """A batch norm with stored statistics is pointwise."""
+    stream = node.kernels[-1]
+    return node.family in _GATHERS and (
+        node.family != "batch_norm" or (isinstance(stream, MemoryBoundKernel) and stream.backward)
+    )
+
+
+def _grouped(graph: Graph, apart: set[str]) -> list[_Group]:
+    nodes = graph.nodes
+    group_of: list[_Group | None] = [None] * len(nodes)
+    writer: dict[int, int] = {}
+    groups: list[_Group] = []
+    for position, node in enumerate(nodes):
+        if not node.kernels and node.family != "sync":
+            continue
+        own, joins = None, False
+        if (
+            node.family in _FUSABLE
+            and node.op.module not in apart
+            and isinstance(stream := node.kernels[-1], MemoryBoundKernel)
+        ):
+            reduces = node.family in _ROW_REDUCTIONS
+            own = group_of[position] = _Group([position], stream.elements, stream.row_length if reduces else 0)
+            joins = not _is_gather(node)
+            groups.append(own)
+        for index in node.reads:
+            source = group_of[writer[index]] if index in writer else None
+            if source is None or source is own:
+                continue
+            if own and joins and source.open and node.op.phase == nodes[source.members[-1]].op.phase:
+                same_rows = own.elements <= source.elements and own.row_length in (0, source.row_length)
+                if same_rows or not source.row_length:
+                    own = _merge(source, own, group_of)
+                    continue
+            source.open = False
+            source.stored.add(index)
+        for index in node.op.writes:
+            writer[index] = position
+        if own and node.collectives:
+            own.open = False
+            own.stored.update(node.op.writes)
+    for group in groups:
+        group.members.sort()
+    return [group for group in groups if group.members]
+
+
+def _merge(one: _Group, other: _Group, group_of: list[_Group | None]) -> _Group:
+    large, small = (one, other) if len(one.members) >= len(other.members) else (other, one)
+    for position in small.members:
+        group_of[position] = large
+    large.members += small.members
+    large.elements, large.row_length = max(one.elements, other.elements), one.row_length or other.row_length
+    small.members = []
+    return large
+
+
+def _emit(graph: Graph, group: _Group, recomputed: dict[int, set[int]]) -> list[int]:
+    """Give the group's last member the fused kernel. Returns the tensors that never reach memory."""
+    nodes, buffers = graph.nodes, graph.buffers
+    read: dict[int, float] = {}
+    written: dict[int, float] = {}
+    elements = flops = statistics_bytes = 0
+    main, name = None, "elementwise"
+    for position in group.members:
+        node = nodes[position]
+        stream, work = node.kernels[-1], node.facts.work
+        assert isinstance(stream, MemoryBoundKernel)
+        flops += stream.flops
+        if stream.elements > elements or main is None:
+            main, elements = stream, stream.elements
+        if name == "elementwise" and (node.family in _ROW_REDUCTIONS or _is_gather(node)):
+            name = node.family
+        if node.family == "batch_norm" and stream.backward:
+            statistics_bytes += stream.read_bytes
+        # Other passes may have cut the node's kernel to a part of its operands.
+        share = stream.written_bytes / work.written_bytes if work.written_bytes else 1
+        for index, whole in zip(node.reads, node.facts.input_bytes, strict=False):
+            if index in recomputed and index not in written:
+                read.update(dict.fromkeys(recomputed[index], inf))
+            elif index not in written:
+                size = min(whole * buffers[index].share, stream.read_bytes)
+                read[index] = read.get(index, 0) + size
+        for index, whole in zip(node.op.writes, node.facts.output_bytes, strict=True):
+            written[index] = max(written.get(index, 0), min(whole * share, stream.written_bytes))
+        node.kernels = ()
+    assert main is not None
+    end = len(nodes)
+    hidden = [i for i in written if i not in group.stored and buffers[i].born >= 0 and buffers[i].freed < end]
+    for index in hidden:
+        del written[index]
+    read_bytes = sum(min(size, buffers[index].size_bytes * buffers[index].share) for index, size in read.items())
+    last = nodes[group.members[-1]]
+    if len(group.members) > 1:
+        modules = [nodes[position].module for position in group.members]
+        last.module = max(dict.fromkeys(modules), key=modules.count)
+    sizes = (ceil(read_bytes + statistics_bytes), ceil(sum(written.values())), elements)
+    last.kernels = _fused(sizes, main.dtype, flops, group.row_length, main.channels_last, name)
+    return [index for index in hidden if buffers[index].born in group.members]
+
+
+@lru_cache(maxsize=4096)
+def _fused(
+    sizes: tuple[int, int, int], dtype: str, flops: int, row_length: int, channels_last: bool, name: str
+) -> tuple[Kernel, ...]:
+    return (MemoryBoundKernel("fused", *sizes, dtype, flops, row_length, channels_last, name=name),)
+
+
+@lru_cache(maxsize=4096)
+def _compiled_convolution(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
+    """The bias and any change of layout move into the neighbouring kernels."""
+    return tuple(replace(kernel, compiled=True) for kernel in kernels if isinstance(kernel, Convolution))
+
+
+def _free_after_last_use(graph: Graph, groups: list[_Group]) -> None:
+    runs_at = list(range(len(graph.nodes)))
+    for group in groups:
+        for position in group.members:
+            runs_at[position] = group.members[-1]
+    last_use: dict[int, int] = {}
+    for at, node in zip(runs_at, graph.nodes, strict=True):
+        for index in node.reads + node.op.writes:
+            if last_use.get(index, -1) < at:
+                last_use[index] = at
+    end = len(graph.nodes)
+    for index, at in last_use.items():
+        if (buffer := graph.buffers[index]).role == "activation" and 0 <= buffer.born <= buffer.freed < end:
+            buffer.born, buffer.freed = min(runs_at[buffer.born], at), at
+
+
+def _recomputed_in_backward(graph: Graph, groups: list[_Group]) -> dict[int, set[int]]:
+    """Where a group's inputs are smaller than what it saves for the backward pass, they are kept instead.
+
+    Returns the inputs that stand in for each such tensor.
+    """
+    nodes, buffers = graph.nodes, graph.buffers
+    last_forward = max(
+        (at for at, node in enumerate(nodes) if node.op.phase != "backward" and node.family != "optimizer"), default=0
+    )
+    if last_forward == len(nodes) - 1:
+        return {}
+    needed = {index for node in nodes if node.family not in _FUSABLE for index in node.reads}
+    forward_readers: dict[int, set[int]] = {}
+    for position, node in enumerate(nodes[: last_forward + 1]):
+        for index in node.reads:
+            forward_readers.setdefault(index, set()).add(position)
+
+    def size(indices: Iterable[int]) -> float:
+        return sum(buffers[index].size_bytes * buffers[index].share for index in indices)
+
+    recomputed: dict[int, set[int]] = {}
+    for group in groups:
+        members = set(group.members)
+        if group.members[-1] > last_forward or any(nodes[at].family in ("random", *_GATHERS) for at in members):
+            continue
+        saved = [
+            index
+            for index in group.stored - needed
+            if forward_readers.get(index, members) <= members and buffers[index].freed < len(nodes)
+        ]
+        made = {index for at in members for index in nodes[at].op.writes}
+        inputs = {index for at in members for index in nodes[at].reads} - made
+        if size(saved) > size(index for index in inputs if buffers[index].freed <= last_forward):
+            group.stored.difference_update(saved)
+            recomputed.update(dict.fromkeys(saved, inputs))
+    return recomputed

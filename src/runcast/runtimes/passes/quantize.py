@@ -1,0 +1,107 @@
+"""Linear layers' weights stored in 8 or 4 bits: as the checkpoint has them, or as a what-if.
+
+In a what-if, as in the usual libraries, embeddings, a language model's output head and LoRA adapters keep their type.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from runcast.base.errors import RuncastError
+from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.graph import FORWARD_PHASES, Graph
+from runcast.runtimes.kernels import DTYPE_BYTES, Kernel, Matmul
+from runcast.trace.trace import ITEM_BYTES, Checkpoint, Trace
+
+# With the scales: int4 keeps a 16-bit scale and a 4-bit zero point for every 128 weights.
+_BYTES_PER_WEIGHT = DTYPE_BYTES | {"int4": 0.5 + 2.5 / 128}
+# The matrix cores that a format needs, and the type that its products then run in. Otherwise it is weight-only.
+_NATIVE = {"fp8": ("fp8", "fp8"), "mxfp4": ("fp4", "fp8"), "nvfp4": ("fp4", "fp4")}
+
+
+def is_as_stored(trace: Trace) -> bool:
+    """Whether the weights are taken as the checkpoint has them, and not as a what-if."""
+    stored = {each.quantized for each in trace.parameters if each.quantized}
+    return trace.options.quantize in stored if stored else trace.options.quantize is None
+
+
+def checkpoint_cache_dtype(trace: Trace) -> str | None:
+    """Weights in another format are those of another checkpoint, which need not ask for a narrower cache."""
+    return trace.checkpoint.kv_cache_dtype if trace.checkpoint.kv_cache_dtype and is_as_stored(trace) else None
+
+
+@lowering_pass(When.WEIGHTS)
+def store_weights(graph: Graph, context: Context) -> None:
+    trace = context.trace
+    if (kind := trace.options.quantize) is None:
+        return
+    if "formats" not in context.memo:
+        stored = {each.name: each.quantized for each in trace.parameters if each.quantized}
+        context.memo["formats"] = stored if is_as_stored(trace) else dict.fromkeys(_linear(graph, trace), kind)
+    if not (formats := context.memo["formats"]):
+        raise RuncastError(f"quantize applies to linear layers, and {trace.name} has none that it can store so.")
+    # Trained weights keep their full-precision copy, so all that they can gain is fp8 arithmetic.
+    trained = {each.name for each in trace.parameters if each.trainable and trace.options.mode == "train"}
+    lacks = context.setup.lacks if trained.isdisjoint(formats) else frozenset()
+    for each in sorted(set(formats.values()) & _NATIVE.keys()):
+        if _NATIVE[each][0] in lacks:
+            graph.notes.append(f"With no {_NATIVE[each][0]} arithmetic, {each} weights are widened as they are read.")
+    _quantize(graph, trace, formats, trained, lacks)
+
+
+def _linear(graph: Graph, trace: Trace) -> set[str]:
+    """The names of the weights that a what-if quantises, judged from a segment that runs the whole model."""
+    options = trace.options
+    adapters = {
+        each.name for each in trace.parameters if options.lora_rank and (each.trainable or "lora_" in each.name)
+    }
+    linear: list[str] = []
+    embeddings = set()
+    for node in graph.nodes:
+        if node.op.phase not in FORWARD_PHASES or node.op.recomputed or not node.reads:
+            continue
+        if node.facts.call.name == "embedding":
+            embeddings.add(graph.buffers[node.reads[0]].name)
+        elif node.family == "matmul" and (factor := graph.weight_factor(node)) is not None:
+            linear.append(graph.buffers[graph.weights[node.reads[factor]]].name)
+    linear = [name for name in linear if name not in adapters]
+    has_head = embeddings and options.task != "base" and len(linear) > 1
+    return set(linear) - embeddings - set(linear[-1:] if has_head else ())
+
+
+def _quantize(graph: Graph, trace: Trace, formats: dict[str, str], trained: set[str], lacks: frozenset[str]) -> None:
+    dtypes = {each.name: each.dtype for each in trace.parameters}
+    chosen = {index: name for index, source in graph.weights.items() if (name := graph.buffers[source].name) in formats}
+    checkpoint = trace.checkpoint if is_as_stored(trace) else Checkpoint()
+    bytes_per_weight = {**_BYTES_PER_WEIGHT, **checkpoint.bytes_per_weight}
+    copies = set()
+    for index, name in chosen.items():
+        if name in trained:
+            continue
+        if graph.weights[index] == index:
+            share = bytes_per_weight[formats[name]] / ITEM_BYTES[dtypes.get(name, "fp32")]
+            graph.buffers[index].size_bytes *= min(1, share)
+        else:
+            graph.buffers[index].size_bytes = 0
+            copies.add(index)
+    in_fp8 = set()
+    for node in graph.nodes:
+        if node.family == "matmul":
+            if kind := next((formats[chosen[index]] for index in node.reads if index in chosen), None):
+                widened = lacks | {_NATIVE[kind][0]} if kind in checkpoint.weight_only else lacks
+                node.kernels = _quantized(node.kernels, kind, widened, bytes_per_weight[kind] / _BYTES_PER_WEIGHT[kind])
+                if kind == "fp8" and "fp8" not in widened:
+                    in_fp8.add(node.op.module)
+            elif node.op.phase == "backward" and node.op.module in in_fp8:
+                node.kernels = _quantized(node.kernels, "fp8", lacks, 1.0)
+        elif node.family == "copy" and copies.intersection(node.op.writes):
+            node.kernels = ()
+
+
+@lru_cache(maxsize=1024)
+def _quantized(kernels: tuple[Kernel, ...], kind: str, lacks: frozenset[str], weight_size: float) -> tuple[Kernel, ...]:
+    def stored(kernel: Matmul) -> Matmul:
+        dtype = _NATIVE[kind][1] if kind in _NATIVE and _NATIVE[kind][0] not in lacks else kernel.dtype
+        weight_dtype = None if dtype == kind.removeprefix("nv") else kind
+        return replace(kernel, dtype=dtype, weight_dtype=weight_dtype, weight_size=weight_size)
+
+    return tuple(stored(kernel) if isinstance(kernel, Matmul) else kernel for kernel in kernels)

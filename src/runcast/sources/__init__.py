@@ -1,0 +1,1 @@
+"""The ways in. Each gives the trace of a workload."""

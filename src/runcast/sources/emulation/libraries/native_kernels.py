@@ -1,0 +1,73 @@
+"""Kernels that go round torch's dispatcher. Triton's are recorded by name, and engines with their own are refused."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.patching import Inert, around, assign, on_import
+from runcast.sources.tracing.recorder.storages import local_part
+from runcast.sources.workloads.tensors import tensors_in
+
+_LOOK_BACK_OPS = 16
+# Module, the class in it if any, the function, and what a script that calls it needs.
+_REFUSED = (
+    ("deepspeed", "", "initialize", "DeepSpeed's engine. `runcast predict --framework deepspeed` prices that"),
+    ("deepspeed", "", "init_inference", "DeepSpeed's inference engine"),
+    ("vllm.entrypoints.llm", "LLM", "__init__", "vLLM. `runcast simulate` prices that"),
+    ("torch.optim.lbfgs", "LBFGS", "step", "L-BFGS, where the real losses decide how many passes a step takes"),
+    ("horovod.torch", "", "init", "Horovod"),
+    ("ray", "", "init", "Ray's workers"),
+    ("torch.utils.cpp_extension", "", "load", "a C++ or CUDA extension that is built as it runs"),
+    ("torch.utils.cpp_extension", "", "load_inline", "a C++ or CUDA extension that is built as it runs"),
+    ("transformer_engine.pytorch.module.base", "TransformerEngineBaseModule", "__init__", "Transformer Engine"),
+)
+
+
+def stand_in_for_kernels(runtime: Runtime) -> None:
+    recorder = runtime.recorder
+
+    def launch(kernel: Any, *args: Any, grid: Any = None, warmup: bool = False, **kwargs: Any) -> Any:
+        """Its results are taken to be those of its tensors that were allocated just before it."""
+        while not hasattr(kernel, "__name__"):  # an autotuner or a heuristic
+            kernel = kernel.fn
+        tensors = [local_part(each) for each in tensors_in([*args, *kwargs.values()])]
+        recent = list(recorder.flows(max(0, recorder.position() - _LOOK_BACK_OPS)))
+        blank = {
+            id(block) for call, _, writes in recent if "empty" in call.name or "zeros" in call.name for block in writes
+        }
+        written = [each for each in tensors if id(recorder.storages.find(each)) in blank] or tensors[:1]
+        for each in written:
+            recorder.storages.find(each).twin = None
+        read = [each for each in tensors if not any(each is out for out in written)]
+        name = f"triton::{kernel.__module__.partition('.')[0].strip('_')}_{kernel.__name__.strip('_')}"
+        if not warmup and not recorder.muted:
+            if "tl.dot" in kernel.src:
+                runtime.note(f"Not counted: the matrix products inside {name}. The step will be slower.")
+            recorder.record_logical(name, {"tensors": read or written}, written)
+        return Inert()
+
+    @on_import("triton.runtime.jit")
+    def functions(module: Any) -> None:
+        assign(module.JITFunction, run=launch)
+
+    @on_import("triton.runtime.autotuner")
+    def tuners(module: Any) -> None:
+        assign(module.Autotuner, run=launch)
+        assign(module.Heuristics, run=launch)
+
+    def refuser(owner: str, function: str, need: str) -> Any:
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            runtime.refuse(need)
+
+        return lambda module: around(getattr(module, owner) if owner else module, function)(refuse)
+
+    for name, *rest in _REFUSED:
+        on_import(name)(refuser(*rest))
+
+    def run_parts(operator: Any, args: dict[str, Any]) -> Any:
+        """FSDP's operators are Python functions of plain ones."""
+        with recorder:
+            return operator._op_dk(torch._C.DispatchKey.CPU, **args)
+
+    recorder.handlers["fsdp"] = run_parts

@@ -1,0 +1,256 @@
+"""The process in which a script runs. It ends the moment that it has seen enough, wherever the script is."""
+
+import gc
+import importlib.util
+import os
+import runpy
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+import torch.utils._device
+
+from runcast.base.errors import RuncastError, describe
+from runcast.sources.emulation.cluster.process_group import stand_in_for_groups
+from runcast.sources.emulation.cluster.recorded_collectives import Collectives
+from runcast.sources.emulation.cluster.replicas import stand_in_for_replicas
+from runcast.sources.emulation.cuda.compiling import CompiledRegions
+from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_recorder import DeviceRecorder
+from runcast.sources.emulation.cuda.places import THREAD, switched_on
+from runcast.sources.emulation.cuda.tensor_methods import patch_tensors
+from runcast.sources.emulation.isolation.inside import adapt_to_isolation
+from runcast.sources.emulation.libraries.checkpoint_files import stand_in_for_checkpoints
+from runcast.sources.emulation.libraries.data_loaders import time_loaders
+from runcast.sources.emulation.libraries.deferred_generation import Generations
+from runcast.sources.emulation.libraries.exported_models import stand_in_for_exports
+from runcast.sources.emulation.libraries.idle_optimizers import stand_in_for_optimizers
+from runcast.sources.emulation.libraries.native_kernels import stand_in_for_kernels
+from runcast.sources.emulation.libraries.pretrained import stand_in_for_pretrained
+from runcast.sources.emulation.libraries.stand_in_modules import replace_packages
+from runcast.sources.emulation.script_job import (
+    GAVE_UP_ON_MEMORY,
+    JOB_FILE,
+    OUTCOME_FILE,
+    RANK_VARIABLES,
+    TRACE_FILE,
+    ScriptJob,
+    ScriptOutcome,
+    fields_in,
+    save,
+)
+from runcast.sources.emulation.steps.job_findings import Findings, ScriptEnding
+from runcast.sources.emulation.steps.steady_step import SteadyStep
+from runcast.sources.emulation.steps.watch import Watch
+from runcast.sources.emulation.user_code import UserCode
+from runcast.trace.trace import Trace
+from runcast.trace.trace_file import write_trace
+
+_OWN_FOLDER = str(Path(__file__).parents[2])
+_NEEDS_A_GPU = ("NVIDIA driver", "CUDA driver", "not compiled with CUDA", "meta tensor", "'Meta' backend", "libcuda")
+_YOUNG_OBJECTS = 200_000
+
+
+class Emulation:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch, self.job = scratch, ScriptJob(**fields_in(scratch / JOB_FILE))
+        self.code, self.recorder = UserCode(), DeviceRecorder()
+        self.runtime = Runtime(self.job, self.recorder, self.refuse)
+        self.watch = Watch(self.runtime, self.code, self.finish)
+        self.watch.before_looking = self._save_first_answer
+        self.generations = Generations(self.watch)
+        self._steady: SteadyStep | None = None
+        self._first_outcome = ScriptOutcome()
+        self._recording, self._process = ExitStack(), os.getpid()
+
+    def run(self) -> NoReturn:
+        job = self.job
+        folder = Path.cwd() if job.is_module else Path(job.script).resolve().parent
+        self._install()
+        sys.path.insert(0, str(folder))
+        sys.argv = [job.script, *job.args]
+        self.code.include(folder)
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
+        gc.enable()
+        try:
+            self._run_script()
+        except SystemExit as stop:
+            if stop.code not in (None, 0):
+                status = f"status {stop.code}" if isinstance(stop.code, int) else stop.code
+                places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(stop.__traceback__)]
+                self.fail(f"exited with {status}.", places)
+        except BaseException as error:
+            self._report(error)
+        self.finish("ended")
+
+    def _install(self) -> None:
+        runtime, recorder, regions = self.runtime, self.recorder, CompiledRegions()
+        torch.utils._device._device_constructors()  # a default device applies to the functions that this finds now
+        torch.set_num_threads(1)  # as under torchrun, and in a data loader's workers
+        self._recording.enter_context(self.watch.live.watching())
+        with recorder.unseen():
+            runtime.install()
+            patch_tensors(runtime)
+            regions.install(runtime.note)
+            stand_in_for_groups(runtime)
+            stand_in_for_replicas(runtime, Collectives(runtime))
+            stand_in_for_optimizers(self.watch.live)
+            stand_in_for_pretrained(runtime)
+            stand_in_for_kernels(runtime)
+            replace_packages(self.code, self.refuse)
+            time_loaders(self.watch)
+            stand_in_for_exports()
+            stand_in_for_checkpoints(self.scratch)
+            adapt_to_isolation(self.scratch, allow_network=self.job.allow_network)
+            self.watch.install()
+        recorder.setting = lambda: (regions.covers_now(), runtime.streams.current.stream_id, self.code.line())
+
+    def _run_script(self) -> None:
+        script = self.job.script
+        if not self.job.is_module:
+            runpy.run_path(os.path.abspath(script), run_name="__main__")
+            return
+        if (spec := importlib.util.find_spec(script.partition(".")[0])) is None:
+            self.fail("is no module that this Python can import.")
+        for folder in spec.submodule_search_locations or ():
+            self.code.include(Path(folder))
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+
+    def _report(self, error: BaseException) -> NoReturn:
+        if isinstance(error, KeyError) and error.args[:1] in zip(RANK_VARIABLES) and "RANK" not in os.environ:
+            self._end(ScriptOutcome(error="It needs torchrun.", needs_torchrun=True))
+        report = traceback.TracebackException.from_exception(error)
+        if not os.environ.get("RUNCAST_TRACEBACK"):
+            hidden = (_OWN_FOLDER, "<frozen runpy>")
+            report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
+        is_an_error = not self.watch.rest.has_an_answer and not self.watch.memory_limit.error_lines
+        if is_an_error or os.environ.get("RUNCAST_TRACEBACK"):
+            print("".join(report.format()), end="", file=sys.stderr)
+        places = [(frame.filename, frame.lineno or 0) for frame in report.stack]
+        lines = [(self.code.name_of(frame.filename), frame.lineno) for frame in reversed(report.stack)]
+        where = next((f" at {name}:{line}" for name, line in lines if name), "")
+        if any(words in str(error) for words in _NEEDS_A_GPU):
+            self.fail(f"needs a part of CUDA that runcast cannot stand in for{where}: {describe(error)}", places)
+        self.fail(f"failed{where}: {describe(error)}", places)
+
+    def refuse(self, need: str) -> NoReturn:
+        where = f" at {line}" if (line := self.code.line()) else ""
+        reason = f"needs what runcast cannot stand in for{where}: {need}."
+        if os.getpid() != self._process and not self.watch.rest.is_looking:  # a forked worker ends the whole run
+            save(ScriptOutcome(error=f"{self.job.name} {reason}"), self.scratch / OUTCOME_FILE)
+            os.kill(self._process, signal.SIGKILL)
+        if self.watch.rest.has_an_answer:
+            self.fail(reason)
+        self._end(ScriptOutcome(error=f"{self.job.name} {reason}"))
+
+    def fail(self, reason: str, lines: Sequence[tuple[str, int]] = ()) -> NoReturn:
+        watch = self.watch
+        has_a_step = watch.rest.has_an_answer or len(watch.loading_seconds) > 2  # one that follows the warm-up
+        if has_a_step and not watch.closed and os.getpid() == self._process:
+            self._finish(ScriptEnding("enough", reason, lines))
+        error = GAVE_UP_ON_MEMORY if watch.memory_limit.error_lines else f"{self.job.name} {reason}"
+        self._end(ScriptOutcome(error=error))
+
+    def finish(self, why: str) -> NoReturn:
+        self._finish(ScriptEnding(why))
+
+    def _finish(self, ending: ScriptEnding) -> NoReturn:
+        watch, line, timed_out = self.watch, self.code.line(), ending.why == "timeout"
+        watch.closed = THREAD.candid = True
+        watch.allow(self.job.timeout_seconds)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        if os.getpid() != self._process or ending.why == "memory":
+            self._end(ScriptOutcome(error=GAVE_UP_ON_MEMORY))
+        if watch.rest.is_looking and self._steady is not None:
+            self._end(self._later_outcome(self._steady, ending))
+        try:
+            outcome = self._save(self._trace(ending.why), ending)
+        except RuncastError as error:
+            limit = f" within the limit of {self.job.timeout_seconds:g} s" if timed_out else ""
+            hint = f" It was at {line}. Raise --timeout if it needs longer." if timed_out else ""
+            self.fail(ending.failure or f"took no step{limit}: {str(error).removesuffix('.')}.{hint}")
+        except Exception as error:  # the script must not get to catch it
+            traceback.print_exc()
+            self.fail(f"ran, but its step could not be worked out: {describe(error)}")
+        is_error = ending.failure and not watch.rest.has_an_answer
+        self._end(replace(outcome, error=f"{self.job.name} {ending.failure}") if is_error else outcome)
+
+    def _save_first_answer(self) -> None:
+        """It stands if the process dies while looking ahead, in whatever way."""
+        with switched_on("candid"):
+            try:
+                found = self._trace("enough")
+            except Exception:
+                found = None
+            if not isinstance(found, SteadyStep):
+                self.finish("enough")
+            note = "The script ended abruptly while runcast looked ahead. The answer is from its first steps."
+            self._steady, self._first_outcome = found, self._save(found, ScriptEnding("enough"), [note])
+            save(self._first_outcome, self.scratch / OUTCOME_FILE)
+
+    def _later_outcome(self, steady: SteadyStep, ending: ScriptEnding) -> ScriptOutcome:
+        try:
+            steady.add_later_steps()
+            return self._save(steady, ending)
+        except Exception as error:  # the script must not get to catch it, and the first answer is on disk
+            traceback.print_exc()
+            doubt = f"its later steps could not be worked out ({describe(error)})"
+            return replace(self._first_outcome, memory_doubt=doubt)
+
+    def _save(self, found: SteadyStep | Trace, ending: ScriptEnding, notes: Sequence[str] = ()) -> ScriptOutcome:
+        watch, outcome = self.watch, ScriptOutcome()
+        if isinstance(found, SteadyStep):
+            findings = Findings(watch.rest, self.code, found, ending)
+            length, outcome = findings.length(), findings.outcome()
+            found, notes = found.trace(length.steps if length else None), [*findings.notes(), *notes]
+        notes = (*watch.memory_limit.notes(), *notes, *found.notes)
+        write_trace(replace(found, name=self.job.name, notes=notes), self.scratch / TRACE_FILE, {})
+        sent = watch.uploaded_bytes[: watch.rest.log.first_steps]
+        return replace(
+            outcome,
+            asked=sorted(self.runtime.asked),
+            setup_highs=watch.setup_highs,
+            uploaded_bytes=(sent[-1] - sent[0]) / (len(sent) - 1) if len(sent) > 1 else 0,
+            guarded_bytes=watch.memory_limit.guarded_bytes,
+        )
+
+    def _trace(self, why: str) -> SteadyStep | Trace:
+        watch = self.watch
+        if why == "timeout" and not watch.pass_ends and (watch.optimizers or watch.may_train()):
+            raise RuncastError("it ran no backward pass")
+        if why == "timeout" and len(watch.loading_seconds) == 2:
+            raise RuncastError("it got no further than its first, which is a warm-up")
+        if why == "timeout":
+            self.runtime.note(
+                f"The script was stopped at the limit of {self.job.timeout_seconds:g} s, at {self.code.line()}."
+            )
+        if self.generations.requests and not watch.pass_ends:
+            with suppress(Exception):  # a mode of the script's own may lie above the recorder
+                self._recording.close()
+            torch.set_autocast_enabled("cpu", False)
+            return self.generations.trace()
+        on_gpu = any(call.end > call.start for call in watch.live.calls)
+        if why == "host" or (watch.ran_on_host and not on_gpu):
+            raise RuncastError("it keeps its model on the CPU, so a GPU would change nothing")
+        if not on_gpu and not watch.pass_ends:
+            raise RuncastError("it called no model on the GPU, and ran no backward pass")
+        return SteadyStep(watch, why)
+
+    def _end(self, outcome: ScriptOutcome) -> NoReturn:
+        if os.getpid() == self._process:
+            save(outcome, self.scratch / OUTCOME_FILE)
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+            with suppress(Exception):
+                stream.flush()  # type: ignore[union-attr]
+        os._exit(0)
+
+
+def main() -> NoReturn:
+    Emulation(Path(sys.argv[1])).run()

@@ -1,0 +1,282 @@
+"""From all that a script ran to the trace of its steady step."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, pairwise
+from statistics import median
+
+import torch
+
+from runcast.base.errors import RuncastError
+from runcast.sources.emulation.steps.later_steps import kind_of_step, shares_of_job
+from runcast.sources.emulation.steps.memory_beside import beside_first_steps, idle_calls, later_peak, peak_bytes
+from runcast.sources.emulation.steps.models import whole_parameters
+from runcast.sources.emulation.steps.watch import Watch
+from runcast.sources.tracing.live import loop_of
+from runcast.sources.tracing.step_finding import FoundStep, Update, cycle_ends, find_steps, step_in, updates_by_hand
+from runcast.trace.counting import work_of
+from runcast.trace.optimizer_kinds import BY_HAND, update_note
+from runcast.trace.selecting import selected
+from runcast.trace.trace import Parameter, Segment, Trace
+from runcast.trace.workload_options import Options
+
+_MOST_CALLS = 24
+_ROLLOUTS = "Every step calls generate(), so that is in its time. It is taken to run to its limit."
+_NOTICEABLE = 1.01  # times the step's peak
+
+
+class SteadyStep:
+    """That of the first steps. `add_later_steps` brings in what ran while looking ahead."""
+
+    def __init__(self, watch: Watch, why: str) -> None:
+        """`why` is "ended" if the script ran to its end, "enough" if it was stopped, or "timeout"."""
+        self._watch, self._notes = watch, list[str]()
+        self.trains = bool(watch.pass_ends)
+        self.parameters: list[Parameter] = []
+        watch.live.claim_weights()
+        segment = watch.recorder.segment()
+        self._steps = steps = _steps(watch, segment, self._notes, why)
+        self.steps_seen, self.end_position = len(steps), len(segment.ops)
+        logged = watch.rest.log.run_by(steps[-1].positions[-1] + 1)
+        self.logged_per_step = 1.0 if watch.live.updates else max(1.0, logged / len(steps))
+        kinds = [kind_of_step(segment, step) for step in steps]
+        first = 1 if self.trains and len(steps) > 1 else 0
+        self._variation = ""
+        if varying := len({shapes for shapes, _ in kinds}) > 1 or len(set(kinds[first:])) > 1:
+            chosen = steps[0 if why == "ended" and watch.repeats.first_skip is None else first :]
+            if len(chosen) > 1:
+                self._variation = f"The steps differ. The time is the mean of {len(chosen)}"
+        else:  # the usual one, without whatever the script does now and then
+            usual = Counter(len(step.positions) for step in reversed(steps[first:])).most_common(1)[0][0]
+            chosen = [step for step in steps[first:] if len(step.positions) == usual][-1:]
+        if self.trains and all(step.evaluations for step in steps):
+            self._notes.append(
+                "Each step also calls a model whose result no gradient depends on. That is not in its time."
+            )
+        self._idle = idle_calls(watch, steps) if self.trains else []
+        self._beside = list(
+            beside_first_steps(watch, segment, self._idle, steps[0] if varying and chosen[0] is not steps[0] else None)
+        )
+        loading = watch.loading_seconds[1:-1]
+        self._loading_seconds = median(loading) if loading else None
+        self._choose(segment, [(step, 1) for step in chosen])
+        self._trace = self._assembled()
+
+    @property
+    def evaluated(self) -> bool:
+        return bool(self._idle)
+
+    def trace(self, total_steps: int | None) -> Trace:
+        trace, notes = self._trace, []
+        assert trace.loop is not None
+        if self._idle and not all(step.evaluations for step in self._steps):
+            line = self._watch.recorder.line_at(self._idle[0].start)
+            notes.append(f"Not in the time: evaluation or rollouts, whose model calls feed no gradient ({line}).")
+        notes = list(dict.fromkeys((*trace.notes, *notes, *self._watch.recorder.notes)))
+        return replace(trace, loop=replace(trace.loop, total_steps=total_steps), notes=tuple(notes))
+
+    def add_later_steps(self) -> None:
+        watch, log, start = self._watch, self._watch.rest.log, self._steps[-1].positions[-1] + 1
+        watch.live.claim_weights()
+        segment = watch.recorder.segment()
+        later = self._later_steps(segment, start) if self.trains else []
+        self.steps_seen, self.end_position = len(self._steps) + len(later), len(segment.ops)
+        if self.trains:
+            self._idle = idle_calls(watch, [*self._steps, *later])
+        timed = self._segments
+        usual = [step for step in later if step.positions[-1] not in watch.rest.largest_span]
+        if usual and (shares := shares_of_job(segment, self._steps[1:], usual, log.skips, self.logged_per_step)):
+            self._beside.append(("the first steps", replace(max(timed, key=peak_bytes), steps=1, aside=True)))
+            self._variation = "The steps change during the job. The time is their mean over all of it"
+            self._choose(segment, shares)
+        held_bytes = max(map(peak_bytes, (*self._segments, *(each for _, each in self._beside))))
+        peak = later_peak(watch, segment, later, start, _NOTICEABLE * held_bytes)
+        self._beside += peak
+        if peak or self._segments is not timed:
+            self._trace = self._assembled()
+
+    def _later_steps(self, segment: Segment, start: int) -> list[FoundStep]:
+        watch, live = self._watch, self._watch.live
+        ends = cycle_ends(live.updates) or updates_by_hand(segment, unfinished=True) or watch.pass_ends
+        spans = pairwise([start, *(end for end in ends if end > start)])
+        steps = [step_in(segment, range(*span), live.calls, live.updates) for span in spans]
+        if steps and _ROLLOUTS in self._notes:
+            steps = _with_rollouts([self._steps[-1], *steps], watch.generations, [])[1:]
+        kept = (step._replace(positions=[at for at in step.positions if not _saves(segment, at)]) for step in steps)
+        return [step for step in kept if any(segment.ops[at].phase == "backward" for at in step.positions)]
+
+    def _choose(self, segment: Segment, shares: Sequence[tuple[FoundStep, int]]) -> None:
+        """Each step comes with how many times it counts."""
+        passes = ((each, share) for step, share in shares for each in _passes(segment, step))
+        self._segments = [replace(each, steps=each.steps * share) for each, share in passes]
+        steps = ((_with_trained_tokens(segment, _with_packed_tokens(segment, step)), share) for step, share in shares)
+        self._chosen = [step for step, share in steps for _ in range(share)]
+
+    def _assembled(self) -> Trace:
+        watch, segments, chosen, notes = self._watch, list(self._segments), self._chosen, list(self._notes)
+        if self._variation:
+            notes.append(f"{self._variation}, and the memory the most of any.")
+        worst = max(self._beside, key=lambda each: peak_bytes(each[1]), default=None)
+        if worst is not None and peak_bytes(worst[1]) > _NOTICEABLE * max(map(peak_bytes, segments)):
+            segments.append(worst[1])
+            notes.append(f"The memory peak is in {worst[0]}.")
+        self.parameters = list(whole_parameters(watch.live)) or self.parameters
+        if torch.backends.cudnn.conv.fp32_precision != "tf32":  # type: ignore[attr-defined]
+            segments = _without_cudnn_tf32(segments)
+        trace = watch.live.trace_of(segments, chosen, self.parameters)
+        devices = watch.runtime.world_size
+        if devices < watch.runtime.job.gpus:
+            notes.append(f"The script uses {devices:,} of the {watch.runtime.job.gpus:,} GPUs, and is priced so.")
+        loop = replace(
+            loop_of(chosen),
+            summed=False,
+            devices=devices,
+            replicas=max(1, devices // _sharing_layers(segments)),
+            loading_seconds=self._loading_seconds,
+            framework=watch.framework,
+        )
+        if not self.trains and (turns := _turns(watch, chosen)) > 1:
+            made = " Each counts as one new token." if loop.tokens else ""
+            notes.append(f"A step calls the model {turns:,.0f} times, each on what it gave before.{made}")
+            loop = replace(loop, tokens=loop.samples * turns if loop.tokens else 0)
+        options = _options(trace.options, segments, self.parameters)
+        return replace(trace, options=options, loop=loop, notes=(*notes, *trace.notes), probe=None)
+
+
+def _steps(watch: Watch, segment: Segment, notes: list[str], why: str) -> list[FoundStep]:
+    live, end, ended = watch.live, len(segment.ops), why == "ended"
+    updates = live.updates
+    if watch.pass_ends and not updates:
+        ends = updates_by_hand(segment, unfinished=not ended)
+        if not ends and watch.optimizers:
+            raise RuncastError(f"its optimizer never stepped, in {len(watch.pass_ends):,} backward passes")
+        if ends:
+            notes.append(update_note(BY_HAND))
+        else:
+            notes.append("No update to the weights was seen, so each backward pass is taken as a step.")
+        updates = [Update(at, None) for at in ends or [*watch.pass_ends[:-1], end if ended else watch.pass_ends[-1]]]
+    if updates:
+        end = cycle_ends(updates)[-1]
+    steps = find_steps(segment, live.calls, updates)
+    if not updates:
+        end = watch.repeats.first_skip or end
+        if why == "timeout" and len(live.calls) > 1 and not (steps := steps[:-1]):
+            raise RuncastError("it never finished its first batch")
+        steps = [step for step in steps if step.positions[-1] < end] or steps[:1]
+        steps = steps[: watch.runtime.job.steps or _MOST_CALLS]
+        notes.append("The script trains nothing, so a step is what it runs on one batch.")
+    elif len(steps) > 2 and watch.generations:
+        steps = _with_rollouts(steps, watch.generations, notes)
+    kept = [step._replace(positions=[at for at in step.positions if watch.start <= at < end]) for step in steps]
+    kept = [step._replace(positions=[at for at in step.positions if not _saves(segment, at)]) for step in kept]
+    return [step for step in kept if step.positions]
+
+
+def _turns(watch: Watch, steps: Sequence[FoundStep]) -> float:
+    """How often a step calls the model that takes its batch."""
+    spans = [(step.batches[0].path, range(step.positions[0], step.positions[-1])) for step in steps if step.batches]
+    calls = (call.path == path and call.start in span for path, span in spans for call in watch.live.calls)
+    return sum(calls) / len(steps)
+
+
+def _with_rollouts(steps: list[FoundStep], generations: Sequence[range], notes: list[str]) -> list[FoundStep]:
+    """Generated text reaches the loss by way of the host, where the flow of data cannot be followed."""
+    spans = [range(before.positions[-1], step.positions[-1]) for before, step in pairwise(steps)]
+    rollouts = [[at for each in generations if each.start in span for at in each] for span in spans]
+    if not all(rollouts):
+        return steps
+    notes.append(_ROLLOUTS)
+    joined = (
+        step._replace(positions=sorted({*step.positions, *own}), evaluations=0)
+        for step, own in zip(steps[1:], rollouts, strict=True)
+    )
+    return [steps[0], *joined]
+
+
+def _saves(segment: Segment, at: int) -> bool:
+    """Whether it copies a weight out for a checkpoint."""
+    op = segment.ops[at]
+    leaves = op.call.name == "read_on_host" or op.call.args.get("kind") == "offload"
+    lasting = any(segment.storages[index].role in ("weight", "buffer", "optimizer") for index in op.reads)
+    return leaves and lasting and not op.module and op.phase == "forward"
+
+
+def _passes(whole: Segment, step: FoundStep) -> Iterator[Segment]:
+    """A segment for each accumulated pass, as the lowering expects. Equal ones share it."""
+    segment = selected(whole, step.positions)
+    last = max((at for at, op in enumerate(segment.ops) if op.phase == "backward"), default=len(segment.ops))
+    # Clipping and the like belong to the update, and so does all of one that was written by hand.
+    ops = (*segment.ops[: last + 1], *(op._replace(phase="optimizer") for op in segment.ops[last + 1 :]))
+    lasting = (-1, len(ops), "activation")  # such as an averaged copy of the model
+    storages = [
+        each._replace(role="buffer") if (each.born, each.freed, each.role) == lasting and not each.batch_power else each
+        for each in segment.storages
+    ]
+    segment = Segment(ops, tuple(storages))
+    turns = [at for at in range(1, last) if ops[at - 1].phase == "backward" and ops[at].phase == "forward"]
+    cuts = turns if last < len(ops) and len(turns) == step.passes - 1 else []
+    spans = [range(start, end) for start, end in pairwise([0, *cuts, len(ops)])]
+    for _, equal in groupby(spans, lambda span: [op.call for op in ops[span.start : span.stop]]):
+        same = list(equal)
+        yield replace(selected(segment, same[-1]), steps=len(same)) if cuts else segment
+
+
+def _with_packed_tokens(segment: Segment, step: FoundStep) -> FoundStep:
+    """An input without a batch axis is one sequence, if attention runs over its whole length."""
+    queries = {call.inputs[0].shape for at in step.positions if (call := segment.ops[at].call).name == "attention"}
+    lengths = {shape[-2] for shape in queries if shape[0] == 1}
+    packed = (
+        replace(call, batch=1, seq=call.batch) if not call.seq and call.batch in lengths - {1} else call
+        for call in step.batches
+    )
+    return step._replace(batches=list(packed))
+
+
+def _with_trained_tokens(segment: Segment, step: FoundStep) -> FoundStep:
+    """The tokens of a frozen text encoder are not what a diffusion model is trained on."""
+    learning = {
+        segment.ops[at].module.partition(".")[0] for at in step.positions if segment.ops[at].phase == "backward"
+    }
+    if not learning or all(call.path.partition(".")[0] in learning for call in step.batches):
+        return step
+    return step._replace(batches=[replace(call, seq=None) for call in step.batches])
+
+
+def _without_cudnn_tf32(segments: Sequence[Segment]) -> list[Segment]:
+    """`allow_tf32` is what torch's own convolution operators call that switch."""
+    calls = {
+        op.call for segment in segments for op in segment.ops if op.call.name in ("convolution", "convolution_backward")
+    }
+    exact = {call: replace(call, args={**call.args, "allow_tf32": False}) for call in calls}
+    return [
+        replace(each, ops=tuple(op._replace(call=exact.get(op.call, op.call)) for op in each.ops)) for each in segments
+    ]
+
+
+def _sharing_layers(segments: Sequence[Segment]) -> int:
+    """The ranks that sum their parts of a layer's output, and so work on the same samples."""
+    calls = {op.call for segment in segments for op in segment.ops if op.module and op.phase == "forward"}
+    sums = (call for call in calls if call.name == "collective" and "reduce" in call.args["kind"])
+    return max((call.args["ranks"] for call in sums if len(call.inputs[0].shape) > 1), default=1)
+
+
+def _options(options: Options, segments: Sequence[Segment], parameters: Sequence[Parameter]) -> Options:
+    macs: Counter[str] = Counter()
+    for call, count in Counter(op.call for segment in segments for op in segment.ops).items():
+        work = work_of(call)  # cuDNN's use of TF32 does not depend on the script's switch for products
+        if work.macs and (work.family != "convolution" or call.inputs[0].dtype != "fp32"):
+            macs[call.inputs[0].dtype] += count * work.macs
+    main = max(macs, key=macs.__getitem__, default="fp32")
+    if options.storage_dtype == "fp32":
+        matmul = torch.backends.cuda.matmul
+        tf32 = matmul.fp32_precision == "tf32" and macs["fp32"] >= 0.02 * macs.total()
+        options = replace(
+            options, dtype="tf32" if tf32 else f"amp-{main}" if main in ("fp16", "bf16") else options.dtype
+        )
+    if formats := Counter(each.quantized for each in parameters if each.quantized):
+        rank = min((min(each.shape) for each in parameters if each.trainable and len(each.shape) == 2), default=1)
+        options = replace(
+            options, quantize=formats.most_common(1)[0][0], lora_rank=rank if options.mode == "train" else None
+        )
+    return replace(options, checkpointing=any(op.recomputed for segment in segments for op in segment.ops))

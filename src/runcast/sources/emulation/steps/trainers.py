@@ -1,0 +1,114 @@
+"""What a library's trainer knows of the job, and asking it to evaluate and stop."""
+
+import re
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+from runcast.sources.emulation.user_code import UserCode, frames, variables_of
+
+UNFREEZES = re.compile(r"unfreez|requires_grad|finetuning", re.IGNORECASE)
+
+# What frameworks' own `self` knows.
+_TRAINERS = (
+    "state.max_steps",
+    "trainer.estimated_stepping_batches",
+    "config.training.steps",
+    "job_config.training.steps",
+)
+_NAMES = (
+    *("max_train_steps", "max_iters", "max_steps", "num_training_steps", "total_steps", "train_steps"),
+    *("num_train_steps", "num_iterations", "num_iters", "total_iters", "max_iter"),
+)
+_SETTINGS = ("args", "config", "cfg", "opt", "hparams", "training_args")
+
+
+class StepCount(NamedTuple):
+    steps: int
+    source: str
+
+
+class RunningTrainer(NamedTuple):
+    owner: Any
+    path: str  # from the owner to its steps
+    steps: int
+
+    @property
+    def length(self) -> StepCount:
+        return StepCount(self.steps, f"the trainer's {self.path.removeprefix('trainer.')}")
+
+    @property
+    def can_stop(self) -> bool:
+        return self._control is not None or self._lightning is not None
+
+    @property
+    def evaluates(self) -> bool:
+        if self._lightning is not None:
+            return bool(self._lightning.enable_validation)
+        has_data = _follow(self.owner, "eval_dataset") is not None
+        return has_data and _follow(self.owner, "args.eval_strategy") not in (None, "no")
+
+    @property
+    def may_unfreeze(self) -> bool:
+        callbacks = _follow(self.owner, "trainer.callbacks") or _follow(self.owner, "callback_handler.callbacks")
+        owners = (*(callbacks or ()), _follow(self.owner, "trainer.lightning_module"))
+        hooks = (hook for each in owners for name, hook in vars(type(each)).items() if name.startswith("on_"))
+        words = [word for hook in hooks for word in _follow(hook, "__code__.co_names") or ()]
+        words += [kind.__name__ for each in callbacks or () for kind in type(each).__mro__]
+        return any(map(UNFREEZES.search, words))
+
+    def stop(self) -> None:
+        """After this step, and an evaluation if it has one."""
+        if self._lightning is not None:
+            self._lightning.should_stop, self._lightning.check_val_every_n_epoch = True, 1
+            self._lightning.fit_loop.min_epochs = self._lightning.fit_loop.epoch_loop.min_steps = None
+        else:
+            self._control.should_training_stop = True  # which ends the epoch
+            self._control.should_evaluate = self.evaluates and self.owner.args.eval_strategy == "steps"
+
+    @property
+    def _control(self) -> Any:
+        """That of transformers."""
+        return _follow(self.owner, "control") if self.path == "state.max_steps" else None
+
+    @property
+    def _lightning(self) -> Any:
+        return self.owner.trainer if self.path.startswith("trainer.") else None
+
+
+def running_trainer() -> RunningTrainer | None:
+    return next(_trainers(), None)
+
+
+def _trainers() -> Iterator[RunningTrainer]:
+    for frame in frames():
+        may_be_one = "train" in frame.f_code.co_filename.lower() or "lightning" in frame.f_globals.get("__name__", "")
+        owner = variables_of(frame).get("self") if may_be_one else None
+        for path in _TRAINERS if owner is not None else ():
+            if steps := _count(_follow(owner, path)):
+                yield RunningTrainer(owner, path, steps)
+
+
+def length_in_settings(code: UserCode) -> StepCount | None:
+    """For steps that run in a loop of some other library."""
+    return next((found for frame in code.frames() for found in _settings(frame)), None)
+
+
+def _settings(frame: FrameType) -> Iterator[StepCount]:
+    scope = {**frame.f_globals, **variables_of(frame)}
+    for path in (f"{holder}.{name}".lstrip(".") for name in _NAMES for holder in ("", *_SETTINGS)):
+        if steps := _count(_follow(scope, path)):
+            yield StepCount(steps, f"the script's {path}")
+
+
+def _follow(value: Any, path: str) -> Any:
+    try:
+        for name in path.split("."):
+            value = value[name] if isinstance(value, Mapping) else getattr(value, name)
+    except Exception:  # a property may fail in any way
+        return None
+    return value
+
+
+def _count(value: Any) -> int | None:
+    return int(value) if type(value) in (int, float) and 1 <= value < 1e15 else None

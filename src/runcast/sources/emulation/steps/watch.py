@@ -1,0 +1,334 @@
+"""Following a running script, and deciding when it has shown enough."""
+
+import faulthandler
+import gc
+import os
+import re
+import signal
+import threading
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
+from time import perf_counter
+from typing import Any, NamedTuple, NoReturn
+from weakref import WeakSet
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from runcast.sources.emulation.ahead.rewriting import rewrite_on_load
+from runcast.sources.emulation.ahead.source_facts import nodes_of
+from runcast.sources.emulation.ahead.step_log import StepLog
+from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.places import GPU, HOST, THREAD, is_stand_in, place_of
+from runcast.sources.emulation.patching import around
+from runcast.sources.emulation.steps.models import Families
+from runcast.sources.emulation.steps.out_of_memory import MemoryLimit
+from runcast.sources.emulation.steps.repeats import Repeats
+from runcast.sources.emulation.steps.rest_of_job import CHECK_SECONDS, RestOfJob
+from runcast.sources.emulation.steps.running_framework import running_framework
+from runcast.sources.emulation.user_code import UserCode
+from runcast.sources.tracing.live import LiveRecording
+from runcast.sources.tracing.recorder.modules import in_backward
+from runcast.sources.tracing.step_finding import cycle_ends, updates_by_hand
+
+
+class _Effort(NamedTuple):
+    """Recording stops at whichever comes first, once there is a step after the first."""
+
+    steps: int
+    ops: int
+
+
+_ALIKE, _VARYING = _Effort(8, 6_000), _Effort(24, 80_000)
+_MOST_UPDATES = 32  # to wait for an optimizer that has yet to step
+_MOST_PASSES = 64  # without an optimizer or any change to the weights
+_PATIENT_PASSES = 1024  # each of these restarts the clock
+_MOST_MEMORY_ERRORS = 40
+_MOST_ELEMENTS_READ = 2**24  # into NumPy or Python, while looking ahead
+_PAUSE_SECONDS = 0.025  # between two operators: longer than any bookkeeping
+_GRACE_SECONDS = 30  # for native code to come back after the limit
+_TRAINING_WORDS = re.compile(r"backward|optim|(?<!pre)train|^fit$", re.IGNORECASE)
+
+
+@cache
+def _mentions_training(file: str) -> bool:
+    """In its code, and not just in a comment or a string."""
+    names = (getattr(node, field, None) for node in nodes_of(file) for field in ("id", "attr"))
+    return any(_TRAINING_WORDS.search(name) for name in names if name)
+
+
+class Watch:
+    def __init__(self, runtime: Runtime, code: UserCode, finish: Callable[[str], NoReturn]) -> None:
+        """`finish` is told why: "enough", "timeout", "host" or "memory"."""
+        self.runtime, self.recorder, self._code, self.finish = runtime, runtime.recorder, code, finish
+        self.live = LiveRecording(self.recorder)
+        self.repeats = Repeats(self.recorder)
+        self.before_looking: Callable[[], None] = lambda: None  # the first steps are recorded, and more is to run
+        self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
+        self.pass_ends: list[int] = []
+        self.generations: list[range] = []  # the ops of each generate() that really ran
+        self.setup_highs: list[tuple[int, str]] = []
+        self.rest = RestOfJob(self.recorder, self.live, code, StepLog(self._logged_ends), self.pass_ends)
+        self.memory_limit = MemoryLimit(self.recorder.storages, code, runtime.job.memory_limit_bytes)
+        self.framework = "pytorch"
+        self.loading_seconds = [0.0]  # of each step
+        self.uploaded_bytes: list[int] = []  # by the end of each step
+        self.ran_on_host = self.closed = False
+        self._shapes: list[frozenset[Any]] = []  # of each step's backward passes
+        self._pending_shapes: set[Any] = set()
+        self._pending_size = 0
+        self._start: int | None = None  # the position at which the setting up ended
+        self._stepped: set[int] = set()  # optimizers, by id
+        self._batches: Counter[int] = Counter()  # by the model that took them
+        self._cycle_optimizers = 0
+        self._process = os.getpid()
+        self._last_seconds = perf_counter()
+
+    @property
+    def start(self) -> int:
+        return self._start or 0
+
+    def _logged_ends(self) -> list[int]:
+        """Updates that are written by hand are found only afterwards, so until then each pass is a step."""
+        return cycle_ends(self.live.updates) if self.optimizers or self.live.updates else self.pass_ends
+
+    def install(self) -> None:
+        rewrite_on_load(self._code)
+        self.rest.install()
+        self.recorder.modules.outermost = Families().outermost
+        self.recorder.on_record, self.live.on_update = self._on_record, self._on_update
+        self.runtime.on_replay, self.runtime.on_read = self._on_replay, self._on_read
+        around(nn.Module, "__call__")(self._call)
+        around(torch.autograd, "_engine_run_backward")(self._backward)
+
+        @around(torch.optim.Optimizer, "__init__")
+        def enlist(original: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            self.optimizers.add(optimizer)
+
+        register_optimizer_step_pre_hook(lambda optimizer, *_: self._stepped.add(id(optimizer)))
+        signal.signal(signal.SIGALRM, self._on_alarm)
+        self.allow(self.runtime.job.timeout_seconds)
+
+    def allow(self, seconds: float) -> None:
+        if self.rest.is_looking and not self.closed:
+            seconds = min(seconds, CHECK_SECONDS)
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True, file=2)
+
+    def _on_alarm(self, *_: object) -> None:
+        if THREAD.candid:  # in the middle of an operator
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+        elif not self.rest.is_looking:
+            self.finish("timeout")
+        elif self.rest.has_stalled():
+            self.finish("enough")
+        else:
+            self.allow(self.runtime.job.timeout_seconds)
+
+    def _on_first_steps(self, steps: int) -> None:
+        """They are enough for an answer. What follows can only add to it."""
+        step_ops = (self.recorder.position() - self.start) // max(1, steps)
+        if not self.rest.can_look() or (not self.pass_ends and step_ops > _ALIKE.ops):
+            self.finish("enough")
+        self.rest.has_an_answer = True
+        self.before_looking()
+        self.rest.begin(step_ops, self.runtime.job.timeout_seconds)
+        self.allow(self.runtime.job.timeout_seconds)
+
+    def _run_out_of_memory(self) -> NoReturn:
+        """All that the script has tried so far is forgotten, unless it was only evaluating."""
+        error, recorder = self.memory_limit.error(), self.recorder
+        self.runtime.asked.add("total_memory")
+        if len(self.memory_limit.error_lines) > _MOST_MEMORY_ERRORS:
+            self.finish("memory")
+        if self._is_evaluating():
+            for block in recorder.storages.blocks_since(self.live.calls[-1].start):
+                recorder.storages.discard(block)
+            raise error
+        self.live.abandon_step()
+        self.rest.reset()
+        for seen in (self.live.updates, self.pass_ends, self.generations, self.uploaded_bytes, self._shapes):
+            seen.clear()
+        self._pending_shapes.clear()
+        self._stepped.clear()
+        self._batches.clear()
+        self.loading_seconds, self.setup_highs, self.repeats.first_skip = [0.0], [], None
+        self._start, self._pending_size, self._cycle_optimizers = None, 0, 0
+        recorder.storages.lasting_since = -1
+        self.allow(self.runtime.job.timeout_seconds)
+        raise error
+
+    def _is_evaluating(self) -> bool:
+        is_forward = self.recorder.phase == "forward" and not in_backward()
+        return bool(self.pass_ends and self.recorder.modules.stack) and is_forward and not torch.is_grad_enabled()
+
+    def _on_replay(self) -> None:
+        """None of the script's code runs in it, so there is no more to see."""
+        if len(self._shapes) > 1:
+            self.finish("enough")
+        self.runtime.refuse("a CUDA graph that is replayed before two whole steps have run without it")
+
+    def _on_read(self, elements: int) -> None:
+        """All the logits of an evaluation, say. Making up so many would fill this machine's memory."""
+        if self.rest.is_looking and elements > _MOST_ELEMENTS_READ:
+            self.finish("enough")
+
+    def loaded(self, seconds: float, workers: int) -> None:
+        self.loading_seconds[-1] += seconds / workers
+        self._last_seconds = perf_counter()
+
+    def _on_record(self, call: Any) -> None:
+        recorder = self.recorder
+        pause, self._last_seconds = recorder.began_seconds - self._last_seconds, perf_counter()
+        if pause > _PAUSE_SECONDS and not recorder.modules.stack and recorder.phase == "forward" and not in_backward():
+            self.loading_seconds[-1] += pause
+        if self.closed or recorder.muted:
+            return
+        if self.memory_limit.is_exceeded() and (not self.rest.log.skips or self._is_evaluating()):
+            self._run_out_of_memory()
+        is_setting_up = self._start is None and not self.memory_limit.error_lines
+        if is_setting_up and (held := recorder.storages.made_bytes) > (self.setup_highs or [(0, "")])[-1][0]:
+            self.setup_highs.append((held, self._code.line()))
+
+    def _begin(self, position: int) -> None:
+        if self._start is None:
+            self._start = position
+            gc.collect()
+            gc.freeze()
+            gc.disable()  # it would free tensors at moments that vary from run to run
+
+    def _call(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        recorder = self.recorder
+        if recorder.modules.stack or THREAD.candid or in_backward() or self.repeats.busy:
+            return original(module, *args, **kwargs)
+        weight = next(module.parameters(), None)
+        if weight is None:
+            return original(module, *args, **kwargs)
+        self.ran_on_host |= place_of(weight) == HOST
+        self._begin(recorder.position())
+        if threading.current_thread() is not threading.main_thread() and place_of(weight) == GPU:
+            self.runtime.refuse("a model that runs outside the main thread")
+        if self.rest.is_looking:
+            self._look_at_later_call()
+            return original(module, *args, **kwargs)
+        if self.pass_ends:
+            self._look_at_evaluation()
+            return original(module, *args, **kwargs)
+        if is_new := self.repeats.is_new_batch(args, kwargs):
+            self._look_at_inference(module)
+        return self.repeats.call(original, module, args, kwargs, is_new=is_new)
+
+    def _look_at_later_call(self) -> None:
+        if self.rest.is_over(after_a_pass=False):
+            self.finish("enough")
+        storages = self.recorder.storages
+        if torch.is_grad_enabled() and self.live.updates and storages.lasting_since < self.live.updates[-1].end:
+            storages.lasting_since = self.recorder.position()
+            self.live.let_go()
+
+    def _look_at_evaluation(self) -> None:
+        """A long one after the first steps is not sat through, once it has shown its memory."""
+        ends = cycle_ends(self.live.updates)
+        if len(ends) > 1 and not self.runtime.job.steps and self.pass_ends[-1] < ends[-1] and not self.generations:
+            longest = max(end - start for start, end in pairwise(ends))
+            if self.recorder.position() - ends[-1] > max(4 * longest, 3 * _ALIKE.ops):
+                self._on_first_steps(len(ends))
+
+    def _look_at_inference(self, module: nn.Module) -> None:
+        """At each new batch. A script that shows no sign of training is not followed to its end."""
+        done, self._batches[id(module)] = self._batches[id(module)], self._batches[id(module)] + 1
+        wanted = self.runtime.job.steps or (1 if self.recorder.position() > _VARYING.ops / 4 else _VARYING.steps)
+        gc.collect()
+        if done >= wanted and not self.optimizers and not self.may_train():
+            self._on_first_steps(done)
+
+    def may_train(self) -> bool:
+        return any(_mentions_training(frame.f_code.co_filename) for frame in self._code.frames())
+
+    def _backward(self, original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if in_backward():
+            return original(outputs, *args, **kwargs)
+        if os.getpid() != self._process:
+            self.runtime.refuse("training in a process that it starts itself. Launch as torchrun or mp.spawn does")
+        places = {place_of(each) for each in outputs if isinstance(each, torch.Tensor)}
+        if places == {HOST} and not any(call.input and call.input.size_bytes for call in self.live.calls):
+            self.ran_on_host = True
+            self.finish("host")
+        start = self.recorder.position()
+        self._begin(0)
+        result = original(outputs, *args, **kwargs)
+        made = [each for call, *_ in self.recorder.flows(start) for each in call.outputs]
+        self._pending_shapes.update(each.shape for each in made)
+        self._pending_size += sum(each.elements for each in made)
+        if kwargs.get("accumulate_grad", True) or not self.optimizers:
+            self.pass_ends.append(self.recorder.position())
+            self._on_pass()
+        return result
+
+    def _on_pass(self) -> None:
+        passes = len(self.pass_ends)
+        if passes == 1:
+            self.framework = running_framework()
+        if passes <= _PATIENT_PASSES:
+            self.allow(self.runtime.job.timeout_seconds)
+        if not self.optimizers and not self.live.updates:
+            self._log_step()
+        if self.rest.is_looking:
+            if self.rest.is_over(after_a_pass=True):
+                self.finish("enough")
+            return
+        if (
+            self.live.updates
+            or passes < 3
+            or (passes & (passes - 1) and passes != 3)
+            or (self.optimizers and passes < 16)
+        ):
+            return
+        ends = updates_by_hand(self.recorder.segment(), unfinished=True)
+        self._last_seconds = perf_counter()
+        enough = len(ends) > (self.runtime.job.steps or 1 if self.recorder.position() > _VARYING.ops else 8)
+        if enough or (not self.optimizers and passes >= _MOST_PASSES and len(ends) != 1):
+            self._on_first_steps(passes)
+
+    def _log_step(self) -> None:
+        self.rest.add_step(frozenset(self._pending_shapes), self._pending_size)
+        self._pending_shapes.clear()
+        self._pending_size = 0
+
+    def _on_update(self) -> None:
+        updates, job = self.live.updates, self.runtime.job
+        stepped = (group for each in self.optimizers if id(each) in self._stepped for group in each.param_groups)
+        if any(is_stand_in(each) and place_of(each) == HOST for group in stepped for each in group["params"]):
+            self.runtime.refuse("an optimizer that runs on the host. `runcast predict --offload optimizer` prices that")
+        ends = cycle_ends(updates)
+        if ends[-1] != updates[-1].end or not self._pending_shapes:
+            return
+        if len(self._stepped) > self._cycle_optimizers:  # what looked like steps so far were parts of the first
+            self._cycle_optimizers = len(self._stepped)
+            self._pending_shapes.update(*self._shapes)
+            self._shapes.clear()
+        self._shapes.append(frozenset(self._pending_shapes))
+        if not self.pass_ends or self.pass_ends[-1] <= ends[max(0, len(ends) - 2)] < ends[-1]:
+            self.pass_ends.append(ends[-1])  # the gradients came from autograd.grad
+        self.uploaded_bytes.append(self.recorder.uploaded_bytes)
+        self.loading_seconds.append(0.0)
+        self.allow(job.timeout_seconds)
+        gc.collect()
+        self._log_step()
+        self._last_seconds = perf_counter()
+        if self.rest.is_looking:
+            return
+        effort = _VARYING if len(set(self._shapes)) > 1 else _ALIKE
+        ops = self.recorder.position() - self.start
+        missing = {id(each) for each in self.optimizers} - self._stepped
+        if missing and len(updates) < _MOST_UPDATES and ops < _VARYING.ops:
+            return
+        least = 2 if self.generations else 1  # to tell a sample now and then from a rollout in every step
+        is_enough = len(self._shapes) > (job.steps or (least if ops >= effort.ops else effort.steps))
+        self.rest.has_an_answer = is_enough
+        if is_enough and not self.rest.needs_more_steps():
+            self._on_first_steps(len(self._shapes))

@@ -1,0 +1,204 @@
+"""Attention, recurrent layers, dropout and RMS norm, which every device runs its own way, as one operator each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from math import prod
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.nn.attention import flex_attention
+
+from runcast.sources.tracing.logical.flex_masks import causal_window
+from runcast.sources.tracing.logical.grouping import Logical, run_logical
+from runcast.sources.tracing.logical.intercepting import Interceptor
+from runcast.sources.tracing.logical.shards import on_shards
+from runcast.sources.tracing.recorder.describing import Operand, dense_strides
+from runcast.sources.tracing.recorder.dispatch_mode import Recorder, current_recorder
+from runcast.sources.tracing.recorder.schemas import schema_of
+from runcast.sources.workloads.tensors import tensors_in
+from runcast.trace.formulas.recurrent import GATES
+
+_INTERCEPTOR = Interceptor("AutocastIPU")
+
+
+@contextmanager
+def logical_operators(*, weight_free: bool) -> Iterator[None]:
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    with ExitStack() as stack:
+        # torch.nn's fused inference layers exist on some devices only, and hide the modules inside them.
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
+        stack.enter_context(_INTERCEPTOR.active())
+        stack.enter_context(
+            patch.object(flex_attention, "flex_attention_hop", _flex(flex_attention.flex_attention_hop))
+        )
+        stack.enter_context(patch.object(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True))
+        if weight_free:
+            stack.enter_context(patch.object(flex_attention, "_validate_device", lambda *_: None))
+        yield
+
+
+def _listener(*tensors: torch.Tensor) -> Recorder | None:
+    """None where the operator is better recorded in parts."""
+    unusual = any(
+        tensor.is_nested or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) for tensor in tensors
+    )
+    return None if unusual or torch._C._are_functorch_transforms_active() else current_recorder()
+
+
+def _dense(shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] | None = None) -> Operand:
+    return Operand(torch.Size(shape), dense_strides(shape, like), dtype)
+
+
+@_INTERCEPTOR.kernel("dropout")
+@on_shards(whole_axes=0, shared_axes=0)
+def _dropout(operator: Any, input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    recorder = _listener(input) if train and 0 < p < 1 and input.numel() else None
+    if recorder is None:
+        return operator(input, p, train)
+    logical = Logical(
+        name="dropout",
+        args={"input": input, "p": p},
+        run=lambda args: [operator(args["input"], p, train)],
+        outputs=[_dense(input.shape, input.dtype, input.stride())],
+        state=_dense(input.shape, torch.bool),
+        keeps_inputs=False,
+        keeps_output=False,
+        scratch_bytes=2 * input.nbytes,
+    )
+    return run_logical(recorder, logical)[0]
+
+
+@_INTERCEPTOR.kernel("rms_norm")
+@on_shards(whole_axes=1, shared_axes=0)
+def _rms_norm(operator: Any, *positional: Any, **keywords: Any) -> torch.Tensor:
+    given = schema_of(operator).bind(positional, keywords)
+    input, shape, weight = given["input"], tuple(given["normalized_shape"]), given["weight"]
+    fits = input.shape[input.ndim - len(shape) :] == shape and input.is_floating_point()
+    fuses = fits and (weight is None or (weight.dtype, weight.shape) == (input.dtype, shape))
+    recorder = _listener(*tensors_in((input, weight))) if fuses else None
+    if recorder is None:
+        return operator(*positional, **keywords)
+    logical = Logical(
+        name="rms_norm",
+        args={"input": input, "normalized_shape": shape, "weight": weight},
+        run=lambda args: [operator(args["input"], shape, args["weight"], given["eps"])],
+        outputs=[_dense(input.shape, input.dtype)],
+        state=_dense(input.shape[: input.ndim - len(shape)], torch.float32),
+        keeps_output=False,
+        scratch_bytes=12 * input.numel(),
+    )
+    return run_logical(recorder, logical)[0]
+
+
+def _attention(recorder: Recorder, run: Any, args: dict[str, Any], grouped: bool) -> Logical:
+    query, key, value, mask = (args[name] for name in ("query", "key", "value", "mask"))
+    if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise RuntimeError(f"attention's query, key and value do not fit: {query.shape}, {key.shape}, {value.shape}")
+    lead = -3 if grouped else -2
+    batch = torch.broadcast_shapes(query.shape[:lead], key.shape[:lead], value.shape[:lead])
+    rows = (*batch, *query.shape[lead:-1])
+    # A mask's values say the same, but a long prompt's mask is never computed.
+    module = recorder.modules.stack[-1][0] if recorder.modules.stack else None
+    hints = vars(module) if module is not None else {}
+    args["causal"] |= mask is not None and hints.get("is_causal") is True
+    window = hints.get("sliding_window", getattr(hints.get("config"), "__dict__", {}).get("sliding_window"))
+    slides = mask is not None and args["causal"] and isinstance(window, int) and window < key.shape[-2]
+    repeats = hints.get("num_key_value_groups") if key.ndim == 4 and key.shape[1] == query.shape[1] else None
+    return Logical(
+        name="attention",
+        args=args | {"window": window if slides else 0, "kv_repeats": repeats if isinstance(repeats, int) else 1},
+        run=run,
+        outputs=[
+            _dense((*rows, value.shape[-1]), query.dtype, query.stride() if len(rows) + 1 == query.ndim else None)
+        ],
+        state=_dense(rows, torch.float32),
+        scratch_bytes=12 * prod(rows) * key.shape[-2],
+    )
+
+
+def _kernels_take(mask: torch.Tensor | None) -> bool:
+    """On a GPU, a bias whose last axis is not dense, such as a permuted one, sends torch to its unfused fp32 path."""
+    return mask is None or not mask.is_floating_point() or mask.shape[-1:] in ((), (1,)) or mask.stride(-1) == 1
+
+
+@_INTERCEPTOR.kernel("scaled_dot_product_attention")
+@on_shards(whole_axes=1, shared_axes=2)
+def _scaled_dot_product_attention(operator: Any, *positional: Any, **keywords: Any) -> torch.Tensor:
+    switches = torch.backends.cuda
+    may_fuse = switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()
+    given = schema_of(operator).bind(positional, keywords)
+    recorder = _listener(*positional[:3]) if may_fuse and _kernels_take(given["attn_mask"]) else None
+    if recorder is None:
+        return operator(*positional, **keywords)
+    args = {name: given[name] for name in ("query", "key", "value")}
+    args |= {"mask": given["attn_mask"], "causal": given["is_causal"], "dropout": given["dropout_p"]}
+
+    def run(args: Mapping[str, Any]) -> list[torch.Tensor]:
+        return [operator(args["query"], args["key"], args["value"], args["mask"], *positional[4:], **keywords)]
+
+    return run_logical(recorder, _attention(recorder, run, args, given["enable_gqa"]))[0]
+
+
+def _flex(operator: Any) -> Any:
+    def flex(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> Any:
+        recorder = _listener(query, key, value)
+        if recorder is None:
+            return operator(query, key, value, *rest)
+        trains = torch.is_grad_enabled() and query.shape[-2] == key.shape[-2]
+        window = causal_window(recorder, rest[1][-1], query.shape[-2]) if trains else None
+        skipped = " and whatever its block mask skips" if window is None else ". Its time allows for its causal mask"
+        recorder.notes[f"Flex attention is counted dense, without its score_mod{skipped}."] = None
+        statistics: list[torch.Tensor] = []
+
+        def run(args: Mapping[str, Any]) -> list[torch.Tensor]:
+            output, *statistics[:] = operator(args["query"], args["key"], args["value"], *rest)
+            return [output]
+
+        args = {"query": query, "key": key, "value": value, "mask": None, "causal": window is not None, "dropout": 0.0}
+        logical = _attention(recorder, run, args, grouped=True)
+        logical = replace(logical, args={**logical.args, "window": window or 0})
+        output = run_logical(recorder, logical)[0]
+        return output, *(statistics or [query.new_empty(logical.state.shape, dtype=torch.float32)] * 2)
+
+    return flex
+
+
+@_INTERCEPTOR.kernel(" ".join(f"{cell}.input {cell}.data" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")))
+def _recurrent(operator: Any, *positional: Any) -> tuple[torch.Tensor, ...]:
+    schema = schema_of(operator)
+    given = schema.bind(positional, {})
+    packed, cell = "data" in given, schema.name.partition("_")[0]
+    source, state = positional[0], list(given["hx"]) if cell == "lstm" else [given["hx"]]
+    recorder = _listener(source, *given["params"])
+    if recorder is None:
+        return operator(*positional)
+
+    def run(args: Mapping[str, Any]) -> Sequence[torch.Tensor]:
+        tensors = {"data" if packed else "input": args["input"], "params": args["weights"]}
+        return operator(**given | tensors | {"hx": args["state"] if cell == "lstm" else args["state"][0]})
+
+    layers, directions = given["num_layers"], 1 + given["bidirectional"]
+    batch_first = given.get("batch_first", False)
+    tokens, hidden_size = prod(source.shape[:-1]), state[-1].shape[-1]
+    shape = (*source.shape[:-1], directions * state[0].shape[-1])
+    logical = Logical(
+        name="recurrent",
+        args={
+            **{"input": source, "state": state, "weights": given["params"], "cell": cell, "layers": layers},
+            "bidirectional": given["bidirectional"],
+            "steps": len(given["batch_sizes"]) if packed else source.shape[batch_first],
+            "dropout": given["dropout"] if given["train"] else 0.0,
+        },
+        run=run,
+        # The kernels are time-major whatever the interface.
+        outputs=[
+            _dense(shape, source.dtype, (2, 3, 1) if batch_first else None),
+            *(_dense(each.shape, source.dtype) for each in state),
+        ],
+        state=_dense((*source.shape[:-1], layers * directions * (GATES[cell] + 1) * hidden_size), source.dtype),
+        scratch_bytes=tokens * layers * directions * 3 * GATES[cell] * hidden_size * source.element_size(),
+    )
+    return tuple(run_logical(recorder, logical))

@@ -1,0 +1,1 @@
+"""What a step costs: kernel costs, the timeline and memory."""

@@ -1,0 +1,47 @@
+"""What a prediction assumed, and what no measurement backs."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from runcast.runtimes.lower import Lowered
+from runcast.runtimes.peak import PARTS, PREFILL_CHUNK_TOKENS
+from runcast.step.estimate import Estimate
+from runcast.trace.counting import work_of
+from runcast.trace.trace import Trace
+
+
+def caveats(result: Estimate) -> tuple[str, ...]:
+    return (*_of_workload(result.trace, result.lowered), *result.costs.notes)
+
+
+@lru_cache(maxsize=8)
+def _of_workload(trace: Trace, lowered: Lowered) -> tuple[str, ...]:
+    return (*trace.notes, *_of_operators(trace, lowered), *lowered.notes, *_of_setup(trace, lowered))
+
+
+def _of_operators(trace: Trace, lowered: Lowered) -> Iterator[str]:
+    calls = {op.call for segment in trace.segments for op in segment.ops}
+    families = {call.name: work_of(call).family for call in calls}
+    if unknown := sorted(name for name, family in families.items() if family == "unknown"):
+        yield f"Priced by their memory traffic alone, for lack of a formula: {', '.join(unknown)}."
+    if custom := sorted(name for name, family in families.items() if family == "custom"):
+        yield f"Priced as if their MACs were one matrix product: {', '.join(custom)}."
+    if any("grouped_mm" in name for name in families):
+        yield "Tokens are taken to spread evenly over the experts."
+
+
+def _of_setup(trace: Trace, lowered: Lowered) -> Iterator[str]:
+    setup, options = lowered.setup, trace.options
+    if options.quantize and not any(each.quantized == options.quantize for each in trace.parameters):
+        yield f"{options.quantize} is a what-if for the linear layers' weights, and not how the checkpoint is stored."
+    if setup.cpu and setup.engine != "eager":
+        yield f"No measurement backs the {setup.engine} engine on a CPU: only the fusion is modelled."
+    if any(segment.chunked_tokens > PREFILL_CHUNK_TOKENS for segment in lowered.lifetimes):
+        yield f"Peak memory assumes that the engine prefills {PREFILL_CHUNK_TOKENS:,} tokens at a time."
+    first = lowered.lifetimes[0]
+    step = first.live_bytes().sum(axis=0).argmax() if options.mode == "train" and first.phases else None
+    in_update = step is not None and first.phases[step] == "optimizer" and options.optimizer in ("adam", "adamw")
+    if in_update and not setup.cpu and ((first.born == step) & (first.part == PARTS.index("activations"))).any():
+        yield "The peak is in Adam's step, whose scratch memory is shown under activations. adamw-fused needs none."
+    if setup.layout.devices > 1 and setup.recipe.framework == "pytorch" and options.mode == "train":
+        yield "This is a bare training loop. Name a framework for its defaults and its measured overheads."

@@ -1,0 +1,64 @@
+"""What every way of pricing kernels offers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runcast.hardware.device import Device
+from runcast.runtimes.kernels import Kernel
+from runcast.runtimes.setup import Setup
+from runcast.trace.trace import Segment
+
+Array: TypeAlias = NDArray[np.float64]
+
+BOUNDS = ("compute", "memory", "link")
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """One entry per kernel, in the order given."""
+
+    seconds: Array  # on the device, with the gap before the next kernel
+    bound: NDArray[np.int64]  # index into BOUNDS
+    host_seconds: Array  # for eager PyTorch to dispatch and launch it
+    notes: tuple[str, ...] = ()  # what no measurement backs
+
+
+class HostCosts(NamedTuple):
+    """Seconds of host time besides `Costs.host_seconds`."""
+
+    view: float = 0.0  # an eager operator that launches nothing
+    autograd: float = 0.0  # added to each operator that records a gradient
+    gradient_sum: float = 0.0  # replaces Costs.host_seconds where the autograd engine adds two gradients
+    compiled_launch: float = 0.0  # replaces Costs.host_seconds under torch.compile
+    step: float = 0.0  # once per call: the first launch and the final wait
+    generate_step: float = 0.0  # once per token in transformers' generate()
+    serving_step: float = 0.0  # once per serving step; the device idles meanwhile
+    training_pass: float = 0.0  # what a framework adds to each forward and backward pass
+    training_step: float = 0.0  # and to each optimizer step
+    overlap_share: float = 0.0  # not seconds: the share of a hidden collective's time that the kernels beside it lose
+
+
+class CostModel(Protocol):
+    @property
+    def device(self) -> Device: ...
+
+    def targeting(self, setup: Setup) -> Setup:
+        """With what lowering must know of the device."""
+
+    def price(self, kernels: Sequence[Kernel]) -> Costs:
+        """Raises RuncastError if the device cannot run one of them."""
+
+    def host_costs(self) -> HostCosts: ...
+
+    def between_seconds(self, segment: Segment) -> float:
+        """What one eager step takes besides its launches."""
+
+    def basis(self) -> str:
+        """What the prices rest on, in one sentence."""
+
+    def interval(self, situation: str) -> tuple[float, float]:
+        """Factors on a predicted time that hold about 80% of the measurements of its kind left out of the fit."""

@@ -1,0 +1,145 @@
+"""Price many kernels on a device at once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runcast.base.errors import RuncastError
+from runcast.hardware.cluster import Cluster
+from runcast.runtimes.kernels import Attention, Collective, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
+from runcast.runtimes.setup import Setup
+from runcast.step.costs.cost_model import Costs, HostCosts
+from runcast.step.costs.datasheet import attention_cost, collectives, convolution, evidence, matmul, memory_bound
+from runcast.step.costs.datasheet.gpu import Array, Gpu, GroupCost
+from runcast.step.costs.datasheet.parameters import Parameters, traits_of
+from runcast.trace.trace import Segment
+
+_NARROW_TYPES = ("fp8", "int8", "fp4")
+_DATED = (
+    "Channels-last gradients of convolutions with few groups are priced as cuDNN 8 ran them, without matrix cores. "
+    "A newer cuDNN may be several times faster."
+)
+
+# Kernel type -> (kernel -> (what its group shares, its own numbers), the price of a group).
+_FAMILIES: dict[
+    type, tuple[Callable[[Any], tuple[tuple[object, ...], tuple[float, ...]]], Callable[..., GroupCost]]
+] = {
+    Matmul: (matmul.describe_matmul, matmul.price_matmul),
+    Recurrent: (matmul.describe_recurrent, matmul.price_recurrent),
+    Convolution: (convolution.describe_convolution, convolution.price_convolution),
+    Attention: (attention_cost.describe_attention, attention_cost.price_attention),
+    MemoryBoundKernel: (memory_bound.describe_memory_bound, memory_bound.price_memory_bound),
+    Collective: (collectives.describe_collective, collectives.price_collective),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Kernels that one formula prices together."""
+
+    family: type
+    shared: tuple[object, ...]
+    positions: NDArray[np.int64]
+    columns: Array
+
+    def price(self, gpu: Gpu) -> GroupCost:
+        price = _FAMILIES[self.family][1](gpu, self.columns, *self.shared)
+        return GroupCost(price.seconds + gpu.gap_seconds(), price.compute_bound, price.host_seconds)
+
+
+class KernelTable:
+    """Kernels as columns. Build it once and price it on many devices."""
+
+    def __init__(self, kernels: Sequence[Kernel]) -> None:
+        self.kernels = tuple(kernels)
+        members: dict[tuple[type, tuple[object, ...]], list[tuple[float, ...]]] = {}
+        for position, kernel in enumerate(self.kernels):
+            shared, numbers = _FAMILIES[type(kernel)][0](kernel)
+            members.setdefault((type(kernel), shared), []).append((position, *numbers))
+        tables = {key: np.array(rows, float).T.copy() for key, rows in members.items()}
+        self.groups = [Group(*key, table[0].astype(np.int64), table[1:]) for key, table in tables.items()]
+        arithmetic = [kernel for kernel in self.kernels if not isinstance(kernel, MemoryBoundKernel | Collective)]
+        self.dtypes = sorted({kernel.dtype for kernel in arithmetic})
+        self.topics = sorted({topic for kernel in self.kernels if (topic := topic_of(kernel))})
+        linked = [each for each in self.kernels if isinstance(each, Collective) and topic_of(each) == "collectives"]
+        self.span = max((each.devices * each.stride for each in linked), default=1)
+        self.dated = any(isinstance(each, Convolution) and convolution.has_dated_price(each) for each in self.kernels)
+
+
+def topic_of(kernel: Kernel) -> str:
+    """What must have been measured for the kernel's price to rest on evidence. Empty for memory-bound kernels."""
+    if isinstance(kernel, MemoryBoundKernel):
+        return ""
+    if isinstance(kernel, Collective):
+        return {"offload": "copies to the host", "host_update": "optimizer steps on the host"}.get(
+            kernel.kind, "collectives"
+        )
+    words = ["half-precision" if kernel.dtype in ("fp16", "bf16") else kernel.dtype, type(kernel).__name__.lower()]
+    if isinstance(kernel, Matmul):
+        return " ".join(words) + (f" with {kernel.weight_dtype} weights" if kernel.weight_dtype else "")
+    backward = kernel.which != "forward" if isinstance(kernel, Convolution) else kernel.backward
+    return " ".join(words) + " backward" * backward
+
+
+_table_of = lru_cache(maxsize=8)(KernelTable)
+
+
+class DatasheetModel:
+    """Formulas over a device's datasheet, with fitted efficiencies."""
+
+    def __init__(
+        self, cluster: Cluster, parameters: Parameters, clock_mhz: float | None = None, traits: tuple[str, ...] = ()
+    ) -> None:
+        self.device = device = cluster.device
+        if clock_mhz is not None and not 0.05 <= clock_mhz / device.clock_mhz <= 2:
+            raise RuncastError(
+                f"a clock of {clock_mhz:g} MHz is out of range for {device.name}. Its own is {device.clock_mhz:g} MHz."
+            )
+        self.parameters = parameters
+        self.gpu = Gpu(cluster, parameters.resolve(traits_of(device) + traits), clock_mhz)
+
+    def targeting(self, setup: Setup) -> Setup:
+        lacks = frozenset(each for each in _NARROW_TYPES if not self.device.supports(each))
+        return replace(setup, lacks=lacks, node_devices=self.gpu.cluster.node_devices)
+
+    def price(self, kernels: Sequence[Kernel]) -> Costs:
+        table, device = _table_of(tuple(kernels)), self.device
+        for dtype in table.dtypes:
+            if not device.supports(dtype):
+                offered = ", ".join(name for name in device.flops_per_second if name != "fp32_matrix")
+                way_out = " Try --dtype fp16." if dtype == "bf16" and device.supports("fp16") else ""
+                raise RuncastError(f"{device.name} has no {dtype} arithmetic. It has {offered}.{way_out}")
+        size = len(table.kernels)
+        seconds, bound, host_seconds = np.zeros(size), np.zeros(size, np.int64), np.zeros(size)
+        for group in table.groups:
+            price = group.price(self.gpu)
+            seconds[group.positions] = price.seconds
+            host_seconds[group.positions] = price.host_seconds
+            bound[group.positions] = 2 if group.family is Collective else np.where(price.compute_bound, 0, 1)
+        notes = evidence.unbacked(device, table.topics, self.parameters) + (_DATED,) * table.dated
+        return Costs(seconds, bound, host_seconds, notes + self._network_notes(table))
+
+    def _network_notes(self, table: KernelTable) -> tuple[str, ...]:
+        cluster = self.gpu.cluster
+        if len(cluster.tiers) == 1 or cluster.tier_of(table.span).fabric != "network":
+            return ()
+        rate = cluster.tiers[-1].bytes_per_second * cluster.node_devices / 1e9
+        return (
+            f"Nodes hold {cluster.node_devices} devices each, and share a network of {rate:g} GB/s a node, each way.",
+        )
+
+    def host_costs(self) -> HostCosts:
+        return self.gpu.host_costs()
+
+    def between_seconds(self, segment: Segment) -> float:
+        return 0.0
+
+    def basis(self) -> str:
+        return evidence.basis(self.device, self.parameters)
+
+    def interval(self, situation: str) -> tuple[float, float]:
+        return evidence.interval(self.device, situation, self.parameters)

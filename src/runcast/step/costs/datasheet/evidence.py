@@ -1,0 +1,52 @@
+"""What a prediction from a datasheet rests on, and how far off it may be."""
+
+from collections.abc import Sequence
+
+from runcast.hardware.catalogue import shipped_devices
+from runcast.hardware.device import ARCHITECTURES, Device
+from runcast.step.costs.datasheet.parameters import Parameters, shipped_parameters
+
+WHOLE_MODELS, TRAINING_RUNS = "whole models", "training runs"
+NEW_GPU = ", new GPU"
+PARALLEL_TRAINING = "parallel training"
+
+
+def basis(device: Device, parameters: Parameters) -> str:
+    measured = parameters.evidence
+    if topics := measured.get(device.name):
+        timed = WHOLE_MODELS if WHOLE_MODELS in topics else "single operators"
+        timed += f" and {TRAINING_RUNS}" * (TRAINING_RUNS in topics)
+        return f"Fitted on published timings of {timed} on this GPU."
+    if any(other.architecture == device.architecture and other.name in measured for other in shipped_devices()):
+        return f"Datasheet only, with efficiencies measured on other {device.architecture} GPUs."
+    return "Datasheet only; no GPU of this architecture was measured."
+
+
+def unbacked(device: Device, topics: Sequence[str], parameters: Parameters) -> tuple[str, ...]:
+    """Notes on the kinds of kernel that no measurement backs, and on figures that the datasheet lacked."""
+    measured = {topic for found in parameters.evidence.values() for topic in found}
+    notes = []
+    if missing := [topic for topic in topics if topic not in measured]:
+        notes.append(f"No measurement on any GPU backs the cost of: {', '.join(missing)}.")
+    if device.assumptions:
+        notes.append(f"The datasheet of {device.name} is incomplete. Assumed: {', '.join(device.assumptions)}.")
+    return tuple(notes)
+
+
+def interval_key(device: Device, situation: str, parameters: Parameters) -> str:
+    """The class of predictions whose errors set this one's interval."""
+    topics = parameters.evidence.get(device.name, ())
+    known = situation == "scaled" or (TRAINING_RUNS if situation.endswith(" training") else WHOLE_MODELS) in topics
+    return situation if known else situation + NEW_GPU
+
+
+def interval(device: Device, situation: str, parameters: Parameters) -> tuple[float, float]:
+    """A framework without runs of its own gets that of all, and a situation that nothing has measured the widest."""
+    intervals = {**shipped_parameters().intervals, **parameters.intervals}
+    if situation.endswith(" training") and situation not in intervals:
+        situation = PARALLEL_TRAINING
+    widest = min(low for low, _ in intervals.values()), max(high for _, high in intervals.values())
+    low, high = intervals.get(interval_key(device, situation, parameters), widest)
+    # Only NVIDIA GPUs with full datasheets were left out in turn. Others get half as much again, on a log scale.
+    unusual = bool(device.assumptions) or ARCHITECTURES[device.architecture][0] != "nvidia"
+    return (low**1.5, high**1.5) if unusual and device.name not in parameters.evidence else (low, high)

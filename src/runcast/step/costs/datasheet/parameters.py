@@ -1,0 +1,93 @@
+"""Fitted numbers: one value for all GPUs, times factors for a vendor, an architecture, a device and so on."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from runcast.base.errors import RuncastError, describe
+from runcast.base.files.documents import check_format, read_json
+from runcast.base.files.writing import StrPath, write_text
+from runcast.hardware.device import ARCHITECTURES, Device
+
+FORMAT, VERSION = "runcast-parameters", 1
+# Factors of these kinds come from whole training runs, in a second fit on top of the first.
+TRAINING_TRAITS = ("framework", "layers", "training", "training_architecture")
+SHIPPED = Path(__file__).with_name("parameters.json")
+
+
+@dataclass(frozen=True, slots=True)
+class Parameters:
+    values: Mapping[str, float]
+    factors: Mapping[str, Mapping[str, float]]  # trait, such as "architecture=ada" -> name -> factor
+    # Device -> what was measured on it, such as "matmul bf16" or "eager train".
+    evidence: Mapping[str, list[str]] = field(default_factory=dict)
+    # Situation -> the bounds of an 80% interval on measured / predicted, from rows left out of the fit.
+    intervals: Mapping[str, list[float]] = field(default_factory=dict)
+
+    def resolve(self, traits: Iterable[str]) -> dict[str, float]:
+        values = dict(self.values)
+        for trait in traits:
+            for name, factor in self.factors.get(trait, {}).items():
+                values[name] *= factor
+        return values
+
+
+def traits_of(device: Device) -> tuple[str, ...]:
+    """A device without measurements takes the factors of all that it shares with measured ones."""
+    return (
+        f"vendor={ARCHITECTURES[device.architecture][0]}",
+        # Chips made for computing alone, which have HBM, are built differently from those that also draw.
+        f"chip={'compute' if device.memory_kind == 'hbm' else 'graphics'}",
+        f"architecture={device.architecture}",
+        f"segment={device.segment}",
+        f"memory={device.memory_kind}",
+        f"device={device.name}",
+    )
+
+
+def training_traits(device: Device) -> tuple[str, ...]:
+    """For long runs of large models, which keep a device at its power limit and its network busy."""
+    return "training=all", f"training_architecture={device.architecture}"
+
+
+def for_predicting(parameters: Parameters) -> Parameters:
+    """Without the factors that only describe how a table was timed."""
+    factors = {trait: of for trait, of in parameters.factors.items() if not trait.startswith(("setup=", "machine="))}
+    return replace(parameters, factors=factors)
+
+
+def write_parameters(parameters: Parameters, path: StrPath) -> None:
+    document = {"format": FORMAT, "version": VERSION, **asdict(parameters)}
+    write_text(path, json.dumps(document, indent=1) + "\n")
+
+
+def read_parameters(path: StrPath) -> Parameters:
+    """Names that a file lacks, because a later release brought them, take their shipped values."""
+    document = read_json(path)
+    check_format(document, path, name=FORMAT, version=VERSION)
+    try:
+        values = ({} if Path(path) == SHIPPED else dict(_stored(SHIPPED).values)) | document["values"]
+        parameters = Parameters(values, document["factors"], document["evidence"], document["intervals"])
+        numbers = [*values.values()]
+        numbers += [values[name] * by for factors in parameters.factors.values() for name, by in factors.items()]
+        numbers += [bound for low, high in parameters.intervals.values() for bound in (low, high)]
+        if not all(0 < number < math.inf for number in numbers):
+            raise ValueError("a value is not a positive number")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise RuncastError(f"{path} is damaged ({describe(error)}). Write it again with `runcast fit`.") from error
+    return parameters
+
+
+_stored = cache(read_parameters)
+
+
+def shipped_parameters() -> Parameters:
+    return _stored(SHIPPED)
+
+
+def default_parameters() -> Parameters:
+    return _stored(os.environ.get("RUNCAST_PARAMETERS") or SHIPPED)

@@ -1,0 +1,26 @@
+"""The cost model for a device."""
+
+from runcast.base.errors import RuncastError
+from runcast.hardware.cluster import Wiring, cluster_of
+from runcast.hardware.device import Device
+from runcast.step.costs.cost_model import CostModel
+from runcast.step.costs.datasheet.datasheet_model import DatasheetModel
+from runcast.step.costs.datasheet.parameters import Parameters, default_parameters
+
+
+def cost_model_for(
+    device: Device,
+    wiring: Wiring | None = None,
+    clock_mhz: float | None = None,
+    parameters: Parameters | None = None,
+    traits: tuple[str, ...] = (),
+) -> CostModel:
+    if device.calibration is None:
+        return DatasheetModel(cluster_of(device, wiring), parameters or default_parameters(), clock_mhz, traits)
+    if clock_mhz is not None:
+        raise RuncastError(f"{device.name} is priced at the clock it was calibrated at. Leave clock_mhz out.")
+    from runcast.step.costs.calibrated.calibrated_model import (
+        CalibratedModel,  # it needs scipy, which is slow to import
+    )
+
+    return CalibratedModel(device)

@@ -1,0 +1,144 @@
+"""What a workload is asked to do. Plain data, shared by profiles, predictions and result records."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from runcast.base.errors import RuncastError
+from runcast.base.options import (
+    Typed,
+    Whole,
+    checked,
+    declared,
+    one_of,
+    option,
+    options_of,
+    positive,
+    refuse_unknown,
+    take,
+    typed,
+)
+from runcast.trace.optimizer_kinds import OPTIMIZER_KINDS
+
+# Shorthand -> (storage type, compute type).
+PRECISIONS = {
+    "fp32": ("fp32", "fp32"),
+    "tf32": ("fp32", "tf32"),
+    "fp16": ("fp16", "fp16"),
+    "bf16": ("bf16", "bf16"),
+    "amp-fp16": ("fp32", "fp16"),
+    "amp-bf16": ("fp32", "bf16"),
+}
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,\s]\d{3})+")
+_LONGEST_CONTEXT = 2**24  # of any model, so that 128,256,512 can only be a list
+
+
+def _lengths(name: str, value: object) -> int | tuple[int, ...]:
+    if not isinstance(value, list | tuple):
+        return positive(name, value)
+    if not value:
+        raise RuncastError("seq is an empty list. Give one prompt length per request.")
+    return tuple(positive("each length in seq", length) for length in value)
+
+
+def _parse_lengths(text: str) -> int | list[int]:
+    parts = re.split(r"\s*,\s*|\s+", text.strip("[], "))
+    if not all(re.fullmatch(r"-?(0|[1-9]\d{0,17})", part) for part in parts):
+        raise RuncastError(f'cannot read --seq "{text}". Write a length like 1024, or one per request like 120,480,64.')
+    lengths = [int(part) for part in parts]
+    if _GROUPED_DIGITS.fullmatch(text.strip()) and (whole := int("".join(parts))) <= _LONGEST_CONTEXT:
+        listed = ",".join(parts)
+        raise RuncastError(
+            f'--seq "{text}" could mean one length or {len(parts)} requests. Write {whole}, or [{listed}] for the list.'
+        )
+    return lengths[0] if len(lengths) == 1 else lengths
+
+
+def _names(name: str, value: object) -> tuple[str, ...]:
+    parts = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple) or not parts or not all(isinstance(part, str) for part in parts):
+        raise RuncastError(f"{name} must name layers, such as q_proj,v_proj, not {value!r}.")
+    return tuple(sorted(set(parts)))
+
+
+def _share(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1:
+        raise RuncastError(f"{name} must be at least 0 and below 1, not {value!r}.")
+    return value
+
+
+_Names = Annotated[tuple[str, ...], checked(_names), Typed("NAME[,NAME...]")]
+_Share = Annotated[float, checked(_share), Typed("X", float)]
+_Lengths = Annotated[int | tuple[int, ...], checked(_lengths), Typed("N[,N...]", _parse_lengths)]
+
+
+@declared
+class Options:
+    """None leaves the choice to the model or its inputs. `seq` may hold one prompt length per request."""
+
+    mode: Annotated[str, *one_of("forward", "train", "generate")] = option("forward", "")
+    batch: Whole | None = option(None, "Samples or requests per step. Default: 1.")
+    seq: _Lengths | None = option(None, "Tokens per sample, or each request's length. Default: 128.")
+    new_tokens: Whole | None = option(None, "Tokens to generate. Default: 32.")
+    image_size: Whole | None = option(None, "Height and width in pixels. Default: the model's own.")
+    dtype: Annotated[str, *one_of(*PRECISIONS)] | None = option(None, "Default: the model's own.")
+    quantize: Annotated[str, *one_of("none", "fp8", "int8", "int4", "mxfp4", "nvfp4")] | None = option(
+        None, "How linear layers' weights are stored. Default: as in the checkpoint."
+    )
+    lora_rank: Whole | None = option(None, "Train adapters of this rank on a frozen model.")
+    lora_targets: _Names | None = option(None, "The layers to adapt, such as q_proj,v_proj. Default: all linear ones.")
+    lora_dropout: _Share | None = option(None, "Dropout before each adapter, such as 0.05.")
+    attention: Annotated[str, *one_of("sdpa", "eager")] | None = option(None, "Default: the model's own.")
+    optimizer: Annotated[str, *one_of(*OPTIMIZER_KINDS, "none")] = option("adamw", "")
+    channels_last: bool = option(False, "Use the channels-last memory layout.")
+    checkpointing: bool = option(False, "Recompute activations in the backward pass.")
+    task: Annotated[str, Typed("NAME")] | None = option(
+        None, "Another head than the config's: base, causal-lm, masked-lm..."
+    )
+    trust_remote_code: bool = option(False, "Run the code that comes with a Hugging Face model.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.seq, tuple):
+            if self.batch not in (None, len(self.seq)):
+                raise RuncastError(f"batch is {self.batch}, but seq lists {len(self.seq)} requests. Leave batch out.")
+            object.__setattr__(self, "batch", len(self.seq))
+        if (self.lora_targets or self.lora_dropout) and not self.lora_rank:
+            raise RuncastError("lora_targets and lora_dropout describe adapters. Give lora_rank too.")
+        if self.new_tokens is not None and self.mode != "generate":
+            raise RuncastError(f'new_tokens needs mode "generate", but the mode is "{self.mode}".')
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Options":
+        """A value of None stands for the option's default."""
+        refuse_unknown(values, cls)
+        return take(cls, dict(values))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+
+    @property
+    def storage_dtype(self) -> str:
+        return PRECISIONS[self.dtype or "fp32"][0]
+
+    @property
+    def compute_dtype(self) -> str:
+        return PRECISIONS[self.dtype or "fp32"][1]
+
+    @property
+    def autocast(self) -> bool:
+        return (self.dtype or "").startswith("amp-")
+
+    @property
+    def is_qlora(self) -> bool:
+        return self.mode == "train" and bool(self.lora_rank) and self.quantize in ("int8", "int4")
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """Each request's own length, without padding. Empty for a workload without tokens."""
+        if isinstance(self.seq, tuple):
+            return self.seq
+        return (self.seq,) * (self.batch or 1) if self.seq else ()
+
+
+CHOICES = {name: kind.choices for name, field in options_of(Options).items() if (kind := typed(field))}

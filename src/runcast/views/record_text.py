@@ -1,0 +1,104 @@
+"""Records in words, for the terminal and the pages alike."""
+
+from typing import Any
+
+from runcast.base.units import format_bytes, format_count, format_seconds
+from runcast.results.benchmark_record import Record, flatten, process_samples
+
+_LEADING = ("mode", "batch", "seq", "new_tokens", "dtype")
+# Stated in a record's detail, but too common to tell two rows apart.
+_USUAL = {"attention": "sdpa", "optimizer": "adamw", "image_size": 224}
+
+
+def time_text(seconds: float | None) -> str:
+    return "-" if seconds is None else format_seconds(seconds)
+
+
+def rate_text(record: Record) -> str:
+    if record.samples_per_second is not None:
+        return f"{format_count(record.samples_per_second)}/s"
+    tokens = record.reported.get("tokens_per_second")
+    return "-" if tokens is None else f"{format_count(tokens)} tok/s"
+
+
+def latency_text(record: Record) -> str:
+    """The median, marked where it is really a published percentile."""
+    return time_text(record.median_seconds) + "*" * record.is_percentile
+
+
+def workload_text(record: Record) -> str:
+    return options_text(record.options, record.choices)
+
+
+def options_text(options: dict[str, Any], choices: dict[str, Any]) -> str:
+    options = {name: options[name] for name in _LEADING if name in options} | options
+    words = [_option(name, value) for name, value in options.items() if _USUAL.get(name) != value]
+    if scenario := choices.get("scenario"):
+        words.append(str(scenario))
+    if (threads := choices.get("threads")) and choices.get("device", "cpu") == "cpu":
+        words.append(f"{threads} thread{'s' * (threads != 1)}")
+    return ", ".join(words)
+
+
+def _option(name: str, value: Any) -> str:
+    if name in ("mode", "dtype"):
+        return str(value)
+    if name == "optimizer":
+        return "no optimizer" if value == "none" else str(value)
+    return name.replace("_", " ") + ("" if value is True else f" {value_text(name, value)}")
+
+
+def value_text(name: str, value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value)) or "none"
+    if type(value) in (int, float) and 0 <= value < 1e18:
+        if name.endswith("seconds"):
+            return format_seconds(value)
+        return format_bytes(value) if "bytes" in name else f"{value:,.10g}" if value >= 1e4 else f"{value:.6g}"
+    return "-" if value is None else str(value)
+
+
+def figures(record: Record) -> list[tuple[str, str]]:
+    """Those that the record has."""
+    processes = len(process_samples(record))
+    samples = f"{len(record.samples_seconds):,} in {processes} process{'es' * (processes != 1)}"
+    named = {
+        "Published percentile" if record.is_percentile else "Median": time_text(record.median_seconds),
+        "Minimum": time_text(record.min_seconds),
+        "90th percentile": time_text(record.p90_seconds),
+        "Throughput": rate_text(record),
+        "Samples": samples if record.samples_seconds and not record.is_percentile else "-",
+    }
+    return [(name, text) for name, text in named.items() if text != "-"]
+
+
+def facts(record: Record) -> dict[str, list[tuple[str, str]]]:
+    """Everything but the samples and layers, under headings."""
+    details = {name: value for name, value in record.details.items() if name != "config"}
+    origin = {"id": record.id, "source": record.source, "source id": record.source_id, "measured": date_text(record)}
+    groups = {
+        "Workload": {"model": record.model, **record.options, **record.choices},
+        "Host": {"ran on": record.device, **record.host},
+        "Versions": record.versions,
+        "As reported": record.reported,
+        "Record": {**origin, "status": record.status, **details},
+    }
+    rows = {
+        title: [
+            (name.removeprefix("settings."), value_text(name, value))
+            for name, value in flatten(group).items()
+            if value not in (None, "", "-")
+        ]
+        for title, group in groups.items()
+    }
+    return {title: group for title, group in rows.items() if group}
+
+
+def date_text(record: Record) -> str:
+    return record.measured_at[:16].replace("T", " ") if record.measured_at else "-"
+
+
+def slowest_layers(record: Record, count: int) -> list[tuple[str, str, float]]:
+    timed = [layer for layer in record.layers if type(layer.get("seconds")) in (int, float)]
+    slowest = sorted(timed, key=lambda layer: layer["seconds"], reverse=True)[:count]
+    return [(str(layer.get("name", "")), str(layer.get("direction", "")), layer["seconds"]) for layer in slowest]

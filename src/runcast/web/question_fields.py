@@ -1,0 +1,121 @@
+"""The forms of predict, plan and simulate, from the same declared options as their flags."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+from runcast.base.errors import RuncastError
+from runcast.base.files.tables import parse_number
+from runcast.base.options import options_of, typed
+from runcast.jobs.planning.limits import Limits
+from runcast.jobs.prediction.question import Question
+from runcast.jobs.serving.deployment import Deployment
+from runcast.jobs.serving.traffic import Load, Targets
+from runcast.runtimes.layout import Layout
+from runcast.trace.workload_options import Options
+from runcast.web.web_forms import Field
+
+# What the tracer is told beside the options, by the name of its flag.
+SETTINGS = {"steps": "num_inference_steps", "guidance": "guidance_scale", "images": "images"}
+
+_NOT_FOR_VISITORS = ("trust_remote_code", "requests")  # code, and a file
+_MORE = "More options"
+_TITLES = {
+    **{"seq": "Tokens", "tp": "Tensor parallel", "pp": "Pipeline stages", "dp": "Replicas", "ep": "Expert parallel"},
+    **{"cp": "Context parallel", "tokens": "Job tokens", "samples": "Job samples", "rate": "Requests per second"},
+    **{"max_latency_seconds": "Max latency", "max_prefill_seconds": "Max first token", "clock_mhz": "Clock in MHz"},
+    **{"max_decode_step_seconds": "Max per token", "max_memory_bytes": "Max memory", "max_job_seconds": "Deadline"},
+    **{"max_job_cost": "Budget", "gpus_per_node": "GPUs per node", "kv_cache_dtype": "KV cache dtype"},
+    **{"lora_rank": "LoRA rank", "lora_targets": "LoRA targets", "lora_dropout": "LoRA dropout"},
+    "gpu_memory_utilization": "GPU memory share",
+}
+_EXAMPLES = {"TIME": "e.g. 200ms", "SIZE": "e.g. 24GB"}
+_SHAPE = ("mode", "batch", "seq", "new_tokens", "dtype")
+_FIRST = {
+    "predict": (*_SHAPE, "engine", "tp"),
+    "plan": (*_SHAPE, "rate", "max_latency_seconds", "max_prefill_seconds", "max_decode_step_seconds", "max_devices"),
+    "simulate": ("rate", "concurrency", "seq", "new_tokens", "engine", "tp", "quantize"),
+}
+_SERVED_IN_A_PLAN = ("rate", "length_spread", "prefix_tokens", "kv_cache_dtype", "max_model_len")
+
+Declared = dict[str, dataclasses.Field[object]]
+
+
+def declared_for(command: str) -> Declared:
+    if command == "simulate":
+        workload = options_of(Options)
+        found = options_of(Load, Deployment, Targets) | {name: workload[name] for name in ("dtype", "quantize", "task")}
+    elif command == "plan":
+        chosen = {*options_of(Layout), "clock_mhz"} - {"accumulate"}
+        served = options_of(Load, Deployment)
+        found = {name: each for name, each in options_of(Options, Limits, Question).items() if name not in chosen}
+        found |= {name: served[name] for name in _SERVED_IN_A_PLAN}
+    else:
+        found = options_of(Options, Question)
+    return {
+        name: each
+        for name, each in found.items()
+        if each.metadata["about"] is not None and name not in _NOT_FOR_VISITORS
+    }
+
+
+def fields_for(command: str, presets: Sequence[str], devices: Sequence[str]) -> list[Field]:
+    declared = declared_for(command)
+    first = [_field(declared.pop(name), "", command) for name in _FIRST[command]]
+    several = "Names with commas between them."
+    return [
+        Field("model", "Model", choices=presets, blank="a preset or a Hugging Face id"),
+        Field(
+            "on",
+            "Devices",
+            choices=devices,
+            blank="all with a price" if command == "plan" else "h100-sxm",
+            about=several,
+        ),
+        *first,
+        Field("config", "config.json", "area", blank='{"model_type": "llama", ...}', fold="Paste a config.json"),
+        Field("price", "Your prices", blank="l4=0.70, h100-sxm=2.50", about="Per device and hour.", fold=_MORE),
+        *(_field(each, _MORE, command) for each in declared.values()),
+        *(() if command == "simulate" else _settings()),
+    ]
+
+
+def _settings() -> Iterator[Field]:
+    yield Field("steps", "Diffusion steps", "number", blank="default", fold=_MORE)
+    yield Field("guidance", "Guidance scale", "short", blank="default", parse=parse_number, fold=_MORE)
+    yield Field("images", "Images per prompt", "number", blank="default", fold=_MORE)
+
+
+def _field(declared: dataclasses.Field[object], fold: str, command: str) -> Field:
+    name, kind = declared.name, typed(declared)
+    default = "default" if declared.default is None else str(declared.default)
+    field = Field(
+        name,
+        _TITLES.get(name) or name.replace("_", " ").capitalize(),
+        "short",
+        (),
+        default,
+        str,
+        declared.metadata["about"],
+        fold,
+    )
+    if kind is None:
+        return dataclasses.replace(field, kind="select", choices=("yes", "no"), blank="default", parse=_switch)
+    if (command, name) == ("plan", "engine"):
+        return dataclasses.replace(field, kind="select", choices=(*kind.choices, *_engines()), blank="default")
+    if kind.choices:
+        return dataclasses.replace(field, kind="select", choices=[each for each in kind.choices if each != default])
+    if kind.parse is int:
+        return dataclasses.replace(field, kind="number")
+    parse = parse_number if kind.parse is float else kind.parse
+    return dataclasses.replace(field, parse=parse, blank=_EXAMPLES.get(kind.metavar, default))
+
+
+def _engines() -> Iterable[str]:
+    kind = typed(options_of(Deployment)["engine"])
+    return kind.choices if kind else ()
+
+
+def _switch(text: str) -> bool:
+    if text not in ("yes", "no"):
+        raise RuncastError("choose yes or no.")
+    return text == "yes"

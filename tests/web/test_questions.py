@@ -1,0 +1,200 @@
+import html
+import json
+import re
+import shlex
+import socket
+from contextlib import closing
+
+import pytest
+
+import runcast
+from runcast.base.units import format_money, format_seconds
+from runcast.web import answer_queue
+from runcast.web.answer_queue import AnswerQueue, TooBusy
+
+CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "dtype": "float16",
+}
+
+
+@pytest.fixture(autouse=True)
+def no_rate_limit(monkeypatch):
+    monkeypatch.setattr(answer_queue, "MAX_PER_MINUTE", 1000)
+
+
+@pytest.fixture
+def config(tmp_path):
+    (path := tmp_path / "config.json").write_text(json.dumps(CONFIG, indent=1))
+    return path
+
+
+@pytest.fixture
+def ask(server):
+    """Sends a form, and waits for the answer as a browser would."""
+
+    def send(path, **fields):
+        answer = server.http.post(path, data=fields, follow_redirects=True)
+        while answer.status_code == 202:
+            answer = server.http.get(answer.url)
+        found = re.search(r'role="alert">(.*?)</p>', answer.text, re.DOTALL)
+        answer.problem = found and html.unescape(found[1])
+        return answer
+
+    return send
+
+
+def test_pasted_config_is_answered_by_keyboard_on_a_phone_and_the_link_reopens_it(page, config):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto("/predict")
+
+    def tab_to(selector):
+        for _ in range(40):
+            page.keyboard.press("Tab")
+            if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+                return
+        pytest.fail(f"the keyboard does not reach {selector}")
+
+    for name, text in (("on", "l4, H100"), ("batch", "4")):
+        tab_to(f"[name={name}]")
+        page.keyboard.type(text)
+    tab_to("summary")
+    page.keyboard.press("Enter")
+    tab_to("textarea")
+    page.keyboard.insert_text(config.read_text())
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.press("Enter")
+    page.wait_for_selector(".chart .point", state="attached")
+    expected = [format_seconds(each.seconds) for each in runcast.predict(config, batch=4, on=["l4", "h100-sxm"])]
+    assert page.locator(".figures dd").all_inner_texts() == expected
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert re.search("batch 4.*on l4, h100-sxm", page.inner_text("header"))
+
+    link = page.url
+    page.fill("[name=on]", "t4")
+    page.click("button")
+    page.wait_for_selector("header:has-text('on t4')")
+    page.go_back()
+    page.wait_for_selector("header:has-text('on l4')")
+    assert (page.url, page.input_value("[name=on]")) == (link, "l4, H100")
+    assert page.input_value("textarea") == config.read_text()
+
+    promised = page.inner_text("tr:has-text('Compiling') td >> nth=1")
+    page.click("a:text-is('Compiling')")
+    page.wait_for_selector("header:has-text('compiled engine')")
+    assert page.inner_text(".figures dd") == promised
+
+
+def test_prediction_gives_its_reasons_and_only_like_measurements(ask, server, result):
+    def record(seconds, **options):
+        stated = {"mode": "forward", "batch": 1, "seq": 64, "dtype": "fp32"} | options
+        return result("distilgpt2", [seconds], source="other", device="Tesla T4", options=stated)
+
+    server.add(record(111), record(222, seq=128), record(333, dtype="fp16"))
+    text = ask("/predict", model="distilgpt2", on="t4,rtx-a4500", seq="64").text
+    assert [format_seconds(seconds) in text for seconds in (111, 222, 333)] == [True, False, False]
+    assert "To fit, it must leave" in text
+    assert html.escape(runcast.predict("distilgpt2", on="rtx-a4500").basis)[:40] in text
+
+
+def test_plan_names_a_gpu_and_a_price(ask, config):
+    best = runcast.plan(config, max_latency_seconds=0.02, max_devices=1, on="l4,a40", prices={"l4": 0.1}).best
+    text = ask(
+        "/plan", config=config.read_text(), on="l4,a40", max_latency_seconds="20ms", max_devices="1", price="l4=0.1"
+    ).text
+    assert f"Best: {best.device} at batch {best.batch}" in text
+    assert f"<dd>{format_money(best.cost_per_million_tokens)}</dd>" in text
+    assert "--max-latency 20ms" in text
+
+
+@pytest.mark.parametrize(
+    ("path", "typed", "cause"),
+    [
+        ("/predict", {"batch": "8.0"}, 'Batch: write a whole number in plain digits, such as 8, not "8.0"'),
+        ("/predict", {"seq": "1e3"}, 'cannot read Tokens "1e3"'),
+        ("/predict", {"seq": "4096"}, "Tokens 4096 is past gpt2's limit"),
+        ("/predict", {"batch": "5000"}, "limit of 4,096"),
+        ("/predict", {"on": "t4", "dtype": "bf16"}, "Dtype fp16"),
+        ("/predict", {"model": "<img src=x>"}, '"<img src=x>" is neither a preset nor'),
+        ("/predict", {"config": "{}"}, "not both"),
+        ("/simulate", {"model": "", "config": "{,}"}, "not valid JSON"),
+        ("/plan", {"model": "", "config": "1" * 200_000}, "too large for a link"),
+    ],
+)
+def test_refusal_keeps_the_form_as_typed_and_names_the_cause(ask, path, typed, cause):
+    answer = ask(path, **{"model": "gpt2"} | typed)
+    assert (answer.status_code, cause in answer.problem) == (422, True), answer.problem
+    assert all(re.search(f'[">]{re.escape(html.escape(text))}["<]', answer.text) for text in typed.values() if text)
+    assert "<img" not in answer.text
+
+
+def test_filter_keeps_its_form_too(server):
+    answer = server.http.get("/", params={"batch": "1e3", "model": "net"})
+    assert (answer.status_code, 'value="1e3"' in answer.text, 'value="net"' in answer.text) == (422, True, True)
+
+
+def test_visitor_runs_no_code_and_reads_no_path(ask, config, tmp_path):
+    (tmp_path / "model.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    for model in (config, config.parent, f"{tmp_path}/model.py:make", "../config.json"):
+        assert "neither a preset nor" in ask("/predict", model=str(model)).problem
+    remote = {"model_type": "own", "auto_map": {"AutoConfig": f"{tmp_path}--model.Config"}}
+    assert "defined by code" in ask("/predict", config=json.dumps(remote), trust_remote_code="yes").problem
+    assert not (tmp_path / "ran").exists()
+
+
+def test_confined_process_opens_no_file_or_connection_of_ours(config):
+    from runcast.measure.campaign.worker import Worker, WorkerSpec
+
+    def attempt(statement):
+        code = f"from runcast.web.confining import confined\nwith confined():\n {statement}"
+        return worker.run(("", code)).detail
+
+    scratch = config.parent / "scratch"
+    scratch.mkdir()
+    worker = Worker(WorkerSpec("builtins:exec", 60, {"TMPDIR": str(scratch)}))
+    with closing(worker), socket.create_server(("127.0.0.1", 0)) as listener:
+        assert "opens no file" in attempt(f"open({str(config)!r})")
+        assert "does not do" in attempt(f"import socket; socket.socket().connect({listener.getsockname()})")
+        assert attempt("open('own', 'w').close()") == ""
+
+
+def test_time_queue_and_rate_are_limited(monkeypatch):
+    monkeypatch.setattr(answer_queue, "MAX_PER_MINUTE", 5)
+    question = {"command": "predict", "model": "gpt2", "config": None, "on": [], "options": {}}
+    with closing(AnswerQueue(personal=False, max_seconds=0.3)) as queue:
+        jobs = [queue.ask(question | {"query": number}, "first") for number in range(5)]
+        assert queue.ask(question | {"query": 0}, "first") is jobs[0]
+        assert queue.status(jobs[2].id) == "Waiting for 2 other questions"
+        with pytest.raises(TooBusy, match="5 new questions a minute"):
+            queue.ask(question | {"query": 5}, "first")
+        monkeypatch.setattr(answer_queue, "MAX_WAITING", 5)
+        with pytest.raises(TooBusy, match="5 questions are waiting"):
+            queue.ask(question | {"query": 5}, "second")
+        assert jobs[0].done.wait(100)
+        assert "limit of 300 ms" in jobs[0].error
+
+
+def test_load_is_simulated_and_planned_for(ask, config):
+    load = {"rate": 5, "seq": 64, "new_tokens": 8}
+    expected = runcast.simulate(config, on="l4", **load)
+    assert (
+        f"<dd>{format_seconds(expected.ttft_p99_seconds)}"
+        in ask("/simulate", config=config.read_text(), on="l4", **load).text
+    )
+    planned = ask("/plan", config=config.read_text(), on="l4", max_devices=1, max_prefill_seconds="1s", **load).text
+    assert "vllm serve" in planned
+    assert "--max-first-token 1s" in planned
+
+
+def test_a_training_plan_is_for_the_length_that_its_printed_command_uses(ask, cli, config):
+    config.write_text(json.dumps(CONFIG | {"max_position_embeddings": 8192}))
+    fields = {"mode": "train", "global_batch": "8", "tokens": "1B", "on": "h100-sxm", "max_devices": "2"}
+    page = html.unescape(ask("/plan", config=config.read_text(), **fields).text)
+    words = shlex.split(re.search(r">runcast (plan .*?)</pre>", page)[1].replace("config.json", str(config)))
+    best = json.loads(cli(*words, "--json").stdout)["best"]
+    assert "seq 4096" in page
+    assert format_money(best["job_cost"]) in page
