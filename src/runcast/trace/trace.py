@@ -171,10 +171,16 @@ class Checkpoint:
 
 
 class Window(NamedTuple):
-    """How far back an attention layer looks."""
+    """How many keys an attention layer reads for each query, and how many its cache keeps."""
 
-    tokens: int
-    chunked: bool = False  # to the start of the token's own chunk of that size, instead of sliding
+    tokens: int  # 0: all
+    chunked: bool = False  # it reads to the start of the token's own chunk of that size, instead of sliding
+    keeps_all: bool = False  # it chooses the keys that it reads among all earlier ones, as sparse attention does
+
+    @property
+    def kept_tokens(self) -> int:
+        """0 stands for all."""
+        return 0 if self.keeps_all else self.tokens
 
 
 @dataclass(frozen=True, slots=True)
