@@ -17,7 +17,7 @@ from calibration_workloads import workload
 from runcast.base.timing.cores import physical_cores, pin
 from runcast.base.timing.sampling import time_once
 from runcast.measure.device_clocks import torch_threads
-from runcast.measure.operators.pace import Pace
+from runcast.measure.operators.machine_speed import MachineSpeed
 from runcast.sources.workloads.stepping import Step, running
 
 _TURN_SECONDS = 0.1
@@ -26,26 +26,26 @@ _MOST_SECONDS_PER_ROUND = 0.7
 Turn = dict[str, Any]
 
 
-def _turn(step: Step, pace: Pace) -> Turn:
-    """The machine's pace is read during the steps, and the time that this takes is subtracted."""
+def _turn(step: Step, machine_speed: MachineSpeed) -> Turn:
+    """The machine's speed is read during the steps, and the time that this takes is subtracted."""
     step()  # the others' turns have emptied the caches, and the system has taken back this one's free pages
     samples: list[float] = []
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    with pace.throughout() as clock:
+    with machine_speed.throughout() as clock:
         while sum(samples) < _TURN_SECONDS:
             samples.append(time_once(step, clock=clock))
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults
-    return {"samples_seconds": samples, "pace_seconds": pace.take(), "page_faults": faults / len(samples)}
+    return {"samples_seconds": samples, "pace_seconds": machine_speed.take(), "page_faults": faults / len(samples)}
 
 
 def _serve(label: str, threads: int, parent: Connection) -> None:
-    pace = Pace()
+    machine_speed = MachineSpeed()
     with torch_threads(threads), running(workload(label, weights=True)) as step:
         step()
         pin(physical_cores()[:threads])
         parent.send(None)
         for _ in iter(parent.recv, "stop"):
-            parent.send(_turn(step, pace))
+            parent.send(_turn(step, machine_speed))
 
 
 @contextmanager

@@ -35,7 +35,7 @@ from runcast.base.timing.sampling import Budget, race, time_once
 from runcast.placement.backends import onnxruntime, openvino
 from runcast.placement.capture.checking import relative_error
 from runcast.placement.capture.exporting import hushed
-from runcast.placement.planning.track import RestingClock
+from runcast.placement.planning.plan_runner import RestingClock
 
 Runner = Callable[..., Tensor]
 

@@ -21,8 +21,8 @@ import torch
 from runcast.placement.backends.onnx_model import build_model, to_arrays
 from runcast.placement.capture.checking import relative_error
 from runcast.placement.placer import Settings, plain_torch, prepare
+from runcast.placement.planning.plan_runner import PlanRunner
 from runcast.placement.planning.planner import find_plan
-from runcast.placement.planning.track import Track
 from runcast.sources.workloads.loading import load_workload
 from runcast.trace.workload_options import Options
 
@@ -90,15 +90,15 @@ def write_planned_segment(folder: Path) -> tuple[int, list[torch.Tensor], list[t
     workload = load_workload("resnet-18", options=Options(image_size=96), weights=True)
     settings = Settings(backends="onnxruntime", pin={"*": "onnxruntime"}, opencl=False)
     with plain_torch():
-        job, *_ = prepare(
+        problem, *_ = prepare(
             workload.module.eval(),
             [(workload.args, dict(workload.kwargs))],
             settings,
             is_fragment=False,
             is_checked=False,
         )
-        ((stage,),) = find_plan(job, Track(job)).plan
-    segment, example = job.captures[0].graph.segment(stage.start, stage.stop), job.captures[0].examples[0]
+        ((stage,),) = find_plan(problem, PlanRunner(problem)).plan
+    segment, example = problem.captures[0].graph.segment(stage.start, stage.stop), problem.captures[0].examples[0]
     model, weights = build_model(segment)
     for port in [port for port in model.graph.input if port.name in weights]:
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights[port.name], port.name))
@@ -106,7 +106,7 @@ def write_planned_segment(folder: Path) -> tuple[int, list[torch.Tensor], list[t
     onnx.save(model, folder / "segment.onnx")
     names = [port.name for port in model.graph.input]
     np.savez(folder / "inputs.npz", **dict(zip(names, to_arrays(example.inputs), strict=True)))
-    here = job.roster.present[stage.backend].compile(segment, 1)(*example.inputs)
+    here = problem.roster.present[stage.backend].compile(segment, 1)(*example.inputs)
     return len(segment.nodes), list(here), list(segment.to_fx()(*example.inputs))
 
 

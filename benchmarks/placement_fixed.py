@@ -26,7 +26,7 @@ from runcast.base.timing.sampling import Budget, race, time_once
 from runcast.placement.capture.checking import relative_error
 from runcast.placement.capture.snapshot import reachable_tensors
 from runcast.placement.placer import Settings, prepare
-from runcast.placement.planning.track import RestingClock, Track
+from runcast.placement.planning.plan_runner import PlanRunner, RestingClock
 from runcast.placement.runtime.pipeline import merge
 from runcast.sources.workloads.loading import load_workload
 from runcast.trace.workload_options import Options
@@ -115,16 +115,16 @@ def build(name: str) -> Case:
 def single_backends(case: Case, names: list[str]) -> dict[str, Callable[[], None]]:
     """Each backend with all of the model that it can take, and no planner."""
     model, args, kwargs = case
-    job, *_ = prepare(model, [(args, kwargs)], Settings(), is_fragment=False, is_checked=False)
-    track = Track(job)
+    problem, *_ = prepare(model, [(args, kwargs)], Settings(), is_fragment=False, is_checked=False)
+    runner = PlanRunner(problem)
     for name in names:
         plan = []
-        for nodes in (capture.graph.nodes for capture in job.captures):
-            lacked = job.roster.present[name].lacks(nodes)
+        for nodes in (capture.graph.nodes for capture in problem.captures):
+            lacked = problem.roster.present[name].lacks(nodes)
             plan.append(merge(range(len(nodes) + 1), ["eager" if node in lacked else name for node in nodes]))
-        if not track.enter(name, tuple(plan)):
-            raise RuntimeError(track.dropped[name])
-    return {name: track.runner(name) for name in names}
+        if not runner.enter(name, tuple(plan)):
+            raise RuntimeError(runner.dropped[name])
+    return {name: runner.timed_call(name) for name in names}
 
 
 def measure(name: str, with_compile: bool, seconds: float) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pytest
 
 from runcast.blocks.block import Block, Tally
 from runcast.blocks.formats.messages import record_of
-from runcast.blocks.formats.proto_schema import Annotated, Record
+from runcast.blocks.formats.proto_schema import Annotated, BlockRecord
 from runcast.blocks.formats.reading import read_files
 from runcast.blocks.formats.tfrecord import framed, read_payloads
 from runcast.blocks.state import FILL
@@ -78,7 +78,7 @@ def test_measuring_keeps_the_annotations_of_instructions(cli, tmp_path):
         "--patience",
         "0.1s",
     )
-    (measured,) = map(Record.FromString, payloads(tmp_path / "out.tfrecord"))
+    (measured,) = map(BlockRecord.FromString, payloads(tmp_path / "out.tfrecord"))
     note = measured.basic_block.canonicalized_instructions[0].instruction_annotations[0]
     assert (note.name, note.value) == ("cache_miss_freq", 0.25)
     assert [each.source for each in measured.inverse_throughputs] == ["runcast: x"]

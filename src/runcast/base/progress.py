@@ -33,17 +33,19 @@ def progress(label: str, total: int | None = None, *, done: int = 0) -> Iterator
 
 def _log_lines(label: str, total: int | None, done: int) -> Callable[[int], None]:
     last_line = time.monotonic()
-    first: tuple[float, int] | None = None  # the pace counts from here, since the first result waits for start-up
+    first: tuple[float, int] | None = None  # the rate counts from here, since the first result waits for start-up
 
     def advance(count: int) -> None:
         nonlocal done, first, last_line
         done += count
         now = time.monotonic()
-        start, done_then = first = first or (now, done)
+        if first is None:
+            first = (now, done)
+        start, done_then = first
         if now - last_line < _LOG_INTERVAL_SECONDS:
             return
         last_line = now
-        line = f"{label}: {done}" + f"/{total}" * (total is not None)
+        line = f"{label}: {done}" if total is None else f"{label}: {done}/{total}"
         if total is not None and done_then < done < total:
             line += f", about {timedelta(seconds=round((now - start) / (done - done_then) * (total - done)))} left"
         print(line, file=sys.stderr, flush=True)

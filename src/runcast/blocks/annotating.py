@@ -9,7 +9,7 @@ from runcast.base.errors import RuncastError
 from runcast.base.timing.cores import usable_cores
 from runcast.blocks.block import Block, Message, Tally
 from runcast.blocks.formats.proto_schema import Annotated
-from runcast.blocks.sandbox.confined import Failure, check_platform, run
+from runcast.blocks.sandbox.confined import BlockFailure, check_platform, run
 from runcast.blocks.sandbox.program import BODY, Trial, pages_of
 from runcast.blocks.sandbox.setups import REBASED, setups
 from runcast.blocks.screening import screen
@@ -44,7 +44,7 @@ def _annotations(code: bytes) -> Message | str:
         trial = Trial(code, len(code), setup.trial.registers, setup.trial.fill)
         try:
             pages = pages_of(run(trial, usable_cores()[0]))
-        except Failure as failure:
+        except BlockFailure as failure:
             if str(failure) == "unconfined":
                 raise RuncastError(
                     "this system refused the sandbox its filter or its limits, so no block was run."
@@ -56,7 +56,8 @@ def _annotations(code: bytes) -> Message | str:
         record = Annotated(block_hex=code.hex())
         state = record.execution_annotations
         state.block_size, state.block_contents, state.loop_register = PAGE_BYTES, trial.fill, free[-1]
-        state.code_start_address = BODY * any(one.memory_base == Register.RIP for one in instructions)
+        is_rip_relative = any(one.memory_base == Register.RIP for one in instructions)
+        state.code_start_address = BODY if is_rip_relative else 0
         state.accessed_blocks.extend(pages)
         for name, value in zip(_NAMES, trial.registers, strict=True):
             if name not in free:

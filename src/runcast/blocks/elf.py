@@ -64,9 +64,11 @@ def _add_functions(elf: Any, headers: list[Any], table: int, sections: dict[int,
             homes = np.where(homes == _EXTENDED_INDEX, np.frombuffer(content(header), "<u4"), homes)
     # Assembly often leaves its functions without a type.
     wanted = np.isin(symbols["info"] & 0xF, _FUNCTION_TYPES) | (symbols["info"] == _GLOBAL << 4 | _NO_TYPE)
-    for (name, _, _, _, value, size), home in zip(symbols[wanted].tolist(), homes[wanted].tolist(), strict=True):
+    rows = symbols[wanted][["name", "value", "size"]].tolist()
+    for (name, value, size), home in zip(rows, homes[wanted].tolist(), strict=True):
         if section := sections.get(home):
-            address = value + section.address * (elf.header.e_type == "ET_REL")
+            # An object file counts from the start of the section.
+            address = section.address + value if elf.header.e_type == "ET_REL" else value
             if 0 <= address - section.address < section.size:
                 text = names[name : names.index(0, name, name + 2**16)].decode(errors="replace")
                 section.functions.append(Function(address, size, text))

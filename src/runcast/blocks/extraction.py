@@ -17,7 +17,7 @@ from runcast.blocks.screening import objection
 from runcast.blocks.x86 import MAX_BLOCK_BYTES
 
 
-class _Region(NamedTuple):
+class _CodeRange(NamedTuple):
     path: Path
     names: list[str]  # a function and its aliases; none for code between the symbols
     address: int
@@ -25,9 +25,9 @@ class _Region(NamedTuple):
     size: int
 
 
-def _regions(path: Path, section: ElfSection) -> Iterator[_Region]:
-    def region(names: list[str], start: int, stop: int) -> _Region:
-        return _Region(path, names, start, section.offset + start - section.address, stop - start)
+def _regions(path: Path, section: ElfSection) -> Iterator[_CodeRange]:
+    def region(names: list[str], start: int, stop: int) -> _CodeRange:
+        return _CodeRange(path, names, start, section.offset + start - section.address, stop - start)
 
     groups = [list(aliases) for _, aliases in groupby(section.functions, lambda function: function.address)]
     starts = [aliases[0].address for aliases in groups] + [section.address + section.size]
@@ -38,7 +38,7 @@ def _regions(path: Path, section: ElfSection) -> Iterator[_Region]:
         yield region([], stop, following)
 
 
-def _chosen(regions: list[_Region], patterns: Sequence[str], paths: Sequence[str]) -> list[_Region]:
+def _chosen(regions: list[_CodeRange], patterns: Sequence[str], paths: Sequence[str]) -> list[_CodeRange]:
     chosen = set()
     for pattern in patterns:
         matches = re.compile(translate(pattern)).match
@@ -79,7 +79,7 @@ def _spans(code: bytes, address: int) -> Iterator[tuple[int, int, bool]]:
         yield start, address + len(code), False
 
 
-def _blocks(region: _Region, file: IO[bytes], name: object) -> Iterator[Block]:
+def _blocks(region: _CodeRange, file: IO[bytes], name: object) -> Iterator[Block]:
     file.seek(region.offset)
     code = file.read(region.size)
     symbol = region.names[0] if region.names else ""

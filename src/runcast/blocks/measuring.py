@@ -16,7 +16,7 @@ from runcast.base.files.writing import atomic_path
 from runcast.blocks.block import CONTENDED, MEASURED, Block, Tally
 from runcast.blocks.formats.block_writer import Destination, write_blocks
 from runcast.blocks.formats.messages import record_of
-from runcast.blocks.formats.proto_schema import Record
+from runcast.blocks.formats.proto_schema import BlockRecord
 from runcast.blocks.sandbox.confined import check_platform
 from runcast.blocks.sandbox.setups import REBASED
 from runcast.measure.campaign.journal import discard, journal_for, read_outcomes
@@ -55,7 +55,7 @@ def _given(block: Block) -> str:
     """The record's own description of the block, with its annotations, less those of an earlier measurement."""
     if block.record is None:
         return ""
-    record = Record(basic_block=block.record.basic_block)
+    record = BlockRecord(basic_block=block.record.basic_block)
     for instruction in record.basic_block.canonicalized_instructions[:1]:
         notes = instruction.instruction_annotations
         for at in reversed([at for at, note in enumerate(notes) if note.name in (CONTENDED, _REBASED_NOTE)]):
@@ -78,10 +78,10 @@ def _results(file: IO[str], journal: Path) -> Iterator[tuple[str, list[str], dic
 def _block(text: str, origin: str, given: str, result: dict[str, Any], cpu: str) -> Block:
     block = Block(bytes.fromhex(text), origin, {f"{MEASURED}: {cpu}": result["cycles"]})
     if given:
-        block.record = Record.FromString(bytes.fromhex(given))
+        block.record = BlockRecord.FromString(bytes.fromhex(given))
         block.record.inverse_throughputs.add(source=f"{MEASURED}: {cpu}", inverse_throughput_cycles=[result["cycles"]])
-    doubts = {CONTENDED: result["contended"], _REBASED_NOTE: result["setup"] == REBASED}
-    for name in filter(doubts.get, doubts):
+    warnings = {CONTENDED: result["contended"], _REBASED_NOTE: result["setup"] == REBASED}
+    for name in filter(warnings.get, warnings):
         block.record = record_of(block)
         block.record.basic_block.canonicalized_instructions[0].instruction_annotations.add(name=name, value=1)
     return block
@@ -122,13 +122,17 @@ def measure(
                 name = cpu or outcome.host["cpu"]["name"]
                 cpus[name] += 1
                 setups[result["setup"]] += 1
-                contended += result["contended"]
+                if result["contended"]:
+                    contended += 1
                 yield _block(text, origin, given, result, name)
 
     with tempfile.TemporaryFile("w+") as spool:
         total, digest = _spool(blocks, spool)
         if not total:
             raise RuncastError("there are no blocks to measure.")
+        identity = f"blocks 1 {CHUNK_BLOCKS} {digest}"
+        if runs > 1:
+            identity += f" {runs} runs"
         start = time.monotonic()
         resumed = run_campaign(
             _WORKER,
@@ -138,7 +142,7 @@ def measure(
             ),
             journal,
             label="measuring",
-            identity=f"blocks 1 {CHUNK_BLOCKS} {digest}" + f" {runs} runs" * (runs > 1),
+            identity=identity,
             total=total,
             weight=lambda task: len(task["hexes"]),
             workers=workers,

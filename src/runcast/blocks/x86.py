@@ -78,7 +78,8 @@ def decode(code: bytes) -> Iterator[Instruction]:
         if not instruction:
             cut_short = decoder.last_error == DecoderError.NO_MORE_BYTES
             problem = "the last instruction is cut short" if cut_short else "not an x86-64 instruction"
-            raise RuncastError(f"{problem} (byte {instruction.ip} of {code[:30].hex()}{'...' * (len(code) > 30)}).")
+            shown = f"{code[:30].hex()}..." if len(code) > 30 else code.hex()
+            raise RuncastError(f"{problem} (byte {instruction.ip} of {shown}).")
         yield instruction
 
 

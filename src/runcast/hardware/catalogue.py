@@ -1,16 +1,17 @@
 """Every device by name: those that ship, and those that the user added or calibrated."""
 
+import csv
 import json
 import re
+import tomllib
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from runcast.base.errors import RuncastError, did_you_mean
-from runcast.base.files.documents import check_format, read_json, read_toml, validated
+from runcast.base.files.documents import check_format, read_json, validated
 from runcast.base.files.home import home
-from runcast.base.files.tables import read_table
 from runcast.base.files.writing import StrPath, check_output, write_text
 from runcast.hardware.datasheet import NAME, device_name, from_datasheet
 from runcast.hardware.device import ARCHITECTURES, LINKS, Device
@@ -35,13 +36,16 @@ def _key(name: str) -> str:
 @cache
 def shipped_devices() -> tuple[Device, ...]:
     folder = Path(__file__).parent
-    sources = read_toml(folder / "sources.toml")
-    sheets = (from_datasheet(row.cells) for row in read_table(folder / "catalogue.csv", ["name"]))
+    sources = tomllib.loads((folder / "sources.toml").read_text("utf-8"))
+    with (folder / "catalogue.csv").open(encoding="utf-8", newline="") as file:
+        sheets = [from_datasheet(row) for row in csv.DictReader(file)]
     return tuple(replace(sheet, source=_cite(sheet.source.split(), sources)) for sheet in sheets)
 
 
 def _cite(keys: list[str], sources: dict[str, str]) -> str:
-    return " ".join(sources[key] for key in keys + ["other"] * ("vendor" not in keys))
+    if "vendor" not in keys:
+        keys = [*keys, "other"]
+    return " ".join(sources[key] for key in keys)
 
 
 @cache

@@ -61,7 +61,8 @@ class Cpu:
 
 def describe_cpu() -> Cpu:
     architecture = _ARCHITECTURES.get(platform.machine().lower(), platform.machine().lower())
-    name, model, vectors = platform.processor() or architecture, "", ("NEON",) * (architecture == "aarch64")
+    name, model = platform.processor() or architecture, ""
+    vectors: tuple[str, ...] = ("NEON",) if architecture == "aarch64" else ()
     caches: dict[str, int] = {}
     if (cpuinfo := Path("/proc/cpuinfo")).exists():
         name, model, vectors = parse_cpuinfo(cpuinfo.read_text(errors="replace"))

@@ -1,5 +1,6 @@
 """The dated list of on-demand prices: the one that ships, and the one that `runcast prices update` saved."""
 
+import csv
 import json
 import math
 from collections import defaultdict
@@ -12,7 +13,6 @@ from typing import NamedTuple
 from runcast.base.errors import RuncastError
 from runcast.base.files.documents import check_format, read_json, validated
 from runcast.base.files.home import home
-from runcast.base.files.tables import read_table
 from runcast.base.files.writing import write_text
 
 FORMAT, VERSION = "runcast-prices", 1
@@ -117,20 +117,21 @@ def save_prices(prices: Iterable[Price]) -> None:
 
 @cache
 def _shipped() -> tuple[Price, ...]:
-    return tuple(
-        Price(
-            device=row.text("device"),
-            per_hour=row.number("per_hour"),
-            node_sizes=tuple(map(int, row.text("node_sizes").split())),
-            provider=row.text("provider"),
-            date=row.text("date"),
-            providers=int(row.number("providers")),
-            lowest_per_hour=row.number("lowest"),
-            highest_per_hour=row.number("highest"),
-            source=row.text("source"),
+    with Path(__file__).with_name("price_list.csv").open(encoding="utf-8", newline="") as file:
+        return tuple(
+            Price(
+                device=row["device"],
+                per_hour=float(row["per_hour"]),
+                node_sizes=tuple(map(int, row["node_sizes"].split())),
+                provider=row["provider"],
+                date=row["date"],
+                providers=int(row["providers"]),
+                lowest_per_hour=float(row["lowest"]),
+                highest_per_hour=float(row["highest"]),
+                source=row["source"],
+            )
+            for row in csv.DictReader(file)
         )
-        for row in read_table(Path(__file__).with_name("price_list.csv"), ["device", "per_hour"])
-    )
 
 
 def _updated() -> list[Price]:

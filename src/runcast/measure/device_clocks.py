@@ -57,7 +57,8 @@ def find_torch_device(name: str | None) -> torch.device:
 def device_title(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return describe_host().cpu.name + f" {device.type}" * (device.type != "cpu")
+    cpu = describe_host().cpu.name
+    return cpu if device.type == "cpu" else f"{cpu} {device.type}"
 
 
 @contextmanager

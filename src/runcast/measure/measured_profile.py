@@ -29,7 +29,7 @@ def measure_profile(workload: Workload) -> Trace:
     device = _device_for(workload)
     with running(workload, device) as step:
         # A training step makes the optimizer's state the first time, and reuses freed memory only after the second.
-        budget = replace(_BUDGET, warmup_calls=1 + (workload.options.mode == "train"))
+        budget = replace(_BUDGET, warmup_calls=2 if workload.options.mode == "train" else 1)
         samples = time_call(step, budget=budget, clock=wall_clock_for(device))
         repeats = 1 if samples.median_seconds > _LONG_SECONDS else _REPEATS
         first_token, per_token = _token_seconds(step, samples.median_seconds, repeats)

@@ -60,7 +60,7 @@ class Measurement:
     threads: int = 1
     memory_bytes: int = 0
     fresh_byte_seconds: float = 0.0
-    pace_seconds: tuple[float, ...] = ()  # see `measurement.pace`
+    pace_seconds: tuple[float, ...] = ()  # readings of `MachineSpeed`
 
     @property
     def seconds(self) -> float:
@@ -185,8 +185,10 @@ def _parameter(text: str, separator: str) -> Any:
 
 
 def _measurement(row: Mapping[str, Any]) -> Measurement:
-    samples, pace = (json.loads(cell) if isinstance(cell := row.get(name, ()), str) else cell for name in _LISTS)
-    if not all(0 < seconds < math.inf for seconds in (*samples, *pace)) or len(pace) not in (0, 2):
+    samples, machine_speed = (
+        json.loads(cell) if isinstance(cell := row.get(name, ()), str) else cell for name in _LISTS
+    )
+    if not all(0 < seconds < math.inf for seconds in (*samples, *machine_speed)) or len(machine_speed) not in (0, 2):
         raise ValueError("a time is not a positive number")
     between = {str(name): float(count) for name, count in json.loads(row.get("between") or "{}").items()}
     kernels = tuple((decode_kernel(kernel), int(kernel["count"])) for kernel in json.loads(row["kernels"]))
@@ -202,7 +204,7 @@ def _measurement(row: Mapping[str, Any]) -> Measurement:
         which=str(row.get("pass") or ""),
         parameters={name: value for name, value in row.items() if name not in COLUMNS and value is not None},
         samples_seconds=tuple(map(float, samples)),
-        pace_seconds=tuple(map(float, pace)),
+        pace_seconds=tuple(map(float, machine_speed)),
         kernels=kernels,
         between=between,
         host=dict(_parse_json(row["host"])),

@@ -20,8 +20,8 @@ from runcast.hardware.host import describe_host
 from runcast.measure.device_clocks import clock_for, device_title, find_torch_device, wall_clock_for
 from runcast.measure.operators.allocator import KeptMemory
 from runcast.measure.operators.configurations import Configuration, build, is_own, trace_configuration
+from runcast.measure.operators.machine_speed import MachineSpeed
 from runcast.measure.operators.operands import Operands
-from runcast.measure.operators.pace import Pace
 from runcast.measure.operators.replay import Run, in_turn, replay
 from runcast.runtimes.eager import eager_kernels
 from runcast.runtimes.kernels import Kernel
@@ -48,40 +48,42 @@ class _Bench:
         torch.set_num_threads(threads)
         torch.manual_seed(0)
         self._memory = KeptMemory() if self.cpu else None
-        self._pace = Pace() if self.cpu else None
+        self._machine_speed = MachineSpeed() if self.cpu else None
         self.operands = Operands(self.device)
         memory_bytes = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else host.memory_bytes
         self._about = {"device": device_title(self.device), "memory_bytes": memory_bytes}
 
     def time(self, run: Run, budget: Budget, clock: Clock | None = None) -> dict[str, Any]:
-        if self._memory is None or self._pace is None:
+        if self._memory is None or self._machine_speed is None:
             samples, conditions = time_call(run, budget=budget, clock=clock or clock_for(self.device)), dict[str, Any]()
         else:
-            samples, conditions = _time_on_cpu(run, budget, self._memory, self._pace)
+            samples, conditions = _time_on_cpu(run, budget, self._memory, self._machine_speed)
         rounded = [max(float(f"{each:.5g}"), 1e-9) for each in samples.seconds]
         return {**self._about, **conditions, "samples_seconds": rounded}
 
     def time_inside(self, step: Step, seconds: float, visit: int = 1) -> dict[str, Any]:
         """Nothing on an accelerator, which would wait for the code that watches it."""
-        if self._memory is None or self._pace is None:
+        if self._memory is None or self._machine_speed is None:
             return {}
         from runcast.measure.operators.in_place import time_in_place
 
-        inside = time_in_place(step, self._pace, seconds, visit)
+        inside = time_in_place(step, self._machine_speed, seconds, visit)
         return {**self._about, "fresh_byte_seconds": self._memory.fresh_byte_seconds(), "inside": inside}
 
 
-def _time_on_cpu(run: Run, budget: Budget, memory: KeptMemory, pace: Pace) -> tuple[Samples, dict[str, Any]]:
+def _time_on_cpu(
+    run: Run, budget: Budget, memory: KeptMemory, machine_speed: MachineSpeed
+) -> tuple[Samples, dict[str, Any]]:
     fresh_byte_seconds, faulted = memory.fresh_byte_seconds(), list[int]()
 
     def note_conditions() -> None:
-        pace.read()
+        machine_speed.read()
         faulted.append(memory.faulted_bytes())
 
     for _ in range(_ATTEMPTS):
         faulted.clear()
         samples = time_call(run, budget=budget, before=note_conditions)
-        conditions = {"pace_seconds": pace.take(), "fresh_byte_seconds": fresh_byte_seconds}
+        conditions = {"pace_seconds": machine_speed.take(), "fresh_byte_seconds": fresh_byte_seconds}
         fresh = [after - before for before, after in pairwise([*faulted, memory.faulted_bytes()])]
         if statistics.median(fresh) * fresh_byte_seconds <= _FAULT_SHARE * samples.median_seconds:
             break

@@ -68,7 +68,7 @@ class DynamoGraph(nn.Module):
 
 
 @dataclass
-class _Entry:
+class _WeightSet:
     watch: WeightWatch  # it holds the weights, so their ids stay theirs
     placed: dict[object, nn.Module | None]  # None where eager won, which needs no check for changes
     changes: int = 0
@@ -81,7 +81,7 @@ class _LazyPlacement:
         self._graph, self._settings = graph, settings
         self._candidates = weight_positions
         self._positions: tuple[list[int], list[int]] | None = None
-        self._entries: dict[tuple[int, ...], _Entry] = {}
+        self._entries: dict[tuple[int, ...], _WeightSet] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         if torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in inputs):
@@ -108,7 +108,7 @@ class _LazyPlacement:
         if identity not in self._entries:
             if len(self._entries) >= MAX_WEIGHT_SETS:
                 return None
-            self._entries[identity] = _Entry(WeightWatch(weights), {})
+            self._entries[identity] = _WeightSet(WeightWatch(weights), {})
         entry = self._entries[identity]
         shapes = tuple(item.shape if isinstance(item, Tensor) else repr(item) for item in activations)
         if shapes in entry.placed and entry.placed[shapes] is None:

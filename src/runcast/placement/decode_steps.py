@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from runcast.base.errors import RuncastError, describe
-from runcast.placement.capture.call_capture import Call
+from runcast.placement.capture.call_capture import Arguments
 from runcast.placement.capture.effects import Surroundings
 from runcast.placement.capture.exporting import CaptureError, hushed
 from runcast.placement.capture.snapshot import State, copy_model, private_copy
-from runcast.placement.capture.structure import Layout, OpaqueError, flatten, unflatten
+from runcast.placement.capture.structure import OpaqueError, Structure, flatten, unflatten
 from runcast.placement.placer import Settings, place_copy, plain_torch
 from runcast.placement.planning.decisions import PlacementReport
 from runcast.placement.ranges.range_planner import RangeRequest
@@ -39,7 +39,7 @@ def _cache_name(kwargs: Keywords) -> str | None:
     return None
 
 
-def _kind_and_tensors(kwargs: Keywords, cache_name: str) -> tuple[Layout, list[Tensor]]:
+def _kind_and_tensors(kwargs: Keywords, cache_name: str) -> tuple[Structure, list[Tensor]]:
     """The mask is one longer than the cache. It goes first, in two parts, so that only one length varies."""
     cache, mask = kwargs[cache_name], kwargs.get(_MASK)
     tensors: list[Tensor] = []
@@ -53,10 +53,10 @@ def _kind_and_tensors(kwargs: Keywords, cache_name: str) -> tuple[Layout, list[T
     return layout, [tensors[0][:, :-1], tensors[0][:, -1:], *tensors[1:]]
 
 
-class _Step(nn.Module):
+class _DecodeStep(nn.Module):
     """Returns the logits, and then each layer's keys and values."""
 
-    def __init__(self, model: nn.Module, layout: Layout, cache_name: str) -> None:
+    def __init__(self, model: nn.Module, layout: Structure, cache_name: str) -> None:
         super().__init__()
         self.model, self.layout, self.cache_name = model, layout, cache_name
 
@@ -69,7 +69,7 @@ class _Step(nn.Module):
 class _StepRegion:
     """Takes the place of the model's `forward`, and passes on every call that is not a step like the planned one."""
 
-    def __init__(self, model: nn.Module, step: nn.Module, layout: Layout, wrap: Callable[..., Any]) -> None:
+    def __init__(self, model: nn.Module, step: nn.Module, layout: Structure, wrap: Callable[..., Any]) -> None:
         update_wrapper(self, model.forward, updated=())
         self._forward, self._step, self._kind, self._wrap = model.forward, step, without_sizes(layout), wrap
         vars(model)["forward"] = self
@@ -107,7 +107,7 @@ def check_generates(model: nn.Module, request: RangeRequest) -> None:
 
 
 def place_steps(
-    model: nn.Module, snapshot: nn.Module, call: Call, settings: Settings, request: RangeRequest, events: Events
+    model: nn.Module, snapshot: nn.Module, call: Arguments, settings: Settings, request: RangeRequest, events: Events
 ) -> tuple[PlacementReport, Sequence[Surroundings]]:
     """Installs the steps in `snapshot`. Raises `CaptureError` if they have to stay on eager."""
     if settings.bypass or set(settings.pin or ()) - {"*"}:
@@ -126,7 +126,12 @@ def place_steps(
             raise CaptureError("its steps differ in more than their tensors")
     request = replace(request, examples=[(tuple(second), {})])
     step, report, parts, ranges = place_copy(
-        _Step(scratch, layout, name).eval(), [(tuple(first), {})], settings, events, is_checked=False, request=request
+        _DecodeStep(scratch, layout, name).eval(),
+        [(tuple(first), {})],
+        settings,
+        events,
+        is_checked=False,
+        request=request,
     )
     if ranges.refusals:
         raise CaptureError(ranges.refusals[0])
@@ -135,7 +140,7 @@ def place_steps(
     return report, parts.surroundings
 
 
-def _record_steps(model: Any, call: Call) -> tuple[list[Keywords], Callable[[Tensor, Any], Any]]:
+def _record_steps(model: Any, call: Arguments) -> tuple[list[Keywords], Callable[[Tensor, Any], Any]]:
     """The keywords of two steps, and a function that makes a step's output from its logits and cache."""
     forward, seen = model.forward, list[tuple[Keywords, Any, Any]]()
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.writing import StrPath
-from runcast.placement.capture.call_capture import Call
+from runcast.placement.capture.call_capture import Arguments
 from runcast.placement.capture.effects import Surroundings
 from runcast.placement.capture.exporting import CaptureError
 from runcast.placement.capture.snapshot import copy_model, private_copy, reachable_tensors
@@ -47,7 +47,7 @@ class PlacedModule(nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        call: Call,
+        call: Arguments,
         settings: Settings,
         request: RangeRequest,
         notes: Sequence[str] = (),
@@ -124,7 +124,7 @@ class PlacedModule(nn.Module):
             raise RuncastError(f"cannot save the placed module: it must run whole on onnxruntime or openvino ({why}).")
         save_module(path, inspect.signature(source.forward), ranges.plans, report)
 
-    def _place(self, calls: list[Call], settings: Settings) -> None:
+    def _place(self, calls: list[Arguments], settings: Settings) -> None:
         _check_placeable(self._source)
         events = Events(on_new_input=_warn_once(_NEW_INPUT), on_failure=_warn_of_failure)
         # Prompts of other shapes are meant to run on eager.
@@ -236,7 +236,7 @@ def _are_keywords(args: Any, model: nn.Module | None) -> bool:
     return not named.isdisjoint(args) if named else not isinstance(args, dict)
 
 
-def as_call(args: Any, kwargs: Mapping[str, Any] | None, model: nn.Module | None = None) -> Call:
+def as_call(args: Any, kwargs: Mapping[str, Any] | None, model: nn.Module | None = None) -> Arguments:
     """Anything but a plain tuple or list, or a mapping of the model's keywords, is the one positional input."""
     if not isinstance(kwargs, Mapping | None):
         raise RuncastError(f"kwargs must be a dict of keyword inputs, not {type(kwargs).__name__}.")
@@ -254,7 +254,7 @@ def _check_placeable(model: nn.Module) -> None:
             raise RuncastError(f"place runs the model, but {name} has no values yet. Load or initialise its weights.")
 
 
-def _own_copy(call: Call) -> Call:
+def _own_copy(call: Arguments) -> Arguments:
     with plain_torch():
         return private_copy(call)
 

@@ -15,7 +15,7 @@ from runcast.base.timing.clocks import WALL
 from runcast.measure.device_clocks import wall_clock_for
 from runcast.placement.backends.discovery import open_backends
 from runcast.placement.backends.protocol import EAGER, Backend
-from runcast.placement.capture.call_capture import Call
+from runcast.placement.capture.call_capture import Arguments
 from runcast.placement.capture.effects import Surroundings
 from runcast.placement.capture.operator_facts import is_heavy
 from runcast.placement.capture.snapshot import copy_model, reachable_tensors
@@ -24,10 +24,10 @@ from runcast.placement.capture.watching import ModelWatch
 from runcast.placement.planning.controls import check_rules_match, pinned_nodes, read_rules
 from runcast.placement.planning.decisions import PlacementReport
 from runcast.placement.planning.explaining import absent_backends, explain
-from runcast.placement.planning.job import Job
+from runcast.placement.planning.plan_runner import PlanRunner
 from runcast.placement.planning.planner import find_plan, race_again
+from runcast.placement.planning.problem import PlacementProblem
 from runcast.placement.planning.saved_plans import SavedPlan, check_fits, plan_path, read_plan, save_plan
-from runcast.placement.planning.track import Track
 from runcast.placement.ranges.range_planner import RangeOutcome, RangeRequest, plan_ranges
 from runcast.placement.ranges.range_report import with_ranges
 from runcast.placement.ranges.region import RangeRegion
@@ -53,7 +53,7 @@ class Settings:
 
 def place_copy(
     model: nn.Module,
-    calls: Sequence[Call],
+    calls: Sequence[Arguments],
     settings: Settings,
     events: Events,
     *,
@@ -67,19 +67,19 @@ def place_copy(
     """
     start = WALL.mark()
     with plain_torch():
-        job, notes, parts = prepare(model, calls, settings, is_fragment, is_checked)
-        routes, report = _reload_or_plan(job, settings, notes)
+        problem, notes, parts = prepare(model, calls, settings, is_fragment, is_checked)
+        routes, report = _reload_or_plan(problem, settings, notes)
         # Planning has run the scratch copy, so any state in it has moved on.
-        snapshot, tables = copy_model(model, share_with=job.model), by_path(routes)
+        snapshot, tables = copy_model(model, share_with=problem.model), by_path(routes)
         for path, region in install(snapshot, tables, events).items():
             region.routes = tables[path]
-        ranges = plan_ranges(model, snapshot, job, request, parts.refusals.get("")) if request else RangeOutcome()
+        ranges = plan_ranges(model, snapshot, problem, request, parts.refusals.get("")) if request else RangeOutcome()
         if ranges.plans:
             vars(snapshot)["forward"] = RangeRegion(snapshot, ranges.plans, events)
     report = with_ranges(report, ranges, request.precision if request else None, is_single=len(calls) == 1)
     report = replace(
         report,
-        backends=(*report.backends, *absent_backends(job.roster)),
+        backends=(*report.backends, *absent_backends(problem.roster)),
         notes=(*report.notes, *notes),
         planning_seconds=WALL.seconds(start, WALL.mark()),
     )
@@ -101,8 +101,8 @@ def plain_torch() -> Iterator[None]:
 
 
 def prepare(
-    model: nn.Module, calls: Sequence[Call], settings: Settings, is_fragment: bool, is_checked: bool
-) -> tuple[Job, list[str], Split]:
+    model: nn.Module, calls: Sequence[Arguments], settings: Settings, is_fragment: bool, is_checked: bool
+) -> tuple[PlacementProblem, list[str], Split]:
     roster = open_backends(settings.backends, opencl=settings.opencl)
     rules = read_rules(settings.pin, settings.bypass, roster)
     with progress("Capturing the model"):
@@ -120,7 +120,7 @@ def prepare(
     ]
     devices = {tensor.device for tensor in reachable_tensors([calls, *scratch.parameters()])} - {torch.device("cpu")}
     watch = ModelWatch(model, scratch, parts.stateful, Surroundings.joined(parts.surroundings))
-    job = Job(
+    problem = PlacementProblem(
         model=scratch,
         calls=calls,
         captures=captures,
@@ -135,7 +135,7 @@ def prepare(
     notes = list(_split_notes(parts.refusals))
     if not is_fragment and any(module.training for module in model.modules()):
         notes.append("The model was in training mode. Its placed copy is in eval mode.")
-    return job, notes, replace(parts, captures=[])
+    return problem, notes, replace(parts, captures=[])
 
 
 def _split_notes(refusals: Mapping[str, str]) -> Iterable[str]:
@@ -145,40 +145,44 @@ def _split_notes(refusals: Mapping[str, str]) -> Iterable[str]:
         yield f"The own code of {', '.join(paths[:_MAX_NAMES_IN_NOTE])}{more} stays in Python: {reason}."
 
 
-def _reload_or_plan(job: Job, settings: Settings, notes: list[str]) -> tuple[list[Route], PlacementReport]:
-    path, track = plan_path(job), Track(job)
-    if job.captures and path.exists() and not settings.replan:
+def _reload_or_plan(
+    problem: PlacementProblem, settings: Settings, notes: list[str]
+) -> tuple[list[Route], PlacementReport]:
+    path, runner = plan_path(problem), PlanRunner(problem)
+    if problem.captures and path.exists() and not settings.replan:
         try:
             saved = read_plan(path)
-            check_fits(saved.stages, job, path)
+            check_fits(saved.stages, problem, path)
         except RuncastError as error:
             notes.append(f"The saved plan was made anew: {error}")
         else:
-            if reloaded := _reload(saved, job, track):
+            if reloaded := _reload(saved, problem, runner):
                 return reloaded
-            notes.append(f"The saved plan was made anew: {track.dropped.pop(_SAVED)}.")
-    outcome = find_plan(job, track)
-    report = explain(job, track, outcome)
+            notes.append(f"The saved plan was made anew: {runner.dropped.pop(_SAVED)}.")
+    outcome = find_plan(problem, runner)
+    report = explain(problem, runner, outcome)
     try:
         save_plan(path, SavedPlan(outcome.plan, report))
     except RuncastError as error:
         notes.append(f"The plan was not saved: {error}")
-    return track.routes[outcome.winner], report
+    return runner.routes[outcome.winner], report
 
 
-def _reload(saved: SavedPlan, job: Job, track: Track) -> tuple[list[Route], PlacementReport] | None:
+def _reload(
+    saved: SavedPlan, problem: PlacementProblem, runner: PlanRunner
+) -> tuple[list[Route], PlacementReport] | None:
     """None if the plan is dropped. The headline is timed anew, since the check for changes depends on the model."""
-    if not track.enter(_SAVED, saved.stages):
+    if not runner.enter(_SAVED, saved.stages):
         return None
-    report = replace(saved.report, relative_error=track.errors[_SAVED], reused=True)
+    report = replace(saved.report, relative_error=runner.errors[_SAVED], reused=True)
     if not any(saved.stages):
-        return track.routes[_SAVED], report
-    wins, samples = race_again(job, track, _SAVED)
+        return runner.routes[_SAVED], report
+    wins, samples = race_again(problem, runner, _SAVED)
     if not wins:
-        track.dropped.setdefault(_SAVED, "it is no longer faster than eager")
+        runner.dropped.setdefault(_SAVED, "it is no longer faster than eager")
         return None
     seconds, eager_seconds = samples[_SAVED].median_seconds, samples[EAGER].median_seconds
-    return track.routes[_SAVED], replace(
+    return runner.routes[_SAVED], replace(
         report,
         seconds=seconds,
         eager_seconds=eager_seconds,

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from runcast.placement.backends.protocol import Backend
-    from runcast.placement.capture.call_capture import Call
     from runcast.placement.module import PlacedModule
     from runcast.placement.ranges.saved_module import LoadedModule
 
@@ -68,7 +67,7 @@ def load_placed(path: str | os.PathLike[str]) -> "LoadedModule":
 
 def _load(
     model: "nn.Module | str | os.PathLike[str]", args: Any, kwargs: Mapping[str, Any] | None, given: Mapping[str, Any]
-) -> "tuple[nn.Module, Call, Sequence[str]]":
+) -> "tuple[nn.Module, Arguments, Sequence[str]]":
     from torch import nn
 
     from runcast.placement.module import as_call

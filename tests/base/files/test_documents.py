@@ -1,6 +1,8 @@
 import gzip
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from runcast import RuncastError
 from runcast.base.files.documents import (
@@ -54,3 +56,11 @@ def test_a_newer_format_asks_for_an_upgrade():
 def test_short_odd_and_long_texts_keep_every_character(tmp_path, encoding, text):
     (tmp_path / "a").write_bytes(text.encode(encoding))
     assert (read_text(tmp_path / "a") == text, "".join(read_lines(tmp_path / "a", 100)) == text) == (True, True)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.text("é€µ±©®°²ß£¥\xa0Ã日я;,\t a1", max_size=60))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "symbols.txt"
+    path.write_bytes(text.encode())
+    assert read_text(path) == text

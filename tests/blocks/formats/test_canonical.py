@@ -5,7 +5,7 @@ import pytest
 from runcast.base.errors import RuncastError
 from runcast.blocks.formats.canonical import canonical
 from runcast.blocks.formats.messages import read_binary_records
-from runcast.blocks.formats.proto_schema import Record
+from runcast.blocks.formats.proto_schema import BlockRecord
 from runcast.blocks.formats.reencoding import reencode
 from runcast.blocks.x86 import decode
 
@@ -24,7 +24,7 @@ def brief(instruction):
 
 
 def record_of(instruction):
-    return Record(basic_block={"canonicalized_instructions": [instruction]})
+    return BlockRecord(basic_block={"canonicalized_instructions": [instruction]})
 
 
 EXAMPLES = {

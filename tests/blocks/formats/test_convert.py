@@ -7,7 +7,7 @@ import pytest
 from google.protobuf import text_format
 
 from runcast.blocks.formats.messages import read_binary_records
-from runcast.blocks.formats.proto_schema import Record, RecordList
+from runcast.blocks.formats.proto_schema import BlockRecord, BlockRecordList
 from runcast.blocks.formats.tfrecord import framed
 
 CSV = "4929d2,33\n488b00480fafc3,712.5\n4801d8\n"
@@ -38,7 +38,7 @@ def test_gematrias_fixtures_round_trip_to_the_byte(blocks, fixtures, name):
         == (fixtures / f"{name}.tfrecord").read_bytes()
     )
     ours, theirs = (
-        text_format.Parse(path.read_text(), RecordList()) for path in (Path("b.pbtxt"), fixtures / f"{name}.pbtxt")
+        text_format.Parse(path.read_text(), BlockRecordList()) for path in (Path("b.pbtxt"), fixtures / f"{name}.pbtxt")
     )
     assert ours == theirs
 
@@ -48,7 +48,7 @@ def test_an_independent_reader_accepts_our_records_and_their_checksums(converted
     from tfrecord.writer import TFRecordWriter
 
     payloads = [bytes(view) for view in tfrecord_iterator(str(converted))]
-    second = Record.FromString(payloads[1]).basic_block.machine_instructions
+    second = BlockRecord.FromString(payloads[1]).basic_block.machine_instructions
     assert [(one.address, one.assembly) for one in second] == [(0, "\tmovq\t(%rax), %rax"), (3, "\timulq\t%rbx, %rax")]
     # That reader does not check the sums, so its writer's are compared.
     parts = [part for payload in payloads for part in (struct.pack("<Q", len(payload)), payload)]
@@ -71,7 +71,7 @@ def test_records_may_be_per_100_on_request(blocks, converted):
 
 def test_a_csv_needs_one_source_chosen(blocks):
     sources = [("bhive: hsw", [1, 9, 2]), ("bhive: skl", [3])]
-    record = Record(
+    record = BlockRecord(
         basic_block={"machine_instructions": [{"machine_code": b"\x90"}]},
         inverse_throughputs=[{"source": name, "inverse_throughput_cycles": cycles} for name, cycles in sources],
     )

@@ -13,7 +13,7 @@ from runcast.base.errors import RuncastError
 from runcast.blocks.sandbox import confined, program, seccomp
 from runcast.blocks.sandbox.assembler import assemble
 from runcast.blocks.sandbox.chunks import measure_chunk
-from runcast.blocks.sandbox.confined import Failure, run
+from runcast.blocks.sandbox.confined import BlockFailure, run
 from runcast.blocks.sandbox.program import BODY, RESULT_BYTES, Trial
 from runcast.blocks.state import FILL
 
@@ -55,7 +55,7 @@ def test_a_harmless_block_gets_a_report(source):
 )
 def test_a_guard_stops_the_block_and_leaves_no_process_or_descriptor(source, reason):
     before = len(os.listdir("/proc/self/fd")), psutil.Process().children()
-    with pytest.raises(Failure, match=reason):
+    with pytest.raises(BlockFailure, match=reason):
         run_unscreened(source, limit_seconds=0.2)
     assert len(os.listdir("/proc/self/fd")) <= before[0]
     assert set(psutil.Process().children()) <= set(before[1])
@@ -63,7 +63,7 @@ def test_a_guard_stops_the_block_and_leaves_no_process_or_descriptor(source, rea
 
 def test_the_32_bit_system_call_gate_is_shut():
     # Number 231 is allowed to 64-bit callers; here it is a harmless query. Kernels without the gate raise a fault.
-    with pytest.raises(Failure, match=r"system call|bad access"):
+    with pytest.raises(BlockFailure, match=r"system call|bad access"):
         run_unscreened("mov eax, 231; int 0x80")
 
 
@@ -85,7 +85,7 @@ def test_the_running_child_is_pinned_filtered_and_limited():
 
 def test_the_parent_gives_up_on_a_child_that_outlasts_the_wall_clock(monkeypatch):
     monkeypatch.setattr(confined, "_WALL_LIMIT_SECONDS", 0.05)
-    with pytest.raises(Failure, match="time limit"):
+    with pytest.raises(BlockFailure, match="time limit"):
         run_unscreened(SPIN, limit_seconds=3600)
 
 

@@ -56,9 +56,9 @@ def priced(monkeypatch, plugin):
 
     race = placer.find_plan
 
-    def find_plan(job, track):
+    def find_plan(problem, runner):
         with Ticking():
-            return race(job, track)
+            return race(problem, runner)
 
     def race_again(*args):
         with Ticking():

@@ -40,11 +40,14 @@ def open_bytes(path: StrPath) -> IO[bytes]:
 def _encoding(data: bytes, path: StrPath) -> str:
     from charset_normalizer import from_bytes
 
-    # No threshold: a table of symbols and digits is text, however unlike a language it looks.
-    found = from_bytes(data, steps=1, chunk_size=32, threshold=math.inf, cp_isolation=_ENCODINGS)
-    if not found:
+    # A table of symbols and digits is text, however unlike a language it looks. With a sample of one character and no
+    # threshold, the library judges by validity alone, and so never takes valid UTF-8 for something else.
+    match = from_bytes(
+        data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    if match is None:
         raise RuncastError(f"{path} is not text. Save it as UTF-8.")
-    return min((name for match in found for name in match.could_be_from_charset), key=_ENCODINGS.index)
+    return match.encoding
 
 
 def read_lines(path: StrPath, max_characters: int) -> Iterator[str]:

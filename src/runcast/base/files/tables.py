@@ -51,9 +51,9 @@ def parse_number(text: str, separator: str = ",") -> float:
     if not _PLAIN_NUMBER.fullmatch(digits) or separator == ";":
         digits = _SPACES.sub("", text).replace("\u2212", "-")
         # Semicolons mark a locale with decimal commas, where a point may group thousands.
-        doubtful = "." if separator == ";" else ","
-        if digits.count(doubtful) == 1 and _GROUPED[doubtful].fullmatch(digits):
-            whole, decimal = digits.replace(doubtful, ""), digits.replace(",", ".")
+        ambiguous_mark = "." if separator == ";" else ","
+        if digits.count(ambiguous_mark) == 1 and _GROUPED[ambiguous_mark].fullmatch(digits):
+            whole, decimal = digits.replace(ambiguous_mark, ""), digits.replace(",", ".")
             raise RuncastError(
                 f'"{text}" could mean {whole} or {decimal}. Write {whole}, or {digits}0 for the decimal.'
             )
@@ -79,7 +79,8 @@ def read_table(path: StrPath, required: Sequence[str], *, aliases: Mapping[str, 
     def columns(cells: Sequence[str]) -> list[str]:
         return [(aliases or {}).get(name, name) for name in map(column_name, cells)]
 
-    wanted = f"a header with the column{'s' * (len(required) > 1)} {', '.join(required)}"
+    noun = "columns" if len(required) > 1 else "column"
+    wanted = f"a header with the {noun} {', '.join(required)}"
     separator, records = _records(path, lambda cells: set(required) <= set(columns(cells)), wanted)
     line, header = next(records)
     names = columns(header)

@@ -11,7 +11,7 @@ from runcast.base.timing.clocks import WALL, Clock
 from runcast.base.timing.samples import Samples
 
 Name = TypeVar("Name", bound=Hashable)
-Call = Callable[[], object]
+TimedCall = Callable[[], object]
 
 _MAX_CALLS_PER_SAMPLE = 10_000
 
@@ -35,12 +35,12 @@ DEFAULT_BUDGET = Budget()
 
 
 def time_call(
-    call: Call, *, budget: Budget = DEFAULT_BUDGET, clock: Clock = WALL, before: Call | None = None
+    call: TimedCall, *, budget: Budget = DEFAULT_BUDGET, clock: Clock = WALL, before: TimedCall | None = None
 ) -> Samples:
     return race({0: call}, budget=budget, clock=clock, before=before)[0]
 
 
-def time_once(call: Call, *, clock: Clock = WALL, calls: int = 1) -> float:
+def time_once(call: TimedCall, *, clock: Clock = WALL, calls: int = 1) -> float:
     """Seconds per call, with no warm-up: for what cannot be repeated, such as compiling."""
     start = clock.mark()
     for _ in range(calls):
@@ -49,7 +49,11 @@ def time_once(call: Call, *, clock: Clock = WALL, calls: int = 1) -> float:
 
 
 def race(
-    calls: Mapping[Name, Call], *, budget: Budget = DEFAULT_BUDGET, clock: Clock = WALL, before: Call | None = None
+    calls: Mapping[Name, TimedCall],
+    *,
+    budget: Budget = DEFAULT_BUDGET,
+    clock: Clock = WALL,
+    before: TimedCall | None = None,
 ) -> dict[Name, Samples]:
     """Time several calls in turns, so that a drifting machine treats them alike. Sample i of each is from round i.
 
@@ -78,7 +82,7 @@ def race(
     return {name: Samples(tuple(taken[name]), group[name]) for name in names}
 
 
-def _warm_up(call: Call, budget: Budget, clock: Clock) -> int:
+def _warm_up(call: TimedCall, budget: Budget, clock: Clock) -> int:
     """Gives the number of calls that make one sample."""
     count, spent, fastest = 0, 0.0, math.inf
     while count < budget.warmup_calls or (spent < budget.warmup_seconds and count < _MAX_CALLS_PER_SAMPLE):

@@ -84,9 +84,11 @@ class _Encoder:
             return None
         if self._kind in (CSV, HEX):
             cycles = _csv_cycles(block, self._destination.cpu) if self._kind == CSV else None
-            self.timed += cycles is not None
+            if cycles is not None:
+                self.timed += 1
             return bhive_line(block.code, cycles).encode()
-        self.timed += bool(block.cycles)
+        if block.cycles:
+            self.timed += 1
         return encoded
 
     def _as_record(self, block: Block) -> bytes:

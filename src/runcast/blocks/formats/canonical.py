@@ -39,16 +39,19 @@ def _row_from_iced(instruction: Instruction) -> list[str]:
     """For an instruction that is newer than the table."""
     info = info_of(instruction)
     memory = {used.access for used in info.used_memory()}
-    outputs, inputs = ["m"] * bool(memory & WRITES), ["m"] * bool(memory & READS)
+    outputs = ["m"] if memory & WRITES else []
+    inputs = ["m"] if memory & READS else []
     for position in range(instruction.op_count):
         if instruction.op_kind(position) == OpKind.REGISTER:
-            outputs += [str(position)] * (info.op_access(position) in WRITES)
-            inputs += [str(position)] * (info.op_access(position) in READS)
+            if info.op_access(position) in WRITES:
+                outputs.append(str(position))
+            if info.op_access(position) in READS:
+                inputs.append(str(position))
         elif instruction.op_kind(position) == OpKind.MEMORY:
             inputs.append("a")
         elif instruction.op_kind(position) in IMMEDIATES:
             inputs.append(f"+{position}")
-    flags = ["EFLAGS" * bool(bits) for bits in (instruction.rflags_modified, instruction.rflags_read)]
+    flags = ["EFLAGS" if bits else "" for bits in (instruction.rflags_modified, instruction.rflags_read)]
     return ["", MNEMONICS[instruction.mnemonic], " ".join(outputs), " ".join(inputs), *flags]
 
 

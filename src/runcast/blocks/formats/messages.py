@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from runcast.base.errors import RuncastError
 from runcast.blocks.block import Block, Message, Tally
 from runcast.blocks.formats.canonical import canonical
-from runcast.blocks.formats.proto_schema import Annotated, Record
+from runcast.blocks.formats.proto_schema import Annotated, BlockRecord
 from runcast.blocks.formats.tfrecord import read_payloads
 from runcast.blocks.x86 import att, check_size, decode, parse_hex
 
@@ -19,7 +19,7 @@ from runcast.blocks.x86 import att, check_size, decode, parse_hex
 def read_binary_records(path: Path) -> Iterator[tuple[str, Message]]:
     for origin, payload in read_payloads(path):
         try:
-            record = Record.FromString(payload)
+            record = BlockRecord.FromString(payload)
         except DecodeError as error:
             raise RuncastError(f"{origin}: not a BasicBlockWithThroughputProto.") from error
         yield origin, record
@@ -61,7 +61,7 @@ def block_of(record: Message, origin: str) -> Block:
 def _instruction(code: bytes) -> bytes:
     """A serialised record of this one instruction. Protobuf merges records that are joined end to end."""
     (instruction,) = decode(code)
-    record = Record()
+    record = BlockRecord()
     record.basic_block.machine_instructions.add(
         assembly="\t" + att(instruction).replace(" ", "\t", 1), machine_code=code
     )
@@ -74,7 +74,7 @@ def record_of(block: Block) -> Message:
     if block.record is not None and (block.record.basic_block.canonicalized_instructions or not block.code):
         return block.record
     instructions = list(decode(block.code))
-    record = Record.FromString(b"".join([_instruction(block.code[one.ip : one.next_ip]) for one in instructions]))
+    record = BlockRecord.FromString(b"".join([_instruction(block.code[one.ip : one.next_ip]) for one in instructions]))
     if block.record is not None:
         if len(instructions) == len(block.record.basic_block.machine_instructions):
             block.record.basic_block.canonicalized_instructions.extend(record.basic_block.canonicalized_instructions)

@@ -86,7 +86,7 @@ def _classes() -> dict[str, type[Message]]:
 
 
 _CLASSES = _classes()
-Record = _CLASSES["BasicBlockWithThroughputProto"]
-RecordList = _CLASSES["BasicBlockWithThroughputListProto"]
+BlockRecord = _CLASSES["BasicBlockWithThroughputProto"]
+BlockRecordList = _CLASSES["BasicBlockWithThroughputListProto"]
 CanonicalInstruction = _CLASSES["CanonicalizedInstructionProto"]
 Annotated = _CLASSES["BlockWithExecutionAnnotations"]

@@ -9,7 +9,7 @@ from google.protobuf import text_format
 from runcast.base.errors import RuncastError
 from runcast.base.files.documents import read_lines
 from runcast.blocks.block import Message
-from runcast.blocks.formats.proto_schema import Record, RecordList
+from runcast.blocks.formats.proto_schema import BlockRecord, BlockRecordList
 
 MAX_BLOCK_CHARACTERS = 16 * 2**20
 MAX_DEPTH = 16
@@ -30,10 +30,14 @@ def _top_level_fields(path: Path) -> Iterator[tuple[int, str]]:
             raise RuncastError(f"{path}, line {first}: over the limit of {MAX_BLOCK_CHARACTERS:,} characters a block.")
         start = 0
         for match in _BRACKET.finditer(line):
-            depth += bool(match[1]) - bool(match[2])
+            opens, closes = match[1], match[2]
+            if opens:
+                depth += 1
+            elif closes:
+                depth -= 1
             if depth > MAX_DEPTH:
                 raise RuncastError(f"{path}, line {number}: nested deeper than the limit of {MAX_DEPTH} levels.")
-            if match[2] and depth <= 0:
+            if closes and depth <= 0:
                 yield first, "".join([*parts, line[start : match.end()]])
                 parts, size, first, start = [], 0, number, match.end()
         if not start or line[start:].strip(",; \t\n"):
@@ -46,7 +50,7 @@ def _top_level_fields(path: Path) -> Iterator[tuple[int, str]]:
 def read_records(path: Path) -> Iterator[tuple[str, Message]]:
     for line, text in _top_level_fields(path):
         try:
-            records = text_format.Parse(text.lstrip(",;"), RecordList()).basic_blocks
+            records = text_format.Parse(text.lstrip(",;"), BlockRecordList()).basic_blocks
         except text_format.ParseError as error:
             problem = re.sub(r"^\d+:\d+ : ", "", str(error))[:300]
             raise RuncastError(f"{path}, line {line + (error.GetLine() or 1) - 1}: {problem}") from error
@@ -57,7 +61,7 @@ def read_records(path: Path) -> Iterator[tuple[str, Message]]:
 
 
 def as_text(record: Message) -> str:
-    known = Record()
+    known = BlockRecord()
     known.CopyFrom(record)
     known.DiscardUnknownFields()
     if known.ByteSize() != record.ByteSize():

@@ -78,7 +78,9 @@ def addresses(listing: Listing, *, apart: bool) -> Ints:
         general = (numbers[name] >= Register.RAX) & (numbers[name] <= Register.R15)
         return np.where(general, numbers[name] - Register.RAX + 1, 0) + 17 * listing.block
 
-    registers = np.full((len(listing.counts), 17), state.FILL) + apart * np.arange(17) * (2**20 + 7 * 64)
+    registers = np.full((len(listing.counts), 17), state.FILL)
+    if apart:
+        registers += np.arange(17) * (2**20 + 7 * 64)
     stack = Register.RSP - Register.RAX + 1
     registers[:, [0, stack, stack + 1]] = 0, state.RSP, state.RBP
     values = registers.ravel()
@@ -116,7 +118,7 @@ def memory_edges(listing: Listing, used: Ints, modulus: int) -> tuple[Edges, NDA
 
     def sampled_bytes(address: Ints, accessing: Ints, samples: int) -> Ints:
         offsets = np.arange(samples)[:, None] * np.maximum(width // samples, 1)
-        return (((address + offsets) & (modulus - 1)) + 1) * (offsets < width * accessing)
+        return np.where(offsets < width * accessing, ((address + offsets) & (modulus - 1)) + 1, 0)
 
     before, now = used
     stored, stored_before = (sampled_bytes(address, numbers["stores"], 8) for address in (now, before))

@@ -110,7 +110,7 @@ def descend(
             batch = features.take(blocks)
             present, form = np.unique(batch.form, return_inverse=True)
             # Hiding a few tokens teaches it to cope with instructions that it has not seen.
-            shown = tokens[present] * (random.random(tokens[present].shape) > _TOKEN_DROPOUT)
+            shown = np.where(random.random(tokens[present].shape) > _TOKEN_DROPOUT, tokens[present], 0)
             predicted = network.log_cycles(TorchArrays(), weights, shown, batch._replace(form=form), network.cpus)
             _loss(predicted, torch.from_numpy(np.log(cycles[blocks]))).backward()
 

@@ -25,14 +25,15 @@ def with_code(blocks: Iterable[Block], tally: Tally) -> Iterator[Block]:
             except RuncastError as error:
                 tally.invalid(block.origin, error)
                 continue
-            tally.reencoded += bool(block.code)
+            if block.code:
+                tally.reencoded += 1
         if block.code:
             yield block
         else:
             tally.counts["empty"] += 1
 
 
-def _least_doubtful(blocks: Iterable[Block], tally: Tally) -> Iterator[Block]:
+def _least_contended(blocks: Iterable[Block], tally: Tally) -> Iterator[Block]:
     """Contended blocks may read twice too slow. They are used only if they are most of what there is."""
     contended, quiet = [], 0
     for block in blocks:
@@ -51,7 +52,7 @@ def collect(blocks: Iterable[Block], tally: Tally, *, cpu: str | None = None) ->
     """`cpu` picks one of several sources. Where there is only one, it names it."""
     examples: Examples = {}
     chosen: Examples = {}
-    for block in _least_doubtful(with_code(blocks, tally), tally):
+    for block in _least_contended(with_code(blocks, tally), tally):
         try:
             list(decode(block.code))
             if not all(0 < cycles < math.inf for cycles in block.cycles.values()):

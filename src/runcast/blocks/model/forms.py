@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import cached
 from iced_x86 import Instruction, MemorySizeExt, OpAccess, OpKind, Register, RegisterExt, RflagsBits
 from numpy.typing import NDArray
 
@@ -20,7 +21,7 @@ TRAITS = 6
 DATA_SLOTS = 3
 WRITE_SLOTS = 3
 
-_LATENCIES = tomllib.loads(files(__package__).joinpath("latencies.toml").read_text())
+_LATENCIES = tomllib.loads(files(__package__).joinpath("latencies.toml").read_text("utf-8"))
 _REGISTER_MOVES = re.compile(r"V?MOV([AU]P[SD]|DQ[AU])?")
 _PLAIN_MOVES = re.compile(r"V?(MOV.*|P?BROADCAST.*|LDDQU)|PUSH|POP")
 # With one register as both sources, these do not wait for it.
@@ -88,14 +89,41 @@ def form_key(instruction: Instruction) -> tuple[int, ...]:
         instruction.memory_index_scale,
         instruction.segment_prefix,
         instruction.op_mask,
-        instruction.has_lock_prefix + 2 * (instruction.has_rep_prefix or instruction.has_repne_prefix),
-        instruction.zeroing_masking + 2 * instruction.is_broadcast,
+        instruction.has_lock_prefix,
+        instruction.has_rep_prefix or instruction.has_repne_prefix,
+        instruction.zeroing_masking,
+        instruction.is_broadcast,
     )
+
+
+def _prefix_token(instruction: Instruction) -> str:
+    """Spells the prefixes as trained models' vocabularies do: two digits of two bits each, then letters."""
+    lock = 1 if instruction.has_lock_prefix else 0
+    repeat = 2 if instruction.has_rep_prefix or instruction.has_repne_prefix else 0
+    zeroing = 1 if instruction.zeroing_masking else 0
+    broadcast = 2 if instruction.is_broadcast else 0
+    segment = "s" if instruction.segment_prefix else ""
+    mask = "k" if instruction.op_mask else ""
+    return f"{lock | repeat}{zeroing | broadcast}{segment}{mask}"
 
 
 @cache
 def _latency(mnemonic: str) -> float:
     return next((cycles for pattern, cycles in _LATENCIES.items() if re.fullmatch(pattern, mnemonic)), 1)
+
+
+def _effective_latency(mnemonic: str, kinds: str, *, touches_memory: bool, same: bool) -> float:
+    if touches_memory and _PLAIN_MOVES.fullmatch(mnemonic):
+        return 0
+    if kinds == "rr" and _REGISTER_MOVES.fullmatch(mnemonic) and not same:
+        return 0.3  # mostly eliminated at renaming
+    return _latency(mnemonic)
+
+
+def _flag_read(instruction: Instruction) -> int:
+    if instruction.rflags_read & RflagsBits.CF:
+        return CARRY
+    return FLAGS if instruction.rflags_read & _STATUS_FLAGS else 0
 
 
 def _operand_class(instruction: Instruction, operand: int) -> str:
@@ -132,7 +160,8 @@ class _Operation(NamedTuple):
     """What is the same for all forms that differ only in their choice of registers."""
 
     opcode: str
-    traits: tuple[str, ...]  # all but those of the address
+    traits: tuple[str, ...]  # those that come before the address's
+    prefix_trait: str
     numbers: Numbers  # with no registers
     has_target: bool
     ignores_address: bool
@@ -140,9 +169,22 @@ class _Operation(NamedTuple):
     is_idiom: bool
 
 
-_operations: dict[tuple[object, ...], _Operation] = {}
+def _operation_key(instruction: Instruction, same: bool) -> tuple[object, ...]:
+    return (
+        instruction.code,
+        instruction.rflags_modified,
+        instruction.stack_pointer_increment,
+        *map(_CLASSES.get, _operand_registers(instruction)),
+        same,
+        _prefix_token(instruction),
+    )
 
 
+def _operand_registers(instruction: Instruction) -> tuple[int, ...]:
+    return instruction.op0_register, instruction.op1_register, instruction.op2_register, instruction.op3_register
+
+
+@cached({}, key=_operation_key)
 def _operation_of(instruction: Instruction, same: bool) -> _Operation:
     info = info_of(instruction)
     mnemonic = MNEMONICS[instruction.mnemonic]
@@ -150,25 +192,18 @@ def _operation_of(instruction: Instruction, same: bool) -> _Operation:
     kinds = "".join("r" if name == "high" else name[0] for name in classes)
     accesses = {memory.access for memory in info.used_memory()}
     loads, stores = bool(accesses & READS), bool(accesses & WRITES)
-
-    latency = _latency(mnemonic)
-    if (loads or stores) and _PLAIN_MOVES.fullmatch(mnemonic):
-        latency = 0
-    elif kinds == "rr" and _REGISTER_MOVES.fullmatch(mnemonic) and not same:
-        latency = 0.3  # mostly eliminated at renaming
-
+    latency = _effective_latency(mnemonic, kinds, touches_memory=loads or stores, same=same)
     stack_step, opcode = instruction.stack_pointer_increment, CODES[instruction.code]
     has_target = instruction.op0_register in _GENERAL and info.op0_access in WRITES
-    prefixes = "".join(map(str, form_key(instruction)[-2:])) + "s" * bool(instruction.segment_prefix)
-    flags_read, flags_written = instruction.rflags_read, instruction.rflags_modified
+    flags_written = instruction.rflags_modified
     return _Operation(
         opcode,
         traits=(
             mnemonic,
             f"code {opcode} {kinds}",
             f"operands {' '.join(classes)}",
-            f"same {mnemonic if same else ''} {prefixes}{'k' * bool(instruction.op_mask)}",
         ),
+        prefix_trait=f"same {mnemonic if same else ''} {_prefix_token(instruction)}",
         numbers=Numbers._make([0] * len(Numbers._fields))._replace(
             is_plain=is_plain(instruction),
             loads=loads,
@@ -177,7 +212,7 @@ def _operation_of(instruction: Instruction, same: bool) -> _Operation:
             stack_step=stack_step,
             changes_length=kinds[-1:] == "i" and instruction.op_kind(len(kinds) - 1) == OpKind.IMMEDIATE16,
             latency_tenths=round(10 * latency),
-            reads_flag=CARRY if flags_read & RflagsBits.CF else FLAGS if flags_read & _STATUS_FLAGS else 0,
+            reads_flag=_flag_read(instruction),
             writes_carry=CARRY if flags_written & RflagsBits.CF else 0,
             writes_flags=FLAGS if flags_written & _STATUS_FLAGS else 0,
             **(_effect(mnemonic, kinds, same) if has_target else {}),
@@ -206,24 +241,30 @@ def _used_registers(instruction: Instruction, moves_stack: bool) -> tuple[list[i
 
 @cache
 def _address_tokens(base: int, index: int, scaled: bool, loads: int, stores: int, writes: int) -> tuple[str, str]:
-    addressing = "rip" if base == Register.RIP else "b" * bool(base) + "x" * bool(index)
+    addressing = ("b" if base else "") + ("x" if index else "")
+    if base == Register.RIP:
+        addressing = "rip"
+    if scaled:
+        addressing += "*"
     return (
-        f"address {addressing}{'*' * scaled} {loads:d}{stores:d}{writes}",
+        f"address {addressing} {loads:d}{stores:d}{writes}",
         f"base {REGISTERS[base] if base in (Register.RSP, Register.RBP, Register.R13) else ''} {loads:d}{stores:d}",
     )
 
 
 def form_of(instruction: Instruction) -> Form:
-    code, flags, step, *operands, base, index, scale, segment, mask, prefixes, vector = form_key(instruction)
-    named = [register for register in operands if register]
+    scale = instruction.memory_index_scale
+    named = [register for register in _operand_registers(instruction) if register]
     same = len(named) > 1 and named[-1] == named[-2]
-    key = (code, flags, step, *map(_CLASSES.get, operands), same, bool(segment), bool(mask), prefixes, vector)
-    operation = _operations.get(key) or _operations.setdefault(key, _operation_of(instruction, same))
-    numbers, traits = operation.numbers, operation.traits
+    operation = _operation_of(instruction, same)
+    numbers = operation.numbers
 
-    base, index = (0, 0) if operation.ignores_address else (FULL_REGISTERS[base], FULL_REGISTERS[index])
-    base = Register.RSP if operation.uses_stack else base
-    reads, writes = _used_registers(instruction, bool(step))
+    base = index = 0
+    if not operation.ignores_address:
+        base, index = FULL_REGISTERS[instruction.memory_base], FULL_REGISTERS[instruction.memory_index]
+    if operation.uses_stack:
+        base = Register.RSP
+    reads, writes = _used_registers(instruction, bool(instruction.stack_pointer_increment))
     for register in (base, index):
         if register in reads:
             reads.remove(register)
@@ -231,10 +272,13 @@ def form_of(instruction: Instruction) -> Form:
     reads, writes = _slots(() if operation.is_idiom else reads, DATA_SLOTS), _slots(writes, WRITE_SLOTS)
     target = source = 0
     if operation.has_target:
-        target, source = FULL_REGISTERS[named[0]], FULL_REGISTERS[named[-1]] if named[-1] in _GENERAL else 0
+        target = FULL_REGISTERS[named[0]]
+        if named[-1] in _GENERAL:
+            source = FULL_REGISTERS[named[-1]]
+    register_tokens = (_AT[base], _AT[index], _IN[reads[0]], _IN[reads[1]], _OUT[writes[0]])
     return Form(
         operation.opcode,
-        (*traits[:3], *address, traits[3], _AT[base], _AT[index], _IN[reads[0]], _IN[reads[1]], _OUT[writes[0]]),
+        (*operation.traits, *address, operation.prefix_trait, *register_tokens),
         _COLUMNS.pack(base, index, scale, target, source, *numbers[_OWN_NUMBERS:], *reads, *writes),
     )
 

@@ -13,7 +13,7 @@ import psutil
 
 from runcast.base.errors import RuncastError
 from runcast.base.timing.cores import pinned
-from runcast.blocks.sandbox.confined import Failure, check_platform, run
+from runcast.blocks.sandbox.confined import BlockFailure, check_platform, run
 from runcast.blocks.sandbox.rounds import Rounds, rounds_of
 from runcast.blocks.sandbox.setups import StartState, setups
 from runcast.blocks.screening import screen
@@ -26,13 +26,13 @@ _LEAST_PATIENCE_SHARE = 1 / 16
 _FINAL = ("unsupported instruction", "time limit", "system call", "tampered with the harness")
 
 
-class Task(TypedDict):
+class ChunkTask(TypedDict):
     hexes: list[str]
     patience_seconds: float  # how long to wait for a quiet core before settling for what there is
     runs: NotRequired[int]  # timings of each block, of which the middle one counts
 
 
-class Result(TypedDict, total=False):
+class BlockTiming(TypedDict, total=False):
     failure: str
     cycles: float
     setup: str
@@ -79,7 +79,7 @@ def _first_timing(code: bytes, core: _Core) -> _Timed | str:
     for setup in setups(code):
         try:
             return _Timed(setup, core.time(setup))
-        except Failure as failure:
+        except BlockFailure as failure:
             reasons.append(str(failure))
         if reasons[-1] == "unconfined":
             raise RuncastError("this system refused the sandbox its seccomp filter or its limits, so no block was run.")
@@ -96,7 +96,7 @@ def _retime_disturbed(timings: list[_Timed], core: _Core, patience_seconds: floa
         for timed in disturbed:
             if time.monotonic() >= deadline:
                 return False
-            with suppress(Failure):  # a block that reads the time or a random number may fault only now and then
+            with suppress(BlockFailure):  # a block that reads the time or a random number may fault only now and then
                 timed.rounds = timed.rounds.merged(core.time(timed.setup), core.idle_rate)
             if timed.rounds.is_enough(core.idle_rate):
                 tries, pause_seconds = 0, _SHORTEST_PAUSE_SECONDS
@@ -106,7 +106,7 @@ def _retime_disturbed(timings: list[_Timed], core: _Core, patience_seconds: floa
     return True
 
 
-def _result(timed: _Timed | str, idle_rate: float) -> Result:
+def _result(timed: _Timed | str, idle_rate: float) -> BlockTiming:
     if isinstance(timed, str):
         return {"failure": timed}
     if (cycles := timed.rounds.median_cycles(idle_rate)) <= 0:
@@ -118,20 +118,20 @@ def _result(timed: _Timed | str, idle_rate: float) -> Result:
     }
 
 
-def _middle(results: Sequence[Result]) -> Result:
+def _middle(results: Sequence[BlockTiming]) -> BlockTiming:
     """Of the quiet timings, if there are any. Of two in the middle it takes the faster, since disturbances slow."""
     timed = [each for each in results if "cycles" in each]
     best = sorted([each for each in timed if not each["contended"]] or timed, key=lambda each: each["cycles"])
     return best[(len(best) - 1) // 2] if best else results[0]
 
 
-def measure_chunk(task: Task) -> list[Result]:
+def measure_chunk(task: ChunkTask) -> list[BlockTiming]:
     check_platform()
     passes = [_one_pass(task) for _ in range(task.get("runs", 1))]
     return [_middle(results) for results in zip(*passes, strict=True)]
 
 
-def _one_pass(task: Task) -> list[Result]:
+def _one_pass(task: ChunkTask) -> list[BlockTiming]:
     number = psutil.Process().cpu_num()
     core = _cores.setdefault(number, _Core(number))
     with pinned([number]):

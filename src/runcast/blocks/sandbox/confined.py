@@ -25,7 +25,7 @@ _SIGNALS = {
 }
 
 
-class Failure(Exception):
+class BlockFailure(Exception):
     """The block could not be measured; the argument is the reason."""
 
 
@@ -43,11 +43,11 @@ def _read_report(pipe: int) -> bytes:
     waiting.register(pipe, select.POLLIN)
     while len(report) <= RESULT_BYTES:
         if not waiting.poll(1000 * _WALL_LIMIT_SECONDS):
-            raise Failure("time limit")
+            raise BlockFailure("time limit")
         if not (more := os.read(pipe, RESULT_BYTES + 1 - len(report))):
             return report
         report += more
-    raise Failure("tampered with the harness")
+    raise BlockFailure("tampered with the harness")
 
 
 def _memory_file(stack: ExitStack, content: bytes) -> int:
@@ -84,7 +84,7 @@ def run(trial: Trial, core: int, *, limit_seconds: float = CPU_LIMIT_SECONDS) ->
         finally:
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status < 0:
-        raise Failure(_SIGNALS.get(signal.Signals(-status).name, "killed"))
+        raise BlockFailure(_SIGNALS.get(signal.Signals(-status).name, "killed"))
     if status or len(report) != RESULT_BYTES:
-        raise Failure(EXITS.get(status, "tampered with the harness"))
+        raise BlockFailure(EXITS.get(status, "tampered with the harness"))
     return report

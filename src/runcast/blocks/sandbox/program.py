@@ -78,7 +78,7 @@ def _harness() -> tuple[bytes, dict[str, int]]:
         "PAGE_PROTECTION": seccomp.PAGE_PROTECTION,
         "PAGE_FLAGS": seccomp.PAGE_FLAGS,
     }
-    return assemble(files(__package__).joinpath("harness.s").read_text(), _HARNESS, symbols)
+    return assemble(files(__package__).joinpath("harness.s").read_text("utf-8"), _HARNESS, symbols)
 
 
 def _words(*values: int) -> bytes:

@@ -59,7 +59,7 @@ def network_workload(drawn: Mapping[str, Any], *, weights: bool) -> Workload:
         )
     config = _config(kind, heads, layers)
     if kind in ("resnet", "mobilenet", "vit"):
-        options = Options(mode=mode, batch=1 + (mode == "train"), image_size=config["image_size"])
+        options = Options(mode=mode, batch=2 if mode == "train" else 1, image_size=config["image_size"])
     else:
         options = Options(mode=mode, seq=drawn["tokens"], new_tokens=6 if mode == "generate" else None)
     build_model = partial(build_architecture, kind, config, options)

@@ -72,7 +72,7 @@ def _conv2d(draw: _Draws) -> dict[str, Any]:
     return {
         **shape,
         "kernel_size": window,
-        "stride": 1 + draw.chance(0.2),
+        "stride": 2 if draw.chance(0.2) else 1,
         "groups": draw.choice((2, 4, 8)) if draw.chance(0.1) else 1,
     }
 
@@ -80,9 +80,15 @@ def _conv2d(draw: _Draws) -> dict[str, Any]:
 def _attention(draw: _Draws) -> dict[str, Any]:
     heads, decode = draw.size(4, 32, 4), draw.chance(0.3)
     return {
-        **{"batch": draw.size(1, 16), "heads": heads, "seq": draw.size(16, 2048), "queries": int(decode)},
-        **{"head_dim": draw.choice((32, 64, 64, 64, 96, 128)), "kv_heads": heads // 4 if draw.chance(0.2) else heads},
-        **{"causal": draw.chance(0.4), "masked": draw.chance(0.3), "dropout": 0.1 * (not decode and draw.chance(0.15))},
+        "batch": draw.size(1, 16),
+        "heads": heads,
+        "seq": draw.size(16, 2048),
+        "queries": int(decode),
+        "head_dim": draw.choice((32, 64, 64, 64, 96, 128)),
+        "kv_heads": heads // 4 if draw.chance(0.2) else heads,
+        "causal": draw.chance(0.4),
+        "masked": draw.chance(0.3),
+        "dropout": 0.1 if not decode and draw.chance(0.15) else 0.0,
     }
 
 
@@ -105,7 +111,7 @@ _LAYERS: dict[str, tuple[float, Callable[[_Draws], dict[str, Any]]]] = {
     "conv2d": (10, _conv2d),
     "depthwise_conv2d": (
         3,
-        lambda d: {**_channels(d), "kernel_size": d.choice((3, 3, 5, 7)), "stride": 1 + d.chance(0.25)},
+        lambda d: {**_channels(d), "kernel_size": d.choice((3, 3, 5, 7)), "stride": 2 if d.chance(0.25) else 1},
     ),
     "conv1d": (
         0.4,

@@ -79,7 +79,7 @@ def conv2d(
     bias: bool = False,
     channels_last: bool = False,
 ) -> Built:
-    padding = (kernel_size - 1) // 2 * (stride < kernel_size)
+    padding = (kernel_size - 1) // 2 if stride < kernel_size else 0
     layer = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, groups=groups, bias=bias)
     if channels_last:
         layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
@@ -196,5 +196,6 @@ def embedding(batch: int = 256, vocabulary: int = 30000, features: int = 256) ->
 
 @_operator
 def elementwise(function: str = "add", batch: int = 256, features: int = 1024) -> Built:
-    inputs = tuple(torch.randn(batch, features) for _ in range(1 + (function in _BINARY)))
+    arity = 2 if function in _BINARY else 1
+    inputs = tuple(torch.randn(batch, features) for _ in range(arity))
     return (_BINARY | _UNARY)[function], inputs

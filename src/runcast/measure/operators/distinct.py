@@ -59,7 +59,9 @@ def describe_call(call: Call, phase: str, **parameters: object) -> dict[str, Any
     operands = call.inputs or call.outputs
     dtype = max(operands, key=lambda tensor: tensor.elements).dtype if operands else ""
     inputs = " ".join(f"{tensor.dtype}[{'x'.join(map(str, tensor.shape))}]" for tensor in call.inputs[:8])
-    parameters = {"inputs": inputs + " ..." * (len(call.inputs) > 8), **parameters}
+    if len(call.inputs) > 8:
+        inputs += " ..."
+    parameters = {"inputs": inputs, **parameters}
     return {"operator": call.name, "pass": phase, "dtype": dtype, "parameters": parameters}
 
 

@@ -11,7 +11,7 @@ import psutil
 
 from runcast.base.units import format_bytes
 from runcast.measure.operators.distinct import describe_call
-from runcast.measure.operators.pace import Pace
+from runcast.measure.operators.machine_speed import MachineSpeed
 from runcast.measure.recordings import IN_MODEL
 from runcast.runtimes.eager import eager_kernels
 from runcast.runtimes.kernels import Kernel
@@ -54,13 +54,13 @@ def step_totals(trace: Trace, *, cpu: bool) -> dict[str, Any]:
     return {"kernels": encode_kernels(kernels.items()), "between": dict(between)}
 
 
-def time_in_place(step: Step, pace: Pace, seconds: float, visit: int) -> list[dict[str, Any]]:
+def time_in_place(step: Step, machine_speed: MachineSpeed, seconds: float, visit: int) -> list[dict[str, Any]]:
     """A row for each distinct operator of a step on a CPU. The step must have run before."""
     traces, deadline = list[Trace](), time.monotonic() + seconds
-    with pace.throughout() as clock:
+    with machine_speed.throughout() as clock:
         while not traces or (time.monotonic() < deadline and len(traces) < _MOST_RUNS):
             traces.append(trace_workload(step.workload, clock=clock))
-    reading = pace.take()
+    reading = machine_speed.take()
     return [row | {"pace_seconds": reading} for row in _operator_rows(traces, visit)]
 
 

@@ -76,7 +76,8 @@ class Operands:
         self._cursors[key] = start + count + -count % _ALIGNMENT
         # `.data` parts the piece from the pool's version counter, so that writing one piece spoils no other's graph.
         piece = self._pools[key][start : start + count].data
-        self._written += [piece] * written
+        if written:
+            self._written.append(piece)
         return piece
 
 

@@ -15,9 +15,9 @@ from runcast.placement.capture.checking import WrongOutputError, check_outputs, 
 from runcast.placement.capture.exporting import CaptureError, export_graph
 from runcast.placement.capture.flat_graph import FlatGraph
 from runcast.placement.capture.snapshot import same_tensor
-from runcast.placement.capture.structure import Layout, OpaqueError, flatten, unflatten
+from runcast.placement.capture.structure import OpaqueError, Structure, flatten, unflatten
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # The graph runs the same torch kernels as the module, except where the module has a path of its own for export.
 _REPLAY_TOLERANCE = 1e-4
@@ -36,18 +36,18 @@ class Capture:
     path: str
     graph: FlatGraph
     examples: Sequence[Example]
-    input_layout: Layout
-    output_layout: Layout
+    input_layout: Structure
+    output_layout: Structure
     output_strides: Sequence[tuple[int, ...] | None]  # None where eager's output is not a dense block
     overwritten: Sequence[int]
     passed_through: dict[int, int]  # an output's position, and that of the input that it is
 
 
-def call_flattener(forward: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any], list[Tensor]], Layout]:
+def call_flattener(forward: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any], list[Tensor]], Structure]:
     """Flattens a call the same way whether its arguments came by position or by name."""
     signature = inspect.signature(forward)
 
-    def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Layout:
+    def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Structure:
         if kwargs:
             bound = signature.bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
@@ -57,11 +57,11 @@ def call_flattener(forward: Callable[..., Any]) -> Callable[[tuple[Any, ...], di
 
 
 def call_runner(
-    module: nn.Module, call: Call, input_layout: Layout
-) -> Callable[[Sequence[Tensor]], tuple[Layout, list[Tensor]]]:
+    module: nn.Module, call: Arguments, input_layout: Structure
+) -> Callable[[Sequence[Tensor]], tuple[Structure, list[Tensor]]]:
     """Makes a call like `call` with other tensors, and flattens what it returns."""
 
-    def run(tensors: Sequence[Tensor]) -> tuple[Layout, list[Tensor]]:
+    def run(tensors: Sequence[Tensor]) -> tuple[Structure, list[Tensor]]:
         supply, outputs = iter(tensors), list[Tensor]()
         args, kwargs = (unflatten(part, supply) for part in input_layout)
         positional, named = _given_as(call, module, args, kwargs)
@@ -75,20 +75,20 @@ def call_runner(
     return run
 
 
-def call_like(module: nn.Module, call: Call, input_layout: Layout, tensors: Sequence[Tensor]) -> Call:
+def call_like(module: nn.Module, call: Arguments, input_layout: Structure, tensors: Sequence[Tensor]) -> Arguments:
     """`call` with other tensors."""
     supply = iter(tensors)
     return _given_as(call, module, *(unflatten(part, supply) for part in input_layout))
 
 
-def _given_as(call: Call, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def _given_as(call: Arguments, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """Decorators on `forward` may look for an argument under the name that it came with."""
     names = list(inspect.signature(module.forward).parameters)[len(call[0]) : len(args)]
     named = dict(zip(names, args[len(call[0]) :], strict=True)) | kwargs
     return args[: len(call[0])], {name: named[name] for name in call[1]}
 
 
-def capture(module: nn.Module, path: str, call: Call, *, nested: bool) -> Capture:
+def capture(module: nn.Module, path: str, call: Arguments, *, nested: bool) -> Capture:
     """`nested` says that more of the model's code runs afterwards, which may write to what this call returns."""
     try:
         return _capture(module, path, call, nested)
@@ -102,7 +102,7 @@ def capture(module: nn.Module, path: str, call: Call, *, nested: bool) -> Captur
         raise CaptureError(f"torch.export failed with {describe(error)}") from error
 
 
-def _capture(module: nn.Module, path: str, call: Call, nested: bool) -> Capture:
+def _capture(module: nn.Module, path: str, call: Arguments, nested: bool) -> Capture:
     flatten_call = call_flattener(module.forward)
     given: list[Tensor] = []
     input_layout = flatten_call(*call, given)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from runcast.base.errors import RuncastError, describe
 from runcast.base.timing.sampling import collector_paused
-from runcast.placement.capture.call_capture import Call, Capture, call_flattener, capture
+from runcast.placement.capture.call_capture import Arguments, Capture, call_flattener, capture
 from runcast.placement.capture.checking import seeded
 from runcast.placement.capture.effects import Surroundings
 from runcast.placement.capture.exporting import CaptureError
@@ -35,7 +35,7 @@ class Split:
     surroundings: list[Surroundings] = field(default_factory=list)  # what the graphs take to be constant
 
 
-def split(model: nn.Module, original: nn.Module, calls: Sequence[Call], *, nested: bool) -> Split:
+def split(model: nn.Module, original: nn.Module, calls: Sequence[Arguments], *, nested: bool) -> Split:
     """`model` is a scratch copy of `original`. `nested` says that it is itself only a part of a larger program."""
     result = Split()
     warming, keeping = set[nn.Module](), set[nn.Module]()
@@ -55,7 +55,7 @@ def split(model: nn.Module, original: nn.Module, calls: Sequence[Call], *, neste
     reasons |= dict.fromkeys(keeping, _KEEPS_STATE)
     captured: dict[nn.Module, dict[object, bool]] = {}
 
-    def try_capture(module: nn.Module, call: Call) -> bool:
+    def try_capture(module: nn.Module, call: Arguments) -> bool:
         is_part = nested or module is not model
         try:
             # A cache that is filled once does no harm, unless the code round the part reads it.
@@ -66,7 +66,7 @@ def split(model: nn.Module, original: nn.Module, calls: Sequence[Call], *, neste
             return False
         return True
 
-    def visit(module: nn.Module, call: Call) -> None:
+    def visit(module: nn.Module, call: Arguments) -> None:
         known, key = captured.setdefault(module, {}), _call_key(module, call)
         if key not in known:
             if len(known) >= MAX_SHAPES_PER_LAYER and module is not model:
@@ -82,7 +82,7 @@ def split(model: nn.Module, original: nn.Module, calls: Sequence[Call], *, neste
     return result
 
 
-def _run_watched(model: nn.Module, call: Call) -> tuple[list[Tensor], set[nn.Module]]:
+def _run_watched(model: nn.Module, call: Arguments) -> tuple[list[Tensor], set[nn.Module]]:
     before = {module: State.of_module(module) for module in model.modules()}
     args, kwargs = private_copy(call)
     try:
@@ -96,7 +96,7 @@ def _run_watched(model: nn.Module, call: Call) -> tuple[list[Tensor], set[nn.Mod
     return [tensor.clone() for tensor in reachable_tensors(output)], changed
 
 
-def _surroundings(model: nn.Module, calls: Sequence[Call]) -> dict[nn.Module, Surroundings]:
+def _surroundings(model: nn.Module, calls: Sequence[Arguments]) -> dict[nn.Module, Surroundings]:
     """Runs the calls twice: to find what each layer's code names, and then to see which of that changes."""
     around = defaultdict[nn.Module, Surroundings](Surroundings)
 
@@ -145,16 +145,16 @@ def _check_no_side_effects(module: nn.Module, reasons: dict[nn.Module, str], pat
             raise CaptureError(f"{subject} is compiled with TorchScript")
 
 
-def _call_key(module: nn.Module, call: Call) -> object:
+def _call_key(module: nn.Module, call: Arguments) -> object:
     try:
         return call_flattener(module.forward)(*call, [])
     except (OpaqueError, TypeError, ValueError):
         return None
 
 
-def _inner_calls(module: nn.Module, call: Call) -> list[tuple[nn.Module, Call]]:
+def _inner_calls(module: nn.Module, call: Arguments) -> list[tuple[nn.Module, Arguments]]:
     """The distinct calls that the module's own code makes to the layers inside it."""
-    found: dict[tuple[nn.Module, object], Call] = {}
+    found: dict[tuple[nn.Module, object], Arguments] = {}
     depth = 0
 
     def recorder(inner: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -177,7 +177,7 @@ def _inner_calls(module: nn.Module, call: Call) -> list[tuple[nn.Module, Call]]:
     return [(inner, inner_call) for (inner, _), inner_call in found.items()]
 
 
-def _copy_around_modules(call: Call, module: nn.Module) -> Call:
+def _copy_around_modules(call: Arguments, module: nn.Module) -> Arguments:
     return private_copy(call, memo={id(inner): inner for inner in module.modules()})
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
-Layout = tuple[Any, ...]
+Structure = tuple[Any, ...]
 
 _SIMPLE = (NoneType, bool, int, str, bytes, torch.dtype, torch.device, torch.Size, FunctionType, BuiltinFunctionType)
 _PLAIN_TENSORS = (Tensor, nn.Parameter, FakeTensor)  # the last is what a model sees during export
@@ -26,7 +26,7 @@ class OpaqueError(Exception):
     """Holds something whose effect on a model cannot be told from its shape."""
 
 
-def flatten(item: Any, tensors: list[Tensor], depth: int = 0) -> Layout:
+def flatten(item: Any, tensors: list[Tensor], depth: int = 0) -> Structure:
     """Appends the item's tensors. Equal layouts mean equal items, but for the numbers inside those tensors."""
     kind = type(item)
     if kind in _PLAIN_TENSORS and item.layout is torch.strided and not item.is_nested:
@@ -46,7 +46,7 @@ def flatten(item: Any, tensors: list[Tensor], depth: int = 0) -> Layout:
     return ("object", kind, entries, _flatten_entries(_attributes(item), tensors, depth))
 
 
-def _flatten_entries(entries: dict[Hashable, Any], tensors: list[Tensor], depth: int) -> Layout:
+def _flatten_entries(entries: dict[Hashable, Any], tensors: list[Tensor], depth: int) -> Structure:
     return tuple([(name, flatten(part, tensors, depth + 1)) for name, part in entries.items()])
 
 
@@ -64,7 +64,7 @@ def _attributes(item: Any) -> dict[Hashable, Any]:
     return vars(item)
 
 
-def unflatten(layout: Layout, tensors: Iterator[Tensor]) -> Any:
+def unflatten(layout: Structure, tensors: Iterator[Tensor]) -> Any:
     tag, kind = layout[:2]
     if tag == "tensor":
         return next(tensors)

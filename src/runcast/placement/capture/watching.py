@@ -42,7 +42,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 class WeightWatch:
-    """Compares a tensor with its copy only if it may have been written to. `twins` are copies at hand, by id.
+    """Compares a tensor with its copy only if it may have been written to. `copies` are copies at hand, by id.
 
     A tensor's version misses a write through `.data`. But torch flags memory as copy-on-write when it is lazily cloned,
     and clears the flag at any write. The clone is dropped at once, so nothing is ever copied. Memory that is shared
@@ -51,8 +51,8 @@ class WeightWatch:
 
     _flaggings = 0  # one watch may set a flag again before another has seen it cleared
 
-    def __init__(self, tensors: Iterable[Tensor], twins: Mapping[int, Tensor] | None = None) -> None:
-        self._pairs = [(t, twins[id(t)] if twins and id(t) in twins else t.detach().clone()) for t in tensors]
+    def __init__(self, tensors: Iterable[Tensor], copies: Mapping[int, Tensor] | None = None) -> None:
+        self._pairs = [(t, copies[id(t)] if copies and id(t) in copies else t.detach().clone()) for t in tensors]
         read_into_memory(tensor for tensor, _ in self._pairs if _is_dense(tensor))
         self._flag()
 
@@ -115,10 +115,10 @@ class ModelWatch:
         self._arrays = [part for part in inside if isinstance(part, np.ndarray)]
         self._held, self._array_contents = self._parts(), State(self._arrays)
         self._around, self._outside = around, around.state()
-        twins = dict(snapshot.named_parameters())
+        copies = dict(snapshot.named_parameters())
         self._weights = WeightWatch(
             {id(part): part for part in self._held if isinstance(part, Tensor)}.values(),
-            {id(weight): twins[name] for name, weight in model.named_parameters() if name in twins},
+            {id(weight): copies[name] for name, weight in model.named_parameters() if name in copies},
         )
 
     def _parts(self) -> list[Any]:

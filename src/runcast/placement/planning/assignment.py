@@ -16,7 +16,9 @@ class Cost:
 def transfer_seconds(cost: Cost, backends: Sequence[str], index: int) -> float:
     """What the segment at `index` pays, given each segment's backend."""
     before, own, after = [EAGER, *backends, EAGER][index : index + 3]
-    return cost.upload_seconds * (before != own) + cost.download_seconds * (after != own)
+    upload_seconds = cost.upload_seconds if before != own else 0.0
+    download_seconds = cost.download_seconds if after != own else 0.0
+    return upload_seconds + download_seconds
 
 
 def cheapest(options: Sequence[Mapping[str, Cost]], switch_seconds: float) -> list[str]:

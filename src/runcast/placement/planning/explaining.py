@@ -9,36 +9,36 @@ from runcast.placement.backends.protocol import EAGER
 from runcast.placement.capture.operator_facts import is_heavy
 from runcast.placement.planning.assignment import transfer_seconds
 from runcast.placement.planning.decisions import BackendSummary, LayerSummary, PlacementReport
-from runcast.placement.planning.job import Job
+from runcast.placement.planning.plan_runner import PlanRunner
 from runcast.placement.planning.planner import MIXED, RaceOutcome
+from runcast.placement.planning.problem import PlacementProblem
 from runcast.placement.planning.segments import shared_path
-from runcast.placement.planning.track import Track
-from runcast.placement.planning.trials import Segment
+from runcast.placement.planning.trials import GraphSegment
 
 
-def explain(job: Job, track: Track, outcome: RaceOutcome) -> PlacementReport:
+def explain(problem: PlacementProblem, runner: PlanRunner, outcome: RaceOutcome) -> PlacementReport:
     seconds = {name: taken.median_seconds for name, taken in outcome.samples.items()}
-    chains = [outcome.survey.segments[capture] for capture in job.captures]
+    chains = [outcome.survey.segments[capture] for capture in problem.captures]
     layers = [
-        _layer(chain, names, index, outcome, track)
+        _layer(chain, names, index, outcome, runner)
         for chain, names in zip(chains, outcome.choices, strict=True)
         for index in range(len(chain))
     ]
     cpu = describe_host().cpu
     return PlacementReport(
-        model=type(job.model).__name__,
+        model=type(problem.model).__name__,
         cpu=cpu.name,
         vector_instructions=cpu.vector_instructions,
-        threads=job.threads,
+        threads=problem.threads,
         winner=outcome.winner,
         seconds=seconds[outcome.winner],
         eager_seconds=seconds[EAGER],
         speedup=seconds[EAGER] / seconds[outcome.winner],
         race_seconds=dict(sorted(seconds.items(), key=lambda item: item[1])),
-        relative_error=track.errors[outcome.winner],
-        backends=tuple(_backend(name, job.roster, layers, outcome, track) for name in job.roster.present),
+        relative_error=runner.errors[outcome.winner],
+        backends=tuple(_backend(name, problem.roster, layers, outcome, runner) for name in problem.roster.present),
         layers=tuple(layers),
-        notes=tuple(_notes(job, layers, chains, outcome, track)),
+        notes=tuple(_notes(problem, layers, chains, outcome, runner)),
     )
 
 
@@ -49,13 +49,13 @@ def absent_backends(roster: Roster) -> list[BackendSummary]:
 
 
 def _backend(
-    name: str, roster: Roster, layers: Sequence[LayerSummary], outcome: RaceOutcome, track: Track
+    name: str, roster: Roster, layers: Sequence[LayerSummary], outcome: RaceOutcome, runner: PlanRunner
 ) -> BackendSummary:
     fault = outcome.survey.faults.get(name)
     usable = any(name in (layer.backend, *layer.alternatives_seconds) for layer in layers)
     is_used = any(layer.backend == name for layer in layers) or (name == EAGER and not layers)
-    if not is_used and (name in track.dropped or (fault and not usable)):
-        status, reason = "dropped", track.dropped.get(name) or f"it {fault}"
+    if not is_used and (name in runner.dropped or (fault and not usable)):
+        status, reason = "dropped", runner.dropped.get(name) or f"it {fault}"
     elif fault:
         status, reason = "used" if is_used else "unused", f"dropped from some layers, where it {fault}"
     elif is_used or not layers:
@@ -66,11 +66,11 @@ def _backend(
 
 
 def _layer(
-    chain: Sequence[Segment], names: Sequence[str], index: int, outcome: RaceOutcome, track: Track
+    chain: Sequence[GraphSegment], names: Sequence[str], index: int, outcome: RaceOutcome, runner: PlanRunner
 ) -> LayerSummary:
     segment, backend = chain[index], names[index]
     cost = segment.costs[backend]
-    dropped = {name: track.dropped[name] for name in segment.costs if name in track.dropped and name != backend}
+    dropped = {name: runner.dropped[name] for name in segment.costs if name in runner.dropped and name != backend}
     times = {name: other.compute_seconds for name, other in segment.costs.items() if name not in dropped}
     return LayerSummary(
         name=_name(segment),
@@ -85,14 +85,14 @@ def _layer(
     )
 
 
-def _name(segment: Segment) -> str:
+def _name(segment: GraphSegment) -> str:
     """The module that holds all its heavy layers, or else the first and last of them."""
     nodes = [node for node in segment.graph.nodes if is_heavy(node)] or segment.graph.nodes
     paths = [node.layer or node.name for node in nodes]
     return ".".join(shared_path(paths)) or f"{paths[0]} to {paths[-1]}"
 
 
-def _reason(segment: Segment, backend: str, times: dict[str, float], winner: str) -> str:
+def _reason(segment: GraphSegment, backend: str, times: dict[str, float], winner: str) -> str:
     if segment.pin == backend:
         return "bypassed" if backend == EAGER else "pinned"
     if segment.pin is not None:
@@ -107,20 +107,24 @@ def _reason(segment: Segment, backend: str, times: dict[str, float], winner: str
 
 
 def _notes(
-    job: Job, layers: Sequence[LayerSummary], chains: Sequence[Sequence[Segment]], outcome: RaceOutcome, track: Track
+    problem: PlacementProblem,
+    layers: Sequence[LayerSummary],
+    chains: Sequence[Sequence[GraphSegment]],
+    outcome: RaceOutcome,
+    runner: PlanRunner,
 ) -> Iterator[str]:
     for layer, segment in zip(layers, (segment for chain in chains for segment in chain), strict=True):
         if segment.pin not in (None, layer.backend):
             why = layer.obstacles.get(str(segment.pin), "the pinned plan failed its check")
             yield f"{layer.name} is pinned to {segment.pin}, but runs on {layer.backend} ({why})."
-    for name, reason in track.dropped.items():
-        if name not in job.roster.present:
+    for name, reason in runner.dropped.items():
+        if name not in problem.roster.present:
             yield f"A {name.split()[0]} plan was dropped: {reason}."
     if outcome.samples[outcome.winner].median_seconds > outcome.samples[EAGER].median_seconds:
         yield "The pins make this plan slower than eager."
-    if len(job.calls) > 1:
-        yield f"End-to-end times are for all {len(job.calls)} examples together."
-    if not job.is_repeatable:
+    if len(problem.calls) > 1:
+        yield f"End-to-end times are for all {len(problem.calls)} examples together."
+    if not problem.is_repeatable:
         yield "The model's output changes from call to call, so its parts were checked, but not the whole."
     if warning := noise_warning(outcome.samples[outcome.winner]):
         yield warning

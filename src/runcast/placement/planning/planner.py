@@ -10,9 +10,9 @@ from runcast.base.timing.samples import Samples
 from runcast.base.timing.sampling import Budget
 from runcast.placement.backends.protocol import EAGER
 from runcast.placement.planning.assignment import Cost, cheapest, transfer_seconds
-from runcast.placement.planning.job import Job, Plan
-from runcast.placement.planning.track import Track
-from runcast.placement.planning.trials import Segment, Survey, survey
+from runcast.placement.planning.plan_runner import PlanRunner
+from runcast.placement.planning.problem import PlacementProblem, StagePlan
+from runcast.placement.planning.trials import GraphSegment, Survey, survey
 from runcast.placement.runtime.pipeline import merge
 
 MIXED, PINNED = "mixed", "pinned"
@@ -38,42 +38,42 @@ class RaceOutcome:
     survey: Survey
     winner: str
     choices: Choices
-    plan: Plan
+    plan: StagePlan
     samples: Mapping[str, Samples]
 
 
-def find_plan(job: Job, track: Track) -> RaceOutcome:
-    measured = survey(job)
-    chains = [measured.segments[capture] for capture in job.captures]
+def find_plan(problem: PlacementProblem, runner: PlanRunner) -> RaceOutcome:
+    measured = survey(problem)
+    chains = [measured.segments[capture] for capture in problem.captures]
     entered: dict[str, Choices] = {}
 
     def enter(name: str, choices: Choices) -> None:
-        if choices not in entered.values() and track.enter(name, _plan(chains, choices)):
+        if choices not in entered.values() and runner.enter(name, _plan(chains, choices)):
             entered[name] = choices
 
-    def each(choose: Callable[[Segment], str]) -> Choices:
+    def each(choose: Callable[[GraphSegment], str]) -> Choices:
         return tuple(tuple(map(choose, chain)) for chain in chains)
 
-    with progress("Building plans", len(job.roster.present)) as advance:
+    with progress("Building plans", len(problem.roster.present)) as advance:
         enter(EAGER, each(lambda segment: EAGER))
-        for name in job.roster.present:
+        for name in problem.roster.present:
             enter(PINNED if name == EAGER else name, each(partial(_as_far_as, name)))
             advance(1)
     with progress("Racing plans"):
-        heats = track.race(entered, _HEATS)
+        heats = runner.race(entered, _HEATS)
         # A whole graph runs faster than the sum of its segments, by a factor that differs between backends.
         scales = {name: heats[name].median_seconds / _sum(chains, entered[name]) for name in heats} if chains else {}
         for number, share in enumerate(_SWITCH_SHARES if chains else ()):
             switch_seconds = max(share * min(taken.median_seconds for taken in heats.values()), _LEAST_SWITCH_SECONDS)
-            options = [[_options(segment, scales, track.dropped) for segment in chain] for chain in chains]
+            options = [[_options(segment, scales, runner.dropped) for segment in chain] for chain in chains]
             enter(f"{MIXED} {number}", tuple(tuple(cheapest(chain, switch_seconds)) for chain in options))
         limit = _HOPELESS * heats[EAGER].median_seconds
         has_pins = PINNED in heats
         hopeless = [name for name in heats if heats[name].median_seconds > limit and not has_pins]
-        final = track.race([name for name in entered if name not in (*hopeless, *track.dropped)], _FINAL)
+        final = runner.race([name for name in entered if name not in (*hopeless, *runner.dropped)], _FINAL)
     mixed = sorted((name for name in final if name.startswith(f"{MIXED} ")), key=lambda n: final[n].median_seconds)
     if mixed:
-        for table in (entered, final, track.routes, track.errors):
+        for table in (entered, final, runner.routes, runner.errors):
             table[MIXED] = table[mixed[0]]  # type: ignore[assignment]
     final = {name: taken for name, taken in final.items() if name not in mixed}
     winner = _winner(final, has_pins)
@@ -81,25 +81,25 @@ def find_plan(job: Job, track: Track) -> RaceOutcome:
     return RaceOutcome(measured, winner, entered[winner], _plan(chains, entered[winner]), samples)
 
 
-def race_again(job: Job, track: Track, name: str) -> tuple[bool, dict[str, Samples]]:
+def race_again(problem: PlacementProblem, runner: PlanRunner, name: str) -> tuple[bool, dict[str, Samples]]:
     """Whether a plan that has entered still beats eager, with this model and on the machine as it is now."""
-    track.enter(EAGER, (None,) * len(job.captures))
-    samples = track.race([EAGER, name], _HEATS)
-    return _winner(samples, has_pins=bool(job.pins)) == name, samples
+    runner.enter(EAGER, (None,) * len(problem.captures))
+    samples = runner.race([EAGER, name], _HEATS)
+    return _winner(samples, has_pins=bool(problem.pins)) == name, samples
 
 
-def _as_far_as(backend: str, segment: Segment) -> str:
+def _as_far_as(backend: str, segment: GraphSegment) -> str:
     return next(name for name in (segment.pin, backend, EAGER) if name is not None and name in segment.costs)
 
 
-def _plan(chains: Sequence[Sequence[Segment]], choices: Choices) -> Plan:
+def _plan(chains: Sequence[Sequence[GraphSegment]], choices: Choices) -> StagePlan:
     return tuple(
         None if set(names) == {EAGER} else merge([0, *(s.start + len(s.graph.nodes) for s in chain)], names)
         for chain, names in zip(chains, choices, strict=True)
     )
 
 
-def _sum(chains: Sequence[Sequence[Segment]], choices: Choices) -> float:
+def _sum(chains: Sequence[Sequence[GraphSegment]], choices: Choices) -> float:
     return sum(
         chain[index].costs[name].compute_seconds + transfer_seconds(chain[index].costs[name], names, index)
         for chain, names in zip(chains, choices, strict=True)
@@ -107,7 +107,7 @@ def _sum(chains: Sequence[Sequence[Segment]], choices: Choices) -> float:
     )
 
 
-def _options(segment: Segment, scales: Mapping[str, float], dropped: Mapping[str, str]) -> dict[str, Cost]:
+def _options(segment: GraphSegment, scales: Mapping[str, float], dropped: Mapping[str, str]) -> dict[str, Cost]:
     usable = [name for name in segment.costs if name not in dropped]
     names = [segment.pin] if segment.pin in usable else usable
     return {

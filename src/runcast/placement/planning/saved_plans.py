@@ -11,7 +11,7 @@ from runcast.base.files.home import home
 from runcast.base.files.writing import StrPath, write_text
 from runcast.hardware.host import describe_host
 from runcast.placement.planning.decisions import PlacementReport
-from runcast.placement.planning.job import Job, Plan
+from runcast.placement.planning.problem import PlacementProblem, StagePlan
 
 FORMAT, VERSION = "runcast-placement", 1
 MAX_BYTES = 64 * 2**20
@@ -21,18 +21,28 @@ _RULES_REVISION = 3
 
 @dataclass(frozen=True, slots=True)
 class SavedPlan:
-    stages: Plan
+    stages: StagePlan
     report: PlacementReport
 
 
-def plan_path(job: Job) -> Path:
+def plan_path(problem: PlacementProblem) -> Path:
     """Weights are no part of the key: they do not change what is fastest, and a reused plan is checked again."""
     host = describe_host()
     graphs = [
-        [capture.path, capture.graph.fingerprint, [(node.layer, job.pins.get(node)) for node in capture.graph.nodes]]
-        for capture in job.captures
+        [
+            capture.path,
+            capture.graph.fingerprint,
+            [(node.layer, problem.pins.get(node)) for node in capture.graph.nodes],
+        ]
+        for capture in problem.captures
     ]
-    settings = [type(job.model).__name__, len(job.calls), job.threads, job.tolerance, job.roster.descriptions]
+    settings = [
+        type(problem.model).__name__,
+        len(problem.calls),
+        problem.threads,
+        problem.tolerance,
+        problem.roster.descriptions,
+    ]
     key = json.dumps(
         [_RULES_REVISION, graphs, settings, host.hardware_id, host.cpu.vector_instructions, dict(host.libraries)]
     )
@@ -51,12 +61,12 @@ def read_plan(path: StrPath) -> SavedPlan:
     return validated(SavedPlan, document, f"{path} is damaged")
 
 
-def check_fits(plan: Plan, job: Job, path: StrPath) -> None:
+def check_fits(plan: StagePlan, problem: PlacementProblem, path: StrPath) -> None:
     """Its stages must cover each graph exactly, on backends that are here."""
-    fits = len(plan) == len(job.captures) and all(
+    fits = len(plan) == len(problem.captures) and all(
         [*(stage.start for stage in stages), len(capture.graph.nodes)] == [0, *(stage.stop for stage in stages)]
-        and all(stage.start < stage.stop and stage.backend in job.roster.present for stage in stages)
-        for capture, stages in zip(job.captures, plan, strict=True)
+        and all(stage.start < stage.stop and stage.backend in problem.roster.present for stage in stages)
+        for capture, stages in zip(problem.captures, plan, strict=True)
         if stages
     )
     if not fits:

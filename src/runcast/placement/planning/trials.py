@@ -16,7 +16,7 @@ from runcast.placement.capture.checking import Result, WrongOutputError, check_o
 from runcast.placement.capture.flat_graph import FlatGraph, FlatNode, Value
 from runcast.placement.capture.snapshot import same_tensor
 from runcast.placement.planning.assignment import Cost
-from runcast.placement.planning.job import Job
+from runcast.placement.planning.problem import PlacementProblem
 from runcast.placement.planning.segments import cut
 from runcast.placement.runtime.pipeline import compile_segment
 
@@ -24,7 +24,7 @@ _BUDGET = Budget(seconds=0.002, min_samples=5, max_samples=25, warmup_seconds=0,
 
 
 @dataclass
-class Segment:
+class GraphSegment:
     start: int
     graph: FlatGraph
     example: Example
@@ -35,42 +35,42 @@ class Segment:
 
 @dataclass
 class Survey:
-    segments: dict[Capture, list[Segment]]
+    segments: dict[Capture, list[GraphSegment]]
     faults: dict[str, str]  # a backend that raised or was wrong somewhere, and the first such fault
 
 
-def survey(job: Job) -> Survey:
-    nodes = [node for capture in job.captures for node in capture.graph.nodes]
-    trials = _Trials(job)
-    with progress("Translating operators", len(job.roster.present)) as advance:
-        lacking = {name: trials.ask(name, nodes, advance) for name in job.roster.present}
-    segments = _cut_and_try(job, trials, lacking)
+def survey(problem: PlacementProblem) -> Survey:
+    nodes = [node for capture in problem.captures for node in capture.graph.nodes]
+    trials = _Trials(problem)
+    with progress("Translating operators", len(problem.roster.present)) as advance:
+        lacking = {name: trials.ask(name, nodes, advance) for name in problem.roster.present}
+    segments = _cut_and_try(problem, trials, lacking)
     if trials.blame(nodes, lacking):
-        segments = _cut_and_try(job, trials, lacking)
+        segments = _cut_and_try(problem, trials, lacking)
     every = [segment for chain in segments.values() for segment in chain]
-    costs = _time(job, trials, every)
+    costs = _time(problem, trials, every)
     for segment in every:
-        for name in [name for name in job.roster.present if name not in segment.obstacles]:
+        for name in [name for name in problem.roster.present if name not in segment.obstacles]:
             if obstacle := trials.obstacle(name, segment):
                 segment.obstacles[name] = obstacle
             else:
                 segment.costs[name] = costs[segment.graph.fingerprint, name]
-        segment.pin = job.pins.get(segment.graph.nodes[0])
+        segment.pin = problem.pins.get(segment.graph.nodes[0])
     return Survey(segments, trials.faults)
 
 
 class _Trials:
     """Segments with the same operators and shapes, such as a transformer's layers, are tried once."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._failed: list[tuple[str, Segment]] = []
+    def __init__(self, problem: PlacementProblem) -> None:
+        self._problem = problem
+        self._failed: list[tuple[str, GraphSegment]] = []
         self.outcomes: dict[tuple[str, str], Program | str] = {}
         self.faults: dict[str, str] = {}
 
     def ask(self, name: str, nodes: Sequence[FlatNode], advance: Callable[[int], None]) -> dict[FlatNode, str]:
         try:
-            lacked = dict(self._job.roster.present[name].lacks(nodes))
+            lacked = dict(self._problem.roster.present[name].lacks(nodes))
             is_blanket = len(lacked) == len(nodes) > 1 and len(set(lacked.values())) == 1
             return lacked if is_blanket else {node: f"{node.name}: {why}" for node, why in lacked.items()}
         except Exception as error:
@@ -78,7 +78,7 @@ class _Trials:
         finally:
             advance(1)
 
-    def obstacle(self, name: str, segment: Segment) -> str | None:
+    def obstacle(self, name: str, segment: GraphSegment) -> str | None:
         key = (segment.graph.fingerprint, name)
         if key not in self.outcomes:
             self.outcomes[key] = self._attempt(name, segment.graph, segment.example)
@@ -101,9 +101,9 @@ class _Trials:
 
     def _attempt(self, name: str, graph: FlatGraph, example: Example) -> Program | str:
         try:
-            program = compile_segment(self._job.roster.present[name], graph, self._job.threads)
+            program = compile_segment(self._problem.roster.present[name], graph, self._problem.threads)
             inputs = [tensor.clone() for tensor in example.inputs]
-            check_outputs(list(seeded(lambda: program(*inputs))), example.outputs, self._job.tolerance)
+            check_outputs(list(seeded(lambda: program(*inputs))), example.outputs, self._problem.tolerance)
             if not all(map(same_tensor, inputs, example.inputs)):
                 return "wrote to its inputs"
         except WrongOutputError as error:
@@ -127,7 +127,7 @@ class _Trials:
         return any(verdicts.values())
 
 
-def _segments(graph: FlatGraph, bounds: Sequence[int], inputs: Sequence[Tensor]) -> Iterator[Segment]:
+def _segments(graph: FlatGraph, bounds: Sequence[int], inputs: Sequence[Tensor]) -> Iterator[GraphSegment]:
     """Each with the tensors that eager really passes into and out of it."""
     known: dict[Value, Tensor] = dict(zip(graph.inputs, inputs, strict=True))
     for start, stop in pairwise(bounds):
@@ -135,13 +135,15 @@ def _segments(graph: FlatGraph, bounds: Sequence[int], inputs: Sequence[Tensor])
         given = [known[value] for value in part.inputs]
         made = seeded(partial(part.to_fx(), *given))
         known.update(zip(part.outputs, made, strict=True))
-        yield Segment(start, part, Example(given, made))
+        yield GraphSegment(start, part, Example(given, made))
 
 
-def _cut_and_try(job: Job, trials: _Trials, lacking: Mapping[str, dict[FlatNode, str]]) -> dict[Capture, list[Segment]]:
+def _cut_and_try(
+    problem: PlacementProblem, trials: _Trials, lacking: Mapping[str, dict[FlatNode, str]]
+) -> dict[Capture, list[GraphSegment]]:
     chains = {
-        capture: list(_segments(capture.graph, cut(capture.graph, lacking, job.pins), capture.examples[0].inputs))
-        for capture in job.captures
+        capture: list(_segments(capture.graph, cut(capture.graph, lacking, problem.pins), capture.examples[0].inputs))
+        for capture in problem.captures
     }
     with progress("Checking segments", sum(map(len, chains.values()))) as advance:
         for segment in (segment for chain in chains.values() for segment in chain):
@@ -153,18 +155,18 @@ def _cut_and_try(job: Job, trials: _Trials, lacking: Mapping[str, dict[FlatNode,
     return chains
 
 
-def _time(job: Job, trials: _Trials, segments: Sequence[Segment]) -> dict[tuple[str, str], Cost]:
+def _time(problem: PlacementProblem, trials: _Trials, segments: Sequence[GraphSegment]) -> dict[tuple[str, str], Cost]:
     """One race through the whole model, so that no segment finds its weights in a cache that it would not."""
     distinct = {segment.graph.fingerprint: segment for segment in segments}
     calls: dict[tuple[str, str, int], Callable[[], object]] = {}
-    for name in job.roster.present:
+    for name in problem.roster.present:
         for fingerprint, segment in distinct.items():
             key = (fingerprint, name)
             if name not in segment.obstacles and isinstance(program := trials.outcomes[key], Program):
                 phases = trials.watch(key, partial(_phases, program, segment.example.inputs)) or ()
                 calls.update({(*key, index): partial(trials.watch, key, phase) for index, phase in enumerate(phases)})
     with progress("Timing segments"):
-        samples = race(calls, budget=_BUDGET, clock=job.clock)
+        samples = race(calls, budget=_BUDGET, clock=problem.clock)
     keys = {(fingerprint, name) for fingerprint, name, _ in samples}
     return {key: Cost(*(samples[*key, phase].median_seconds for phase in range(3))) for key in keys}
 

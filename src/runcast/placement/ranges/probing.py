@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from runcast.placement.capture.call_capture import Call, Example, call_runner
+from runcast.placement.capture.call_capture import Arguments, Example, call_runner
 from runcast.placement.capture.checking import perturbed, seeded
 from runcast.placement.capture.exporting import CaptureError
 from runcast.placement.capture.snapshot import State
-from runcast.placement.capture.structure import Layout
+from runcast.placement.capture.structure import Structure
 from runcast.placement.ranges.region import OutputOrder
 from runcast.placement.ranges.shape_range import Sizes, without_sizes
 
@@ -26,7 +26,7 @@ class Probe:
 class Reference:
     """The model as a function of the tensors of calls like `call`, of which `inputs` are one."""
 
-    def __init__(self, model: nn.Module, call: Call, layout: Layout, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, model: nn.Module, call: Arguments, layout: Structure, inputs: Sequence[Tensor]) -> None:
         self.model, self.run = model, call_runner(model, call, layout)
         self.output_layout, outputs = seeded(lambda: self.run(inputs))
         self._positions = _positions(outputs)

@@ -11,13 +11,13 @@ from runcast.base.errors import RuncastError, describe
 from runcast.base.progress import progress
 from runcast.base.timing.sampling import time_once
 from runcast.placement.backends.protocol import EAGER
-from runcast.placement.capture.call_capture import Call, call_flattener, call_like
+from runcast.placement.capture.call_capture import Arguments, call_flattener, call_like
 from runcast.placement.capture.exporting import CaptureError
 from runcast.placement.capture.snapshot import copy_model
-from runcast.placement.capture.structure import Layout, OpaqueError
+from runcast.placement.capture.structure import OpaqueError, Structure
 from runcast.placement.planning.decisions import ContenderSummary, ProbeSummary, RangeSummary
-from runcast.placement.planning.job import Job
-from runcast.placement.planning.track import RestingClock
+from runcast.placement.planning.plan_runner import RestingClock
+from runcast.placement.planning.problem import PlacementProblem
 from runcast.placement.ranges.contenders import BACKENDS, PRECISIONS, build_contenders
 from runcast.placement.ranges.dynamic_graph import DynamicGraph, export_dynamic
 from runcast.placement.ranges.free_axes import probes_near, with_free_axes
@@ -40,7 +40,7 @@ from runcast.placement.runtime.regions import Events, Region
 class RangeRequest:
     """`examples` stretch a range and calibrate int8, but are not planned layer by layer."""
 
-    examples: Sequence[Call] = ()
+    examples: Sequence[Arguments] = ()
     batches: Bounds | None = None
     lengths: Bounds | None = None
     precision: str | None = None
@@ -66,8 +66,8 @@ class RangeOutcome:
 
 @dataclass(frozen=True, slots=True)
 class _FlatCall:
-    call: Call
-    layout: Layout
+    call: Arguments
+    layout: Structure
     tensors: list[Tensor]
 
     @property
@@ -75,7 +75,7 @@ class _FlatCall:
         return [tuple(tensor.shape) for tensor in self.tensors]
 
 
-def kinds_of_call(model: nn.Module, calls: Sequence[Call]) -> list[list[_FlatCall]]:
+def kinds_of_call(model: nn.Module, calls: Sequence[Arguments]) -> list[list[_FlatCall]]:
     """Calls are of one kind if they differ only in their tensors' sizes and values."""
     kinds: dict[object, list[_FlatCall]] = {}
     for number, call in enumerate(calls):
@@ -89,19 +89,19 @@ def kinds_of_call(model: nn.Module, calls: Sequence[Call]) -> list[list[_FlatCal
 
 
 def plan_ranges(
-    model: nn.Module, snapshot: nn.Module, job: Job, request: RangeRequest, refusal: str | None
+    model: nn.Module, snapshot: nn.Module, problem: PlacementProblem, request: RangeRequest, refusal: str | None
 ) -> RangeOutcome:
     """`snapshot` runs the plan made layer by layer. `refusal` says why the model was not captured whole."""
     outcome = RangeOutcome()
     is_asked_for = request.batches or request.lengths or request.precision or request.for_saving
-    frees_axes = request.frees_axes and not job.roster.present.keys().isdisjoint(BACKENDS)
+    frees_axes = request.frees_axes and not problem.roster.present.keys().isdisjoint(BACKENDS)
 
     def attempt(calls: Sequence[_FlatCall], *, free: bool) -> tuple[RangePlan | None, RangeSummary]:
         if refusal:
             raise CaptureError(refusal)
-        return _plan(copy_model(model, share_with=job.model), snapshot, job, request, calls, free=free)
+        return _plan(copy_model(model, share_with=problem.model), snapshot, problem, request, calls, free=free)
 
-    for calls in kinds_of_call(model, [*job.calls, *request.examples]):
+    for calls in kinds_of_call(model, [*problem.calls, *request.examples]):
         is_wanted = is_asked_for or any(call.shapes != calls[0].shapes for call in calls)
         plan, summary = None, None
         if frees_axes:
@@ -120,18 +120,24 @@ def plan_ranges(
     return outcome
 
 
-def _pinned_backend(job: Job) -> str | None:
+def _pinned_backend(problem: PlacementProblem) -> str | None:
     """A whole graph can honour pins only if they put all of it on one backend."""
-    pins = {job.pins.get(node) for capture in job.captures for node in capture.graph.nodes} or {None}
+    pins = {problem.pins.get(node) for capture in problem.captures for node in capture.graph.nodes} or {None}
     if len(pins) > 1 or not pins <= {None, *BACKENDS}:
         raise CaptureError("a pin or a bypass keeps it from running whole on one backend")
     return pins.pop()
 
 
 def _plan(
-    model: nn.Module, snapshot: nn.Module, job: Job, request: RangeRequest, calls: Sequence[_FlatCall], *, free: bool
+    model: nn.Module,
+    snapshot: nn.Module,
+    problem: PlacementProblem,
+    request: RangeRequest,
+    calls: Sequence[_FlatCall],
+    *,
+    free: bool,
 ) -> tuple[RangePlan | None, RangeSummary]:
-    pin, first = _pinned_backend(job), calls[0]
+    pin, first = _pinned_backend(problem), calls[0]
     if not first.tensors or not all(tensor.is_cpu for tensor in (*first.tensors, *model.parameters())):
         raise CaptureError("it takes no tensors, or they are not on the CPU")
     if not all(tensor.numel() for call in calls for tensor in call.tensors):
@@ -139,20 +145,20 @@ def _plan(
     wanted = infer_range([call.shapes for call in calls], request.batches, request.lengths)
     reference = Reference(model, first.call, first.layout, [tensor.detach().clone() for tensor in first.tensors])
     if free:
-        graph, probes = _with_free_axes(reference, wanted, calls, job, request)
+        graph, probes = _with_free_axes(reference, wanted, calls, problem, request)
     else:
         with progress("Running the model across the range"):
-            probes = list(_probes(reference, wanted, wanted.probes(), calls, job, request))
+            probes = list(_probes(reference, wanted, wanted.probes(), calls, problem, request))
         with progress("Exporting the whole graph"):
             graph = export_dynamic(model, reference, first.tensors, wanted)
         reference.accept_state()
         if graph.range != wanted:
-            probes = list(_probes(reference, graph.range, graph.range.probes(), calls, job, request))
+            probes = list(_probes(reference, graph.range, graph.range.probes(), calls, problem, request))
     with progress("Compiling the whole graph"):
         # Every other example is kept from int8's scales, so that the error covers inputs that are new to them.
         examples = [[tensor.detach() for tensor in call.tensors] for call in calls[::2]]
-        backends = [pin] if pin else job.roster.present
-        built = build_contenders(graph, backends, request.precision, examples, job.threads)
+        backends = [pin] if pin else problem.roster.present
+        built = build_contenders(graph, backends, request.precision, examples, problem.threads)
     entries = Standings(
         {name: each for name, each in built.items() if not isinstance(each, str)},
         {name: each for name, each in built.items() if isinstance(each, str)},
@@ -176,7 +182,7 @@ def _plan(
     races, example_sizes = {}, graph.range.sizes_of(first.shapes)
     with progress("Racing across the range", len(probes)) as advance:
         for probe in probes:
-            entries.check(probe, job.tolerance)
+            entries.check(probe, problem.tolerance)
             if entries.contenders and probe.is_raced:
                 regions: dict[str, Region | RangeRegion] = {
                     name: RangeRegion(model, [replace(plan, winners={probe.sizes: each})], Events())
@@ -186,8 +192,8 @@ def _plan(
                     regions[LAYERS] = snapshot.forward
                 call = call_like(model, first.call, first.layout, probe.examples[0].inputs)
                 runners = {EAGER: partial(model.forward, *call[0], **call[1])}
-                runners |= {name: partial(_as_placed, region, call, job) for name, region in regions.items()}
-                clock = RestingClock(job.clock, job.threads)
+                runners |= {name: partial(_as_placed, region, call, problem) for name, region in regions.items()}
+                clock = RestingClock(problem.clock, problem.threads)
                 races[probe.sizes] = race_at(runners, clock, is_example=probe.sizes == example_sizes)
             advance(1)
     winners, savable, left, rows = {}, {}, set(), []
@@ -226,7 +232,7 @@ def _plan(
 
 
 def _with_free_axes(
-    reference: Reference, base: ShapeRange, calls: Sequence[_FlatCall], job: Job, request: RangeRequest
+    reference: Reference, base: ShapeRange, calls: Sequence[_FlatCall], problem: PlacementProblem, request: RangeRequest
 ) -> tuple[DynamicGraph, list[Probe]]:
     example = calls[0].tensors
     given = [name for name, bounds in zip(AXIS_NAMES, (request.batches, request.lengths), strict=True) if bounds]
@@ -234,13 +240,13 @@ def _with_free_axes(
         wanted = with_free_axes(reference.model, reference, example, base, given)
         graph = export_dynamic(reference.model, reference, example, wanted)
     reference.accept_state()
-    seconds = time_once(partial(reference, example), clock=job.clock)
+    seconds = time_once(partial(reference, example), clock=problem.clock)
     # A failure here may be of a size that nobody asked for, and only loses the free axes.
     unasked = replace(request, batches=None, lengths=None)
 
     def probed(shapes: ShapeRange) -> tuple[DynamicGraph, list[Probe]]:
         sizes = probes_near(shapes, base, example, seconds)
-        return replace(graph, range=shapes), list(_probes(reference, shapes, sizes, calls, job, unasked))
+        return replace(graph, range=shapes), list(_probes(reference, shapes, sizes, calls, problem, unasked))
 
     with progress("Running the model across the range"):
         try:
@@ -253,10 +259,10 @@ def _with_free_axes(
             return probed(above_one)
 
 
-def _as_placed(region: Region | RangeRegion, call: Call, job: Job) -> object:
+def _as_placed(region: Region | RangeRegion, call: Arguments, problem: PlacementProblem) -> object:
     """All that the placed module does in a call."""
     region.serves(*call)
-    job.check()
+    problem.check()
     return region(*call[0], **call[1])
 
 
@@ -269,12 +275,12 @@ def _probes(
     shapes: ShapeRange,
     chosen: Sequence[Sizes],
     calls: Sequence[_FlatCall],
-    job: Job,
+    problem: PlacementProblem,
     request: RangeRequest,
 ) -> Iterator[Probe]:
     """The chosen sizes and the examples, from the smallest up. Further examples are only checked."""
     inputs: dict[Sizes, list[list[Tensor]]] = {sizes: [] for sizes in chosen}
-    raced = {*inputs, *(shapes.sizes_of(each.shapes) for each in calls if any(each.call is c for c in job.calls))}
+    raced = {*inputs, *(shapes.sizes_of(each.shapes) for each in calls if any(each.call is c for c in problem.calls))}
     for call in calls:
         if (sizes := shapes.sizes_of(call.shapes)) is not None:
             inputs.setdefault(sizes, []).append([tensor.detach().clone() for tensor in call.tensors])

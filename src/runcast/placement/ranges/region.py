@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from runcast.base.errors import describe
 from runcast.placement.capture.call_capture import call_flattener
-from runcast.placement.capture.structure import Layout, OpaqueError, unflatten
+from runcast.placement.capture.structure import OpaqueError, Structure, unflatten
 from runcast.placement.ranges.contenders import Contender, UnfitInputError
 from runcast.placement.ranges.shape_range import ShapeRange, Sizes, nearest, without_sizes
 from runcast.placement.runtime.regions import Events, Region, needs_own_code, writes_to
@@ -39,8 +39,8 @@ def _laid_out(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RangePlan:
     range: ShapeRange
-    input_layout: Layout
-    output_layout: Layout
+    input_layout: Structure
+    output_layout: Structure
     order: OutputOrder
     winners: Mapping[Sizes, Contender | None]  # by probe; None where the model's own code is the fastest
     left_to_layers: frozenset[Sizes]  # examples at which the plan made layer by layer is faster still
@@ -109,7 +109,7 @@ class RangeRegion:
             return None
 
 
-def _winner(plans: Mapping[Layout, RangePlan], layout: Layout, *shapes: torch.Size) -> _Found | None:
+def _winner(plans: Mapping[Structure, RangePlan], layout: Structure, *shapes: torch.Size) -> _Found | None:
     plan = plans.get(without_sizes(layout))
     sizes = plan.range.sizes_of(shapes) if plan else None
     if plan is None or sizes is None or sizes in plan.left_to_layers:

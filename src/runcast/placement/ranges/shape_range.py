@@ -10,7 +10,7 @@ from torch import Tensor
 
 from runcast.base.errors import RuncastError
 from runcast.placement.capture.exporting import CaptureError
-from runcast.placement.capture.structure import Layout
+from runcast.placement.capture.structure import Structure
 
 Shape = tuple[int, ...]
 Sizes = tuple[int, ...]  # one for each axis of a range
@@ -76,7 +76,7 @@ def nearest(probes: Sequence[Sizes], sizes: Sizes) -> Sizes:
     return min(probes, key=lambda probe: sum(math.log(a / b) ** 2 for a, b in zip(probe, sizes, strict=True)))
 
 
-def without_sizes(layout: Layout) -> Layout:
+def without_sizes(layout: Structure) -> Structure:
     """Equal for calls that differ only in the sizes of their tensors."""
     if len(layout) == 4 and layout[0] == "tensor" and isinstance(layout[1], torch.Size):
         return ("tensor", len(layout[1]), *layout[2:])

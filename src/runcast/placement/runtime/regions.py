@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from runcast.placement.capture.call_capture import Capture, call_flattener
-from runcast.placement.capture.structure import Layout, OpaqueError, unflatten
+from runcast.placement.capture.structure import OpaqueError, Structure, unflatten
 from runcast.placement.runtime.pipeline import BackendError, Pipeline
 
 _version = operator.attrgetter("_version")
@@ -42,7 +42,7 @@ class Region:
         self._stamp = writes_to(self._weights)
         self._settings: list[dict[str, Any]] = []
         self._planned_settings: list[dict[str, Any]] = []
-        self.routes: dict[Layout, Route] = {}
+        self.routes: dict[Structure, Route] = {}
 
     def watch_settings(self, module: nn.Module) -> None:
         """Code round a part of a model may set that part's attributes, which its graph has baked in."""
@@ -142,9 +142,9 @@ def install(model: nn.Module, paths: Iterable[str], events: Events) -> dict[str,
     return regions
 
 
-def by_path(routes: Iterable[Route]) -> Mapping[str, dict[Layout, Route]]:
+def by_path(routes: Iterable[Route]) -> Mapping[str, dict[Structure, Route]]:
     """Only the modules that have a pipeline: the others need no region at all."""
-    tables: dict[str, dict[Layout, Route]] = {}
+    tables: dict[str, dict[Structure, Route]] = {}
     for route in routes:
         tables.setdefault(route.capture.path, {})[route.capture.input_layout] = route
     return {path: table for path, table in tables.items() if any(route.pipeline for route in table.values())}

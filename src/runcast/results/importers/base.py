@@ -13,7 +13,7 @@ from runcast.results.benchmark_record import MAX_NAME_CHARACTERS, Record, conten
 from runcast.results.privacy import clean, clean_data, clean_name
 
 # A name for messages, and the function that makes the record. One faulty row then costs only itself.
-Row = tuple[str, Callable[[], Record]]
+PendingRecord = tuple[str, Callable[[], Record]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Importer:
     """Both functions take the file's parsed JSON (or its text) and its absolute path."""
 
     recognises: Callable[[Any, Path], bool]
-    rows: Callable[[Any, Path], Iterable[Row]]
+    rows: Callable[[Any, Path], Iterable[PendingRecord]]
 
 
 class NoResult(RuncastError):

@@ -10,7 +10,7 @@ from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import Record
 from runcast.results.importers.base import (
     Importer,
-    Row,
+    PendingRecord,
     beside,
     build,
     count,
@@ -46,7 +46,7 @@ def _recognises(document: Any, path: Path) -> bool:
     return _is_run(first) or _POINT.fullmatch(path.name) is not None
 
 
-def _rows(document: Any, path: Path) -> Iterator[Row]:
+def _rows(document: Any, path: Path) -> Iterator[PendingRecord]:
     points = listed(document if isinstance(document, list) else [document], "a CK result")
     for index, point in enumerate(points, 1):
         yield f"entry {index}" if len(points) > 1 else "", partial(_record, point, path)

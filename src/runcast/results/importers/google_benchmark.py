@@ -12,7 +12,7 @@ from runcast.results.benchmark_record import Record
 from runcast.results.importers.base import (
     Importer,
     NoResult,
-    Row,
+    PendingRecord,
     build,
     count,
     identity,
@@ -34,7 +34,7 @@ def _recognises(document: Any, path: Path) -> bool:
     return rows is not None and ("context" in document or "real_time" in first)
 
 
-def _rows(document: Any, path: Path) -> Iterator[Row]:
+def _rows(document: Any, path: Path) -> Iterator[PendingRecord]:
     rows = listed(document["benchmarks"], "benchmarks")
     names = {str(row.get("name") or "") for row in rows}
     runs: dict[str, tuple[Rows, Rows]] = defaultdict(lambda: ([], []))

@@ -9,7 +9,16 @@ from runcast.base.errors import RuncastError
 from runcast.base.files import tables
 from runcast.base.files.documents import read_text
 from runcast.results.benchmark_record import Record
-from runcast.results.importers.base import Importer, NoResult, Row, build, listed, number, optional_number, text
+from runcast.results.importers.base import (
+    Importer,
+    NoResult,
+    PendingRecord,
+    build,
+    listed,
+    number,
+    optional_number,
+    text,
+)
 from runcast.results.importers.mlperf_system import PERCENTILES, describe_system, model_name, scenario_name
 
 # A unit, the figure that it gives, and the divisor that leads there.
@@ -57,7 +66,7 @@ def _recognises(document: Any, path: Path) -> bool:
     return path.name == "cm-result.json" or any("scenario" in r and {"result", "result_power"} & set(r) for r in rows)
 
 
-def _rows(document: Any, path: Path) -> Iterator[Row]:
+def _rows(document: Any, path: Path) -> Iterator[PendingRecord]:
     for index, row in enumerate(listed(document, "a table of results"), 1):
         yield f"row {index}", partial(_record, _columns(row))
 
@@ -67,7 +76,7 @@ def is_summary_csv(path: Path) -> bool:
     return any("scenario" in line and "result" in line and "units" in line for line in lines)
 
 
-def csv_rows(path: Path) -> Iterator[Row]:
+def csv_rows(path: Path) -> Iterator[PendingRecord]:
     def record(row: tables.Row) -> Record:
         figures = {name: row.number(name) if row.text(name) else None for name in ("result", "result_power")}
         return _record({**row.cells, **figures})

@@ -10,7 +10,7 @@ from runcast.base.errors import RuncastError
 from runcast.base.files.documents import MAX_BYTES, open_bytes, parse_json
 from runcast.results import export
 from runcast.results.benchmark_record import Record, parse_record
-from runcast.results.importers.base import Importer, Row, section
+from runcast.results.importers.base import Importer, PendingRecord, section
 
 
 def _results(document: Any) -> list[Any]:
@@ -22,7 +22,7 @@ def _recognises(document: Any, path: Path) -> bool:
     return first.get("format") == export.FORMAT or {"source", "status", "samples_seconds"} <= first.keys()
 
 
-def _rows(document: Any, path: Path) -> Iterator[Row]:
+def _rows(document: Any, path: Path) -> Iterator[PendingRecord]:
     results = export.unwrap(document, "it") if "format" in section(document) else _results(document)
     for index, values in enumerate(results, 1):
         yield f"result {index}", partial(parse_record, values)
@@ -33,7 +33,7 @@ def is_untouched_export(path: Path) -> bool:
         return file.readline(len(export.FIRST_LINE) + 2).rstrip() == export.FIRST_LINE.encode()
 
 
-def streamed_rows(path: Path) -> Iterator[Row]:
+def streamed_rows(path: Path) -> Iterator[PendingRecord]:
     """For an export that is too large to read at once."""
 
     def record(line: bytes) -> Record:

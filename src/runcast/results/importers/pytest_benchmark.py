@@ -7,7 +7,17 @@ from typing import Any
 
 from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import MAX_SAMPLES, Record
-from runcast.results.importers.base import Importer, Row, build, count, identity, listed, number, section, text
+from runcast.results.importers.base import (
+    Importer,
+    PendingRecord,
+    build,
+    count,
+    identity,
+    listed,
+    number,
+    section,
+    text,
+)
 
 
 def _recognises(document: Any, path: Path) -> bool:
@@ -16,7 +26,7 @@ def _recognises(document: Any, path: Path) -> bool:
     return rows is not None and ("machine_info" in document or "stats" in first)
 
 
-def _rows(document: Any, path: Path) -> Iterator[Row]:
+def _rows(document: Any, path: Path) -> Iterator[PendingRecord]:
     for index, benchmark in enumerate(listed(document["benchmarks"], "benchmarks"), 1):
         yield text(benchmark.get("name"), f"benchmark {index}"), partial(_record, benchmark, document)
 

@@ -10,7 +10,7 @@ from runcast.base.errors import RuncastError
 from runcast.base.files.documents import MAX_BYTES, parse_json, read_text
 from runcast.results.benchmark_record import Record
 from runcast.results.importers import ck, google_benchmark, mlperf_log, mlperf_table, own, pytest_benchmark, vllm_bench
-from runcast.results.importers.base import NoResult, Row
+from runcast.results.importers.base import NoResult, PendingRecord
 
 IMPORTERS = (
     own.EXPORTS,
@@ -78,7 +78,9 @@ class Scan:
 
 
 def _about(path: Path, row: str, error: RuncastError) -> str:
-    return str(error) if str(path) in str(error) else f"{path}{', ' * bool(row)}{row[:100]}: {error}"
+    if str(path) in str(error):
+        return str(error)
+    return f"{path}, {row[:100]}: {error}" if row else f"{path}: {error}"
 
 
 def _is_candidate(path: Path) -> bool:
@@ -87,7 +89,7 @@ def _is_candidate(path: Path) -> bool:
     return bool(_CANDIDATE.fullmatch(name)) and not _NEVER.fullmatch(name) and not repeats_summary and path.is_file()
 
 
-def _rows(path: Path) -> Iterable[Row] | None:
+def _rows(path: Path) -> Iterable[PendingRecord] | None:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".csv", ".tsv"):
         return mlperf_table.csv_rows(path) if mlperf_table.is_summary_csv(path) else None

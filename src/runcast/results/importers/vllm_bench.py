@@ -7,7 +7,17 @@ from typing import Any
 
 from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import Record
-from runcast.results.importers.base import Importer, Row, build, count, identity, number, optional_number, section, text
+from runcast.results.importers.base import (
+    Importer,
+    PendingRecord,
+    build,
+    count,
+    identity,
+    number,
+    optional_number,
+    section,
+    text,
+)
 
 _RATES = {
     "request_throughput": "samples_per_second",
@@ -23,7 +33,7 @@ def _recognises(document: Any, path: Path) -> bool:
     return {"completed", "total_input_tokens", "output_throughput"} <= section(document).keys()
 
 
-def _rows(document: Any, path: Path) -> Iterator[Row]:
+def _rows(document: Any, path: Path) -> Iterator[PendingRecord]:
     yield "", partial(_record, document)
 
 

@@ -126,28 +126,28 @@ def _reshape(recorder: LaunchRecorder, node: FlatNode) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class _Rule:
+class _LayerRule:
     record: Callable[[LaunchRecorder, FlatNode], None]
     covers: Callable[[FlatNode], bool] = lambda node: True
 
 
 _RULES = {
-    "conv2d": _Rule(conv2d, lambda node: _is_image(node) and not isinstance(node.arguments["padding"], str)),
-    "linear": _Rule(linear, lambda node: not _is_image(node) and len(node.arguments["weight"].shape) == 2),
-    "batch_norm": _Rule(_batch_norm, _is_frozen_norm),
-    "add": _Rule(_add, _is_plain_add),
-    "cat": _Rule(_concatenate),
-    "local_response_norm": _Rule(_local_response_norm),
-    "adaptive_avg_pool2d": _Rule(_adaptive_mean, _is_image),
-    "mean": _Rule(_adaptive_mean, _is_spatial_mean),
-    "softmax": _Rule(_softmax, lambda node: _rank(node) > 0),
-    "gelu": _Rule(_activate, lambda node: node.arguments["approximate"] == "none"),
-    "clamp": _Rule(_activate, lambda node: len(node.inputs) == 1),
-    **dict.fromkeys(("max_pool2d", "avg_pool2d"), _Rule(_pool, _is_plain_pool)),
-    **dict.fromkeys(("relu", "relu6", "hardtanh", "leaky_relu", "hardsigmoid", "hardswish"), _Rule(_activate)),
-    **dict.fromkeys(("sigmoid", "silu", "tanh"), _Rule(_activate)),
-    **dict.fromkeys(("reshape", "flatten", "squeeze", "unsqueeze"), _Rule(_reshape)),
-    **dict.fromkeys(("dropout", "feature_dropout", "clone", "contiguous", "alias", "detach"), _Rule(_reshape)),
+    "conv2d": _LayerRule(conv2d, lambda node: _is_image(node) and not isinstance(node.arguments["padding"], str)),
+    "linear": _LayerRule(linear, lambda node: not _is_image(node) and len(node.arguments["weight"].shape) == 2),
+    "batch_norm": _LayerRule(_batch_norm, _is_frozen_norm),
+    "add": _LayerRule(_add, _is_plain_add),
+    "cat": _LayerRule(_concatenate),
+    "local_response_norm": _LayerRule(_local_response_norm),
+    "adaptive_avg_pool2d": _LayerRule(_adaptive_mean, _is_image),
+    "mean": _LayerRule(_adaptive_mean, _is_spatial_mean),
+    "softmax": _LayerRule(_softmax, lambda node: _rank(node) > 0),
+    "gelu": _LayerRule(_activate, lambda node: node.arguments["approximate"] == "none"),
+    "clamp": _LayerRule(_activate, lambda node: len(node.inputs) == 1),
+    **dict.fromkeys(("max_pool2d", "avg_pool2d"), _LayerRule(_pool, _is_plain_pool)),
+    **dict.fromkeys(("relu", "relu6", "hardtanh", "leaky_relu", "hardsigmoid", "hardswish"), _LayerRule(_activate)),
+    **dict.fromkeys(("sigmoid", "silu", "tanh"), _LayerRule(_activate)),
+    **dict.fromkeys(("reshape", "flatten", "squeeze", "unsqueeze"), _LayerRule(_reshape)),
+    **dict.fromkeys(("dropout", "feature_dropout", "clone", "contiguous", "alias", "detach"), _LayerRule(_reshape)),
 }
 
 

@@ -52,10 +52,13 @@ def _open(threads: int) -> tuple[Any, Any]:
     equally = cl.device_partition_property.EQUALLY
     if _is_cpu(device) and threads < device.max_compute_units and equally in device.partition_properties:
         device = device.create_sub_devices([equally, threads])[0]
-    source = "\n".join((files(__package__) / "kernels" / f"{name}.cl").read_text() for name in _SOURCES)
+    source = "\n".join((files(__package__) / "kernels" / f"{name}.cl").read_text("utf-8") for name in _SOURCES)
     options = [f"-DSPAN={SPAN}", *(f"-DACTIVATION_{name.upper()}={code}" for code, name in enumerate(ACTIVATIONS))]
+    options.append("-w")
+    if _is_cpu(device):
+        options.append("-DON_CPU")
     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        program = cl.Program(cl.Context([device]), source).build([*options, "-w", *["-DON_CPU"] * _is_cpu(device)])
+        program = cl.Program(cl.Context([device]), source).build(options)
     return device, program
 
 

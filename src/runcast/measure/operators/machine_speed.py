@@ -1,7 +1,7 @@
 """Readings of how fast the CPU is just now.
 
 On a shared or throttling machine the same call takes up to twice as long from one second to the next. Two fixed
-pieces of work, timed between samples, let the fit bring every measurement to the machine's average pace.
+pieces of work, timed between samples, let the fit bring every measurement to the machine's average speed.
 """
 
 import signal
@@ -34,7 +34,7 @@ class _StoppingClock:
         return end - start
 
 
-class Pace:
+class MachineSpeed:
     def __init__(self) -> None:
         matrix = torch.rand(128, 128)
         self._references = (partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix)), _interpret)
@@ -51,7 +51,7 @@ class Pace:
 
     @contextmanager
     def throughout(self) -> Iterator[Clock]:
-        """Reads the pace in the middle of long calls too. The clock stands still meanwhile."""
+        """Reads the speed in the middle of long calls too. The clock stands still meanwhile."""
         clock = _StoppingClock()
 
         def interrupt(*_: object) -> None:

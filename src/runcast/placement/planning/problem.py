@@ -7,18 +7,18 @@ from torch import nn
 
 from runcast.base.timing.clocks import Clock
 from runcast.placement.backends.discovery import Roster
-from runcast.placement.capture.call_capture import Call, Capture
+from runcast.placement.capture.call_capture import Arguments, Capture
 from runcast.placement.capture.flat_graph import FlatNode
 from runcast.placement.runtime.pipeline import CompiledStage
 
-# The stages of each capture, in the job's order. None leaves that part to the model's own code.
-Plan = tuple[tuple[CompiledStage, ...] | None, ...]
+# The stages of each capture, in order. None leaves that part to the model's own code.
+StagePlan = tuple[tuple[CompiledStage, ...] | None, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
+class PlacementProblem:
     model: nn.Module  # a scratch copy
-    calls: Sequence[Call]
+    calls: Sequence[Arguments]
     captures: Sequence[Capture]
     is_repeatable: bool
     roster: Roster
