@@ -1,13 +1,11 @@
 """Replacing other people's functions, now or once their module is imported. Nothing is put back."""
 
 import inspect
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any, TypeVar
+
+from wrapt import register_post_import_hook
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,49 +45,12 @@ def around(owner: Any, *names: str) -> Callable[[F], F]:
     return decorate
 
 
-class _Loader:
-    def __init__(self, spec: ModuleSpec, hooks: Sequence[Callable[[Any], None]]) -> None:
-        self._spec, self._loader, self._hooks = spec, spec.loader, hooks
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert self._loader is not None
-        self._spec.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        for hook in self._hooks:
-            hook(module)
-
-
-class _Finder:
-    def __init__(self) -> None:
-        self.hooks: dict[str, list[Callable[[Any], None]]] = defaultdict(list)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.hooks:
-            return None
-        specs = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
-        spec = next(filter(None, specs), None)
-        if spec is not None and spec.loader is not None:
-            assign(spec, loader=_Loader(spec, self.hooks[name]))
-        return spec
-
-
-_FINDER = _Finder()
-
-
 def on_import(*names: str) -> Callable[[F], F]:
-    """The function is given each of these modules as soon as it is loaded, before anyone can take names from it."""
+    """The function is given each of these modules once: now if it is loaded, or else before its import returns."""
 
     def register(hook: F) -> F:
-        if _FINDER not in sys.meta_path:
-            sys.meta_path.insert(0, _FINDER)
         for name in names:
-            if name in sys.modules:
-                hook(sys.modules[name])
-            else:
-                _FINDER.hooks[name].append(hook)
+            register_post_import_hook(hook, name)
         return hook
 
     return register
