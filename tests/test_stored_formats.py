@@ -1,4 +1,4 @@
-"""Files as commit 57543ac wrote them. The figures are those of the inputs, or what that commit gave."""
+"""Files as earlier releases wrote them. The figures are those of the inputs, or what that release gave."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ import runcast
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.own_prices import price_of
 from runcast.trace.summary import trace_of
+from runcast.trace.trace import RecordedLayout
 
 STORED = Path(__file__).with_name("stored")
 
@@ -21,6 +22,15 @@ def test_a_scripts_profile_keeps_its_layout_its_length_and_its_lines():
     assert prediction.dp == 2
     assert prediction.job_hours == pytest.approx(1000 * prediction.seconds / 3600)
     assert any(op.compiled and op.line == "ddp.py:6" for segment in trace_of(profile).segments for op in segment.ops)
+
+
+def test_a_profile_of_version_3_keeps_what_its_script_showed():
+    profile = runcast.load(STORED / "runcast-profile-v3/script.json")
+    trace = trace_of(profile)
+    assert (profile.params, profile.macs) == (2 * 256 * 512 + 512 + 256, 2 * 5 * 8 * 256 * 512)
+    assert trace.loop.layout == RecordedLayout(dp=4, accumulate=2, shard="fsdp", shard_group=2)
+    assert (trace.other_optimizers, trace.cuda_graphs, trace.loop.total_steps) == (("RMSprop",), True, 1000)
+    assert runcast.predict(profile, on="h100-sxm").dp == 4
 
 
 def test_a_quantised_generation_stays_quantised():

@@ -1,6 +1,6 @@
 """A workload in a few words."""
 
-from runcast.trace.optimizer_kinds import BY_HAND, updates_named_in
+from runcast.trace.optimizer_kinds import BY_HAND
 from runcast.trace.trace import Trace
 
 
@@ -29,7 +29,7 @@ def describe_options(trace: Trace) -> str:
 
 
 def _describe_update(trace: Trace) -> str:
-    names = ["update by hand" if name == BY_HAND else name for name in updates_named_in(trace.notes)]
+    names = ["update by hand" if name == BY_HAND else name for name in trace.other_optimizers]
     if trace.options.optimizer != "none":
         names.insert(0, trace.options.optimizer)
     updates = any(op.phase == "optimizer" for segment in trace.segments for op in segment.ops)

@@ -1,7 +1,5 @@
 """The optimizers that runcast knows, and what each keeps for a parameter."""
 
-import re
-from collections.abc import Iterable
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -38,15 +36,9 @@ OPTIMIZER_KINDS = {
     "paged-adamw-8bit": OptimizerKind("adamw", 2, fused=True, eight_bit=True, paged=True),
 }
 
-BY_HAND = "hand"
-_UPDATE_NOTE = "The update by {} is priced operator by operator."
+BY_HAND = "hand"  # stands in `Trace.other_optimizers` for an update that no optimizer made
 
 
 def update_note(name: str) -> str:
-    """For an optimizer of none of these kinds, or `BY_HAND`. A trace's options cannot name it, so this note does."""
-    return _UPDATE_NOTE.format(name)
-
-
-def updates_named_in(notes: Iterable[str]) -> list[str]:
-    matches = (re.fullmatch(_UPDATE_NOTE.format(r"(\w+)"), note) for note in notes)
-    return [match[1] for match in matches if match]
+    """The note for an optimizer of none of these kinds, or for `BY_HAND`."""
+    return f"The update by {name} is priced operator by operator."

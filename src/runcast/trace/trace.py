@@ -14,6 +14,7 @@ from runcast.trace.workload_options import Options
 PHASES = ("forward", "backward", "optimizer", "encode", "prefill", "decode")
 ROLES = ("weight", "buffer", "input", "activation", "gradient", "optimizer", "kv_cache")
 LAYOUTS = ("contiguous", "channels_last", "transposed", "permuted", "strided")
+SHARDINGS = ("none", "zero1", "zero2", "zero3", "fsdp")
 PROBE_BATCH = 5  # few other axes are this long
 
 ITEM_BYTES = {
@@ -140,7 +141,7 @@ class Segment:
 
     A forward pass or a training step is one segment. Generation has one for encode and prefill, which yields the
     first token, then decode segments. A decode segment stands for `steps` steps that run the same ops on shapes that
-    grow linearly (see `ops.steps`), and holds the storages of the last, which is the largest. A `Loop` has a segment
+    grow linearly (see `trace.steps`), and holds the storages of the last, which is the largest. A `Loop` has a segment
     for each step, and what ran between them, such as evaluation, `aside`.
     """
 
@@ -196,19 +197,53 @@ class Measured:
 
 
 @dataclass(frozen=True, slots=True)
+class RecordedLayout:
+    """How a script divided its work. The fields mean what those of a job's `Layout` do, under the same names."""
+
+    dp: int = 1  # the devices, or groups of them, that each take samples of their own
+    tp: int = 1
+    accumulate: int = 1  # the micro-batches whose gradients one step sums
+    shard: str = "none"  # one of `SHARDINGS`
+    shard_group: int | None = None  # the replicas that divide the state among them, where that is not all
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryOutlook:
+    """What a script showed of the memory that its job needs beyond the steps in the trace."""
+
+    doubt: str = ""  # why it may need more on any device, such as "its evaluation was not reached"
+    may_meet_larger_batches: bool = False  # they vary, and not all were seen
+    growth_bytes: float = 0.0  # that each step keeps
+    growth_line: str = ""  # of the script, where they are made
+    first_steps: int = 0  # that ran in a row; the timed steps hold the growth of so many
+    unseen_growth_steps: float = 0.0  # for how many steps the growth may go on, besides what the trace holds
+
+
+@dataclass(frozen=True, slots=True)
 class Loop:
     """The steps that were found in the user's own code, as rank 0 ran them."""
 
     steps: int  # that the segments hold. A prediction is of their mean
-    samples: float  # in one step on this rank, over all its passes
+    samples: float  # in one step on this rank, over all its micro-batches
     tokens: float
-    passes: int = 1  # whose gradients one step sums
+    layout: RecordedLayout = RecordedLayout()
     summed: bool = True  # the profile's figures are those of all that ran, and not of the mean step
-    devices: int = 1
-    replicas: int = 1  # the devices, or groups of them, that each take samples of their own
     total_steps: int | None = None  # that the script means to take
     loading_seconds: float | None = None  # that one step's data took to load on the tracing machine
     framework: str = "pytorch"  # whose trainer ran the loop
+    memory_outlook: MemoryOutlook = MemoryOutlook()
+
+    @property
+    def devices(self) -> int:
+        return self.layout.dp * self.layout.tp
+
+    @property
+    def replicas(self) -> int:
+        return self.layout.dp
+
+    @property
+    def passes(self) -> int:
+        return self.layout.accumulate
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -227,7 +262,12 @@ class Trace:
     # A batch of 1 can hide its axis. These are then the segments at `PROBE_BATCH`, or none if that could not be traced.
     probe: tuple[Segment, ...] | None = None
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    # Optimizers that ran and that `options.optimizer` cannot name: their classes, or "hand" for an update without one.
+    other_optimizers: tuple[str, ...] = ()
+    cuda_graphs: bool = False  # the script replays some, or asks torch.compile to
 
     def share(self, segment: Segment) -> float:
         """How much of the segment's time goes into one step."""
-        return 0.0 if segment.aside else 1 / self.loop.steps if self.loop else 1.0
+        if segment.aside:
+            return 0.0
+        return 1 / self.loop.steps if self.loop else 1.0

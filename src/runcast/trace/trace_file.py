@@ -1,13 +1,14 @@
 """The saved profile: one JSON document, in which ops refer to tables of distinct calls, modules and lines.
 
-Version 2 only adds keys, and columns at the end of rows, so one reader with defaults opens both versions.
+Ops, storages and parameters are stored as named columns, and a column that holds nothing but its default is left out.
+A reader passes over keys and columns that it does not know, so an optional one can be added without a new version.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter
 
@@ -15,12 +16,14 @@ from runcast.base.errors import RuncastError, describe
 from runcast.base.files.documents import check_format, read_json
 from runcast.base.files.writing import StrPath, write_text
 from runcast.trace.counting import work_of
+from runcast.trace.file_migration import to_version_3
 from runcast.trace.steps import NotLinear, call_at
 from runcast.trace.trace import (
     ITEM_BYTES,
     LAYOUTS,
     PHASES,
     ROLES,
+    SHARDINGS,
     Call,
     Checkpoint,
     Loop,
@@ -36,21 +39,59 @@ from runcast.trace.trace import (
 from runcast.trace.workload_options import Options
 
 FORMAT = "runcast-profile"
-VERSION = 2
+VERSION = 3
+
+Row = TypeVar("Row", Op, Storage, Parameter)
 
 _Index = Annotated[int, Field(ge=0, lt=2**63)]
-_Indices = tuple[_Index, ...]
-# An `Op`, with indices for its calls, module and phase. `_Segment.marks` has its last three fields.
-_Row = tuple[_Index, _Index, _Index, _Indices, _Indices, _Index, _Index, bool, _Index | None, float | None]
 
 
 @dataclass
-class _Segment:
+class _OpColumns:
+    """The fields of `Op`. Its calls, module and line are indices into the document's tables of those."""
+
+    call: list[_Index]
+    module: list[_Index]
+    phase: list[Literal[*PHASES]]  # type: ignore[valid-type]
+    reads: list[tuple[_Index, ...]]
+    writes: list[tuple[_Index, ...]]
+    views: list[_Index] | None = None
+    module_calls: list[_Index] | None = None
+    recomputed: list[bool] | None = None
+    first_call: list[_Index | None] | None = None
+    seconds: list[float | None] | None = None
+    compiled: list[bool] | None = None
+    stream: list[_Index] | None = None
+    line: list[_Index] | None = None
+
+
+@dataclass
+class _StorageColumns:
+    size_bytes: list[NonNegativeInt]
+    dtype: list[Literal[*ITEM_BYTES]]  # type: ignore[valid-type]
+    role: list[Literal[*ROLES]]  # type: ignore[valid-type]
+    born: list[int]
+    freed: list[int]
+    batch_power: list[_Index] | None = None
+    token_power: list[_Index] | None = None
+    name: list[str] | None = None
+
+
+@dataclass
+class _ParameterColumns:
+    name: list[str]
+    shape: list[tuple[_Index, ...]]
+    dtype: list[str]
+    trainable: list[bool]
+    quantized: list[str] | None = None
+
+
+@dataclass
+class _StoredSegment:
     steps: PositiveInt
-    ops: list[_Row]
-    storages: list[tuple[NonNegativeInt, Literal[*ITEM_BYTES], Literal[*ROLES], int, int, _Index, _Index, str]]  # type: ignore[valid-type]
+    ops: _OpColumns
+    storages: _StorageColumns
     aside: bool = False
-    marks: list[tuple[bool, _Index, _Index]] | None = None
 
 
 @dataclass
@@ -60,15 +101,19 @@ class _Document:
     notes: tuple[str, ...]
     measured: Measured | None
     versions: dict[str, str]
-    modules: list[tuple[str, str]]
-    parameters: tuple[Parameter, ...]
-    stages: Annotated[list[_Segment], Field(min_length=1)]
+    modules: list[tuple[str, str]]  # path and class; a list, since their order matters
+    parameters: _ParameterColumns
+    calls: list[dict[str, Any]]
+    argument_order: list[str]  # for each call, since formatters sort an object's keys
+    segments: Annotated[list[_StoredSegment], Field(min_length=1)]
     max_context: PositiveInt | None = None
-    windows: dict[str, Window] | None = None
+    windows: dict[str, Window] = field(default_factory=dict)
     loop: Loop | None = None
     lines: tuple[str, ...] = ()
-    probe: list[_Segment] | None = None
+    probe: list[_StoredSegment] | None = None
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    other_optimizers: tuple[str, ...] = ()
+    cuda_graphs: bool = False
 
 
 _adapter = cache(TypeAdapter)
@@ -84,20 +129,19 @@ def trace_text(trace: Trace, totals: Mapping[str, Any]) -> str:
     lines: dict[str, int] = {}
     modules = {path: index for index, path in enumerate(trace.modules)}
 
-    def row(op: Op) -> list[Any]:
-        call, first = (each and calls.setdefault(each, len(calls)) for each in (op.call, op.first_call))
-        head = [call, modules[op.module], PHASES.index(op.phase), op.reads, op.writes]
-        return [*head, op.views, op.module_calls, int(op.recomputed), first, op.seconds]
-
     def stored(segment: Segment) -> dict[str, Any]:
-        document = {"steps": segment.steps, "ops": [row(op) for op in segment.ops], "storages": segment.storages}
-        if any(op.compiled or op.stream or op.line for op in segment.ops):
-            document["marks"] = [
-                (int(op.compiled), op.stream, lines.setdefault(op.line, len(lines))) for op in segment.ops
-            ]
-        return document | ({"aside": True} if segment.aside else {})
+        ops = _columns(Op, segment.ops)
+        ops["module"] = [modules[path] for path in ops["module"]]
+        ops["call"] = _indices(ops["call"], calls)
+        if "first_call" in ops:
+            ops["first_call"] = _indices(ops["first_call"], calls)
+        if "line" in ops:
+            ops["line"] = _indices(ops["line"], lines)
+        storages = _columns(Storage, segment.storages)
+        return {"steps": segment.steps, "aside": segment.aside, "ops": ops, "storages": storages}
 
-    segments, probe = [stored(each) for each in trace.segments], trace.probe and [stored(each) for each in trace.probe]
+    segments = [stored(segment) for segment in trace.segments]
+    probe = None if trace.probe is None else [stored(segment) for segment in trace.probe]
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -107,20 +151,37 @@ def trace_text(trace: Trace, totals: Mapping[str, Any]) -> str:
         "notes": trace.notes,
         "measured": trace.measured and asdict(trace.measured),
         "loop": trace.loop and asdict(trace.loop),
+        "other_optimizers": trace.other_optimizers,
+        "cuda_graphs": trace.cuda_graphs,
         "versions": dict(trace.versions),
         "max_context": trace.max_context,
-        "windows": dict(trace.windows),
+        "windows": {path: window._asdict() for path, window in trace.windows.items()},
         "checkpoint": asdict(trace.checkpoint),
         "modules": list(trace.modules.items()),
-        "parameters": [each if each.quantized else each[:-1] for each in trace.parameters],
+        "parameters": _columns(Parameter, trace.parameters),
         "lines": list(lines),
         "calls": [call_document(call) for call in calls],
-        # The order of a call's arguments matters, and formatters sort an object's keys.
         "argument_order": [" ".join(call.args) for call in calls],
-        "stages": segments,
+        "segments": segments,
         "probe": probe,
     }
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
+
+
+def _columns(kind: type[Row], rows: Sequence[Row]) -> dict[str, Sequence[Any]]:
+    """The rows' values by field, without the fields in which every row has the default."""
+    defaults = kind._field_defaults
+    columns = zip(*rows, strict=True) if rows else [()] * len(kind._fields)
+    return {
+        name: column
+        for name, column in zip(kind._fields, columns, strict=True)
+        if name not in defaults or column.count(defaults[name]) < len(column)
+    }
+
+
+def _indices(values: Iterable[Any], table: dict[Any, int]) -> list[int | None]:
+    """Each value's place in the table, to which new ones are added."""
+    return [None if value is None else table.setdefault(value, len(table)) for value in values]
 
 
 def call_document(call: Call) -> dict[str, Any]:
@@ -145,9 +206,13 @@ def read_trace(path: StrPath) -> Trace:
 def trace_from(document: Any, source: object) -> Trace:
     check_format(document, source, name=FORMAT, version=VERSION)
     try:
-        return _trace(_adapter(_Document).validate_python(document), _calls(document))
+        if document["version"] < 3:
+            document = to_version_3(document)
+        trace = _trace(_adapter(_Document).validate_python(document))
+        _check(trace)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, NotLinear) as error:
         raise RuncastError(f"{source} is a damaged profile ({describe(error)}). Profile the model again.") from error
+    return trace
 
 
 def _expect(condition: bool, what: str) -> None:
@@ -181,51 +246,81 @@ def call_from(document: dict[str, Any]) -> Call:
     return call
 
 
-def _calls(document: dict[str, Any]) -> list[Call]:
-    if "argument_order" not in document:
-        if next(iter(document)) != "format":
-            raise ValueError("its keys were reordered, which loses the order of each call's arguments")
-        return [call_from(call) for call in document["calls"]]
-    pairs = zip(document["calls"], document["argument_order"], strict=True)
-    return [call_from(call | {"args": {name: call["args"][name] for name in order.split()}}) for call, order in pairs]
+def _trace(document: _Document) -> Trace:
+    calls = [
+        call_from(call | {"args": {name: call["args"][name] for name in order.split()}})
+        for call, order in zip(document.calls, document.argument_order, strict=True)
+    ]
 
+    def segments(stored: list[_StoredSegment]) -> tuple[Segment, ...]:
+        return tuple(_segment(each, document, calls) for each in stored)
 
-def _segment(stored: _Segment, document: _Document, calls: list[Call]) -> Segment:
-    storages = tuple(map(Storage._make, stored.storages))
-    marks: Any = stored.marks or [(False, 0, None)] * len(stored.ops)
-    ops = tuple(
-        Op._make(
-            (
-                *(calls[call], document.modules[module][0], PHASES[phase], *counts),
-                *(None if first is None else calls[first], seconds),
-                *(compiled, stream, "" if line is None else document.lines[line]),
-            )
-        )
-        for (call, module, phase, *counts, first, seconds), (compiled, stream, line) in zip(
-            stored.ops, marks, strict=True
-        )
+    return Trace(
+        name=document.name,
+        options=Options.from_dict(document.options),
+        segments=segments(document.segments),
+        modules=dict(document.modules),
+        parameters=_rows(Parameter, vars(document.parameters)),
+        notes=document.notes,
+        measured=document.measured,
+        versions=document.versions,
+        max_context=document.max_context,
+        windows=document.windows,
+        loop=document.loop,
+        probe=None if document.probe is None else segments(document.probe),
+        checkpoint=document.checkpoint,
+        other_optimizers=document.other_optimizers,
+        cuda_graphs=document.cuda_graphs,
     )
+
+
+def _segment(stored: _StoredSegment, document: _Document, calls: list[Call]) -> Segment:
+    ops, paths = stored.ops, [path for path, _ in document.modules]
+    columns: dict[str, Any] = vars(ops) | {
+        "call": [calls[index] for index in ops.call],
+        "module": [paths[index] for index in ops.module],
+    }
+    if ops.first_call:
+        columns["first_call"] = [None if index is None else calls[index] for index in ops.first_call]
+    if ops.line:
+        columns["line"] = [document.lines[index] for index in ops.line]
+    return Segment(_rows(Op, columns), _rows(Storage, vars(stored.storages)), stored.steps, stored.aside)
+
+
+def _rows(kind: type[Row], columns: Mapping[str, Sequence[Any] | None]) -> tuple[Row, ...]:
+    length = len(columns[kind._fields[0]] or ())
+    filled = []
+    for name in kind._fields:
+        column = columns[name]
+        filled.append([kind._field_defaults[name]] * length if column is None else column)
+    return tuple(map(kind._make, zip(*filled, strict=True)))
+
+
+def _check(trace: Trace) -> None:
+    """Checks what the types of the document cannot say."""
+    _expect("" in trace.modules, "model")
+    for window in trace.windows.values():
+        _expect(window.tokens > 0 if window.chunked else window.tokens >= 0, "window")
+    _expect(all(0 < size <= 8 for size in trace.checkpoint.bytes_per_weight.values()), "size of a weight")
+    _expect(trace.checkpoint.kv_cache_dtype in (None, "fp8", "nvfp4"), "type of the cache")
+    if trace.loop:
+        _check_loop(trace.loop)
+    for segment in (*trace.segments, *(trace.probe or ())):
+        _check_segment(segment)
+
+
+def _check_loop(loop: Loop) -> None:
+    layout, outlook = loop.layout, loop.memory_outlook
+    _expect(min(loop.steps, layout.dp, layout.tp, layout.accumulate) > 0, "loop")
+    _expect(layout.shard in SHARDINGS and (layout.shard_group is None or layout.shard_group > 0), "sharding")
+    _expect(outlook.growth_bytes >= 0 and outlook.unseen_growth_steps >= 0, "growth of memory")
+
+
+def _check_segment(segment: Segment) -> None:
+    ops, storages = segment.ops, segment.storages
     operands = {call: (len(call.inputs), len(call.outputs)) for call in {op.call for op in ops}}
     _expect(all(operands[op.call] == (len(op.reads), len(op.writes)) for op in ops), "operands")
     _expect(all(index < len(storages) for op in ops for index in op.reads + op.writes), "storage index")
     _expect(all(-1 <= each.born <= each.freed <= len(ops) for each in storages), "lifetime")
     for first, last in {(op.first_call, op.call) for op in ops if op.first_call}:
-        call_at(first, last, 0, stored.steps)
-    return Segment(ops, storages, stored.steps, stored.aside)
-
-
-def _trace(document: _Document, calls: list[Call]) -> Trace:
-    modules, loop, windows = dict(document.modules), document.loop, document.windows or {}
-    _expect("" in modules and all(_are_sizes(each.shape) for each in document.parameters), "model")
-    _expect(all(each.tokens > 0 for each in windows.values()), "window")
-    _expect(all(0 < size <= 8 for size in document.checkpoint.bytes_per_weight.values()), "size of a weight")
-    _expect(document.checkpoint.kv_cache_dtype in (None, "fp8", "nvfp4"), "type of the cache")
-    _expect(not loop or min(loop.steps, loop.devices, loop.replicas, loop.passes) > 0, "loop")
-    built: dict[str, Any] = {
-        "options": Options.from_dict(document.options),
-        "segments": tuple(_segment(each, document, calls) for each in document.stages),
-        "probe": None if document.probe is None else tuple(_segment(each, document, calls) for each in document.probe),
-        "modules": modules,
-        "windows": windows,
-    }
-    return Trace(**{name: value for name, value in vars(document).items() if name not in ("lines", "stages")} | built)
+        call_at(first, last, 0, segment.steps)

@@ -8,6 +8,7 @@ import pytest
 
 import runcast
 from runcast.trace.summary import trace_of
+from runcast.trace.trace import RecordedLayout
 
 WIDTH, WORDS = 512, 4096
 BLOCK_WEIGHTS = (3 + 4 + 4) * WIDTH**2
@@ -103,6 +104,7 @@ def test_an_update_by_hand_ends_a_step_and_memory_runs_out_at_a_line(project):
 def test_fsdp_2_over_tensor_parallelism_is_recorded_as_it_happens(project):
     ran = runcast.run("sharded.py", ["2"], on="h100-sxm", gpus=16)
     assert ran.layout.words() == ["tp 2", "dp 8", "fsdp"]
+    assert trace_of(ran.profile).loop.layout == RecordedLayout(dp=8, tp=2, shard="fsdp")
     assert ran.profile.params == 2 * WORDS * WIDTH + 2 * (BLOCK_WEIGHTS + WIDTH)
     assert ran.profile.operators["attention"].calls == 2  # kept, and not run again
     assert ran.profile.macs - ran.profile.recomputed_macs == 3 * (forward_macs(64, 512) - 64 * 512 * 2 * 4 * WIDTH**2)
@@ -118,6 +120,7 @@ def test_fsdp_1_keeps_the_whole_models_parameters_and_a_share_of_its_state(proje
     told = runcast.predict("model.py:make", on="a100-sxm-80gb", mode="train", dp=8, shard="fsdp")
     assert ran.profile.params == WORDS * WIDTH + 2 * (BLOCK_WEIGHTS + WIDTH)
     assert ran.memory.optimizer_bytes == ran.profile.params
+    assert trace_of(ran.profile).loop.layout == RecordedLayout(dp=8, shard="fsdp")
     assert ran.seconds == pytest.approx(told.seconds, rel=0.03)
     assert ran.peak_memory_bytes == pytest.approx(told.peak_memory_bytes, rel=0.03)
 

@@ -19,6 +19,7 @@ from runcast.sources.emulation.script_job import (
     OUTCOME_FILE,
     RANK_VARIABLES,
     TRACE_FILE,
+    GaveUpOnMemory,
     ScriptJob,
     ScriptOutcome,
     fields_in,
@@ -66,6 +67,8 @@ def launch(job: ScriptJob, *, output_to_stderr: bool) -> tuple[Trace, ScriptOutc
     trace, outcome = _attempt(job, job.gpus > 1, output_to_stderr)
     if outcome.needs_torchrun:
         trace, outcome = _attempt(job, True, output_to_stderr)
+    if trace is None and outcome.gave_up_on_memory:
+        raise GaveUpOnMemory(outcome.error)
     if trace is None:
         raise RuncastError(outcome.error)
     return trace, outcome
@@ -93,7 +96,8 @@ def _attempt(job: ScriptJob, torchrun: bool, output_to_stderr: bool) -> tuple[Tr
         if outcome.error:
             notes.append(f"{_sentence(outcome.error)} The answer is from the steps before that.")
         trace = read_trace(scratch / TRACE_FILE)
-        return replace(trace, notes=(*notes, *trace.notes)), replace(outcome, error=None)
+        loop = trace.loop and replace(trace.loop, memory_outlook=outcome.memory_outlook)
+        return replace(trace, loop=loop, notes=(*notes, *trace.notes)), replace(outcome, error=None)
 
 
 def _sudden_end(job: ScriptJob, status: int, seconds: float) -> str:

@@ -5,9 +5,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runcast.base.errors import RuncastError
+from runcast.trace.trace import MemoryOutlook
+
 JOB_FILE, OUTCOME_FILE, TRACE_FILE = "job.json", "outcome.json", "trace.json"
 GAVE_UP_ON_MEMORY = "It did not get over running out of memory."
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+class GaveUpOnMemory(RuncastError):
+    """The script was given an out-of-memory error, and took no step after it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +40,7 @@ class ScriptJob:
 class ScriptOutcome:
     error: str | None = None
     needs_torchrun: bool = False
+    gave_up_on_memory: bool = False
     asked: list[str] = field(default_factory=list)  # the facts that it read. A device that shares them runs the same
     # Each new high in the bytes on the device before the first step, with the line that reached it.
     setup_highs: list[tuple[int, str]] = field(default_factory=list)
@@ -47,6 +55,17 @@ class ScriptOutcome:
     growth_line: str = ""  # that makes them
     unseen_growth_steps: float = 0.0  # for how many steps that may go on, besides what the trace holds
     guarded_bytes: int = 0  # the most memory, if the script would catch an out-of-memory error at that moment
+
+    @property
+    def memory_outlook(self) -> MemoryOutlook:
+        return MemoryOutlook(
+            doubt=self.memory_doubt,
+            may_meet_larger_batches=self.may_meet_larger_batches,
+            growth_bytes=self.growth_bytes,
+            growth_line=self.growth_line,
+            first_steps=self.first_steps,
+            unseen_growth_steps=self.unseen_growth_steps,
+        )
 
 
 def save(value: ScriptJob | ScriptOutcome, path: Path) -> None:

@@ -98,9 +98,9 @@ class Emulation:
         with recorder.unseen():
             runtime.install()
             patch_tensors(runtime)
-            regions.install(runtime.note)
+            regions.install(runtime)
             stand_in_for_groups(runtime)
-            stand_in_for_replicas(runtime, Collectives(runtime))
+            stand_in_for_replicas(runtime, Collectives(runtime, self.watch.sharding))
             stand_in_for_optimizers(self.watch.live)
             stand_in_for_pretrained(runtime)
             stand_in_for_kernels(runtime)
@@ -155,8 +155,12 @@ class Emulation:
         has_a_step = watch.rest.has_an_answer or len(watch.loading_seconds) > 2  # one that follows the warm-up
         if has_a_step and not watch.closed and os.getpid() == self._process:
             self._finish(ScriptEnding("enough", reason, lines))
-        error = GAVE_UP_ON_MEMORY if watch.memory_limit.error_lines else f"{self.job.name} {reason}"
-        self._end(ScriptOutcome(error=error))
+        if watch.memory_limit.error_lines:
+            self._give_up_on_memory()
+        self._end(ScriptOutcome(error=f"{self.job.name} {reason}"))
+
+    def _give_up_on_memory(self) -> NoReturn:
+        self._end(ScriptOutcome(error=GAVE_UP_ON_MEMORY, gave_up_on_memory=True))
 
     def finish(self, why: str) -> NoReturn:
         self._finish(ScriptEnding(why))
@@ -167,7 +171,7 @@ class Emulation:
         watch.allow(self.job.timeout_seconds)
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         if os.getpid() != self._process or ending.why == "memory":
-            self._end(ScriptOutcome(error=GAVE_UP_ON_MEMORY))
+            self._give_up_on_memory()
         if watch.rest.is_looking and self._steady is not None:
             self._end(self._later_outcome(self._steady, ending))
         try:
@@ -211,7 +215,8 @@ class Emulation:
             length, outcome = findings.length(), findings.outcome()
             found, notes = found.trace(length.steps if length else None), [*findings.notes(), *notes]
         notes = (*watch.memory_limit.notes(), *notes, *found.notes)
-        write_trace(replace(found, name=self.job.name, notes=notes), self.scratch / TRACE_FILE, {})
+        trace = replace(found, name=self.job.name, notes=notes, cuda_graphs=self.runtime.uses_cuda_graphs)
+        write_trace(trace, self.scratch / TRACE_FILE, {})
         sent = watch.uploaded_bytes[: watch.rest.log.first_steps]
         return replace(
             outcome,

@@ -67,3 +67,12 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def running_modules() -> Iterator[str]:
+    """The name of the Python module of each running function, from the innermost outwards."""
+    return map(module_of, frames())

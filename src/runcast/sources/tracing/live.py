@@ -20,7 +20,7 @@ from runcast.sources.tracing.switching import assemble, described, listening, ma
 from runcast.sources.workloads.tensors import own_dtype, tensors_in
 from runcast.trace.optimizer_kinds import update_note
 from runcast.trace.selecting import selected
-from runcast.trace.trace import Loop, Parameter, Segment, Trace
+from runcast.trace.trace import Loop, Parameter, RecordedLayout, Segment, Trace
 from runcast.trace.workload_options import Options
 
 _AUTOCAST = {torch.float16: "amp-fp16", torch.bfloat16: "amp-bf16"}
@@ -36,6 +36,7 @@ class LiveRecording:
         self.updates: list[Update] = []
         self.on_update: Callable[[], None] = lambda: None
         self.kind_of = kind_of
+        self.other_optimizers: dict[str, None] = {}  # the classes of those that are of no known kind, in order
         self._loose: dict[str, torch.Tensor] = {}  # trained, but part of no model that was called
         self._stepping: list[torch.optim.Optimizer] = []  # one optimizer may wrap another
         self._wrappers: set[int] = set()  # those that do, by id
@@ -112,9 +113,8 @@ class LiveRecording:
         )
         kinds = [self.recorder.modules.classes[path] for path in ([""] if "" in models else models)]
         name = " and ".join(kinds) or "the loop"
-        return unnested(
-            assemble(name, options, self.recorder, segments, whole or described(parameters), ()), list(models)
-        )
+        trace = assemble(name, options, self.recorder, segments, whole or described(parameters), ())
+        return unnested(replace(trace, other_optimizers=tuple(self.other_optimizers)), list(models))
 
     def parameters(self) -> dict[str, torch.Tensor]:
         found: dict[int, tuple[str, torch.Tensor]] = {}
@@ -206,6 +206,7 @@ class LiveRecording:
             fused = any(group.get("fused") for group in optimizer.param_groups)
             record_step(recorder, kind, list(map(local_part, stepped)), states, marks, fused=fused)
         elif id(optimizer) not in self._wrappers:
+            self.other_optimizers[type(optimizer).__name__] = None
             recorder.notes[update_note(type(optimizer).__name__)] = None
         del self._stepping[self._stepping.index(optimizer) :]
         if not self._stepping:
@@ -228,5 +229,5 @@ def loop_of(steps: Sequence[FoundStep]) -> Loop:
         steps=len(steps),
         samples=fmean(sum(call.batch or 0 for call in step.batches) for step in steps),
         tokens=fmean(step.tokens for step in steps),
-        passes=max(step.passes for step in steps),
+        layout=RecordedLayout(accumulate=max(step.passes for step in steps)),
     )

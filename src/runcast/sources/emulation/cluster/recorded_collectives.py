@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
 from torch._ops import OpOverload
 
+from runcast.sources.emulation.cluster.recorded_layout import Sharding
 from runcast.sources.emulation.cuda.device_queries import Runtime
 from runcast.sources.emulation.cuda.places import GPU, is_stand_in, place_of, put
 from runcast.sources.tracing.weightless.meta_execution import give_twin, is_small
@@ -23,7 +24,8 @@ _SPREADS = ("all_gather", "gather")
 
 
 class Collectives:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, sharding: Sharding) -> None:
+        self._sharding = sharding
         self._runtime, self._recorder = runtime, runtime.recorder
         self._ranks: dict[str, list[int]] = {}
         handlers = self._recorder.handlers
@@ -44,6 +46,7 @@ class Collectives:
             args["lead"] = self._recorder.position() - stream.reached
         if kind == "send":
             self._runtime.note("Each rank is taken to send and compute what rank 0 does, and never to wait for a peer.")
+        self._sharding.observe(kind, len(ranks), inputs, self._recorder.phase)
         self._recorder.record_logical("collective", args, outputs)
 
     def _in_place(self, operator: OpOverload, args: dict[str, Any]) -> Any:

@@ -35,6 +35,7 @@ class Runtime:
         self.streams = Streams(recorder.position, lambda: self.device)
         self.most_bytes = 0
         self.world_size = 1
+        self.uses_cuda_graphs = False
         self.on_replay: Callable[[], None] = nothing  # of a CUDA graph, after its first
         self.on_read: Callable[[int], None] = nothing  # before this many values are made up for the host
         self._settled = False
@@ -182,6 +183,7 @@ class Runtime:
 
             def replay(own: Any) -> None:
                 own.replays += 1
+                self.uses_cuda_graphs = True
                 self.note("The step is priced without its CUDA graph, so one that the host bounds will be faster.")
                 if own.replays > 1:
                     self.on_replay()

@@ -74,7 +74,12 @@ class SteadyStep:
             line = self._watch.recorder.line_at(self._idle[0].start)
             notes.append(f"Not in the time: evaluation or rollouts, whose model calls feed no gradient ({line}).")
         notes = list(dict.fromkeys((*trace.notes, *notes, *self._watch.recorder.notes)))
-        return replace(trace, loop=replace(trace.loop, total_steps=total_steps), notes=tuple(notes))
+        return replace(
+            trace,
+            loop=replace(trace.loop, total_steps=total_steps),
+            notes=tuple(notes),
+            other_optimizers=tuple(self._watch.live.other_optimizers),
+        )
 
     def add_later_steps(self) -> None:
         watch, log, start = self._watch, self._watch.rest.log, self._steps[-1].positions[-1] + 1
@@ -128,11 +133,11 @@ class SteadyStep:
         devices = watch.runtime.world_size
         if devices < watch.runtime.job.gpus:
             notes.append(f"The script uses {devices:,} of the {watch.runtime.job.gpus:,} GPUs, and is priced so.")
+        loop = loop_of(chosen)
         loop = replace(
-            loop_of(chosen),
+            loop,
             summed=False,
-            devices=devices,
-            replicas=max(1, devices // _sharing_layers(segments)),
+            layout=watch.sharding.layout(devices, segments, loop.layout.accumulate),
             loading_seconds=self._loading_seconds,
             framework=watch.framework,
         )
@@ -152,6 +157,7 @@ def _steps(watch: Watch, segment: Segment, notes: list[str], why: str) -> list[F
         if not ends and watch.optimizers:
             raise RuncastError(f"its optimizer never stepped, in {len(watch.pass_ends):,} backward passes")
         if ends:
+            live.other_optimizers[BY_HAND] = None
             notes.append(update_note(BY_HAND))
         else:
             notes.append("No update to the weights was seen, so each backward pass is taken as a step.")
@@ -252,13 +258,6 @@ def _without_cudnn_tf32(segments: Sequence[Segment]) -> list[Segment]:
     return [
         replace(each, ops=tuple(op._replace(call=exact.get(op.call, op.call)) for op in each.ops)) for each in segments
     ]
-
-
-def _sharing_layers(segments: Sequence[Segment]) -> int:
-    """The ranks that sum their parts of a layer's output, and so work on the same samples."""
-    calls = {op.call for segment in segments for op in segment.ops if op.module and op.phase == "forward"}
-    sums = (call for call in calls if call.name == "collective" and "reduce" in call.args["kind"])
-    return max((call.args["ranks"] for call in sums if len(call.inputs[0].shape) > 1), default=1)
 
 
 def _options(options: Options, segments: Sequence[Segment], parameters: Sequence[Parameter]) -> Options:

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from runcast.sources.emulation.user_code import UserCode, frames, variables_of
+from runcast.sources.emulation.user_code import UserCode, frames, module_of, running_modules, variables_of
 
 UNFREEZES = re.compile(r"unfreez|requires_grad|finetuning", re.IGNORECASE)
 
+# By the module of its trainer, a framework's name among those of `predict`.
+_FRAMEWORKS = {"transformers.trainer": "transformers", "torchtitan.trainer": "torchtitan"}
 # What frameworks' own `self` knows.
 _TRAINERS = (
     "state.max_steps",
@@ -76,13 +78,18 @@ class RunningTrainer(NamedTuple):
         return self.owner.trainer if self.path.startswith("trainer.") else None
 
 
+def running_framework() -> str:
+    """The framework whose training loop the script is in. Call it from inside a step."""
+    return next((_FRAMEWORKS[module] for module in running_modules() if module in _FRAMEWORKS), "pytorch")
+
+
 def running_trainer() -> RunningTrainer | None:
     return next(_trainers(), None)
 
 
 def _trainers() -> Iterator[RunningTrainer]:
     for frame in frames():
-        may_be_one = "train" in frame.f_code.co_filename.lower() or "lightning" in frame.f_globals.get("__name__", "")
+        may_be_one = "train" in frame.f_code.co_filename.lower() or "lightning" in module_of(frame)
         owner = variables_of(frame).get("self") if may_be_one else None
         for path in _TRAINERS if owner is not None else ():
             if steps := _count(_follow(owner, path)):
