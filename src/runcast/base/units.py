@@ -21,7 +21,7 @@ def _parse(text: str, scales: Mapping[str, float], what: str, example: str) -> f
 
 
 def parse_seconds(text: str) -> float:
-    """A bare number is seconds."""
+    """Reads a time such as 200ms. A bare number is seconds."""
     return _parse(text, {**_SECONDS, "": 1.0}, "a time", "200ms, 1.5s or 2min")
 
 

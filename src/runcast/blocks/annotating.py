@@ -31,7 +31,7 @@ def annotate(blocks: Iterable[Block], tally: Tally) -> Iterator[Block]:
 
 
 def _annotations(code: bytes) -> Message | str:
-    """Or the reason why there are none."""
+    """Gives a block's execution annotations, or the reason why there are none."""
     if objection := screen(code) if code else "no machine code":
         return objection
     instructions = list(decode(code))

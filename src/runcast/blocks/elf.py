@@ -74,6 +74,23 @@ def _add_functions(elf: Any, headers: list[Any], table: int, sections: dict[int,
                 section.functions.append(Function(address, size, text))
 
 
+def _executable_sections(parts: list[Any]) -> dict[int, ElfSection]:
+    return {
+        number: ElfSection(part.name, part.header.sh_addr, part.header.sh_offset, part.header.sh_size)
+        for number, part in enumerate(parts)
+        if part.header.sh_flags & _EXECUTABLE and part.header.sh_type == "SHT_PROGBITS"
+    }
+
+
+def _executable_segments(elf: Any) -> dict[int, ElfSection]:
+    """Finds the code of a file that has no section headers."""
+    return {
+        number: ElfSection("", segment["p_vaddr"], segment["p_offset"], segment["p_filesz"])
+        for number, segment in enumerate(elf.iter_segments("PT_LOAD"))
+        if segment["p_flags"] & _SEGMENT_EXECUTABLE
+    }
+
+
 def read_sections(path: Path) -> list[ElfSection]:
     """The executable sections, each with its functions in order of address."""
     with _parsed(path) as elf:
@@ -83,15 +100,7 @@ def read_sections(path: Path) -> list[ElfSection]:
             raise RuncastError(f"{path} has more sections than the limit of {MAX_SECTIONS:,}.")
         parts = [elf.get_section(number) for number in range(elf.num_sections())]
         headers = [part.header for part in parts]
-        sections = {
-            number: ElfSection(parts[number].name, header.sh_addr, header.sh_offset, header.sh_size)
-            for number, header in enumerate(headers)
-            if header.sh_flags & _EXECUTABLE and header.sh_type == "SHT_PROGBITS"
-        }
-        if not headers:
-            for number, segment in enumerate(elf.iter_segments("PT_LOAD")):
-                if segment["p_flags"] & _SEGMENT_EXECUTABLE:
-                    sections[number] = ElfSection("", segment["p_vaddr"], segment["p_offset"], segment["p_filesz"])
+        sections = _executable_sections(parts) if parts else _executable_segments(elf)
         if any(s.offset + s.size > elf.stream_len or s.address + s.size >= 2**64 for s in sections.values()):
             raise EOFError("its code runs past the end")
         if sum(section.size for section in sections.values()) > elf.stream_len:

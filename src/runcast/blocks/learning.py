@@ -25,7 +25,7 @@ def system_libraries() -> list[Path]:
 
 
 def sample(blocks: Sequence[Block], count: int) -> list[Block]:
-    """The same each time, so that an interrupted run resumes."""
+    """Draws the same blocks each time, so that an interrupted run resumes."""
     return [blocks[at] for at in sorted(random.Random(0).sample(range(len(blocks)), min(count, len(blocks))))]
 
 

@@ -28,7 +28,7 @@ def _run(path: Path, tool: str, *words: object) -> None:
 def extract_with_ir(
     paths: Sequence[Path], modules: Sequence[Path], tally: Tally, *, symbols: Sequence[str], distinct: bool
 ) -> Iterator[Block]:
-    """From ELF files and from modules of IR together, so that a block or a symbol may be in any of them."""
+    """Extracts blocks from ELF files and modules of IR together, so a block or a symbol may be in any of them."""
     with TemporaryDirectory() as folder:
         sources = {}
         for number, (module, level) in enumerate((module, level) for module in modules for level in _LEVELS):

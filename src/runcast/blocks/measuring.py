@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.tables import write_table
@@ -68,17 +68,35 @@ def _chunks(file: IO[str]) -> Iterator[tuple[list[str], list[list[str]]]]:
     return map(json.loads, file)
 
 
-def _results(file: IO[str], journal: Path) -> Iterator[tuple[str, list[str], dict[str, Any], Outcome]]:
+class _FailureRow(NamedTuple):
+    """The columns of the file of failures."""
+
+    hex: str
+    reason: str
+    origin: str
+    detail: str
+
+
+class _Measured(NamedTuple):
+    code_hex: str
+    origin: str
+    given: str  # see `_given`
+    result: dict[str, Any]
+    outcome: Outcome  # of its whole chunk
+
+
+def _results(file: IO[str], journal: Path) -> Iterator[_Measured]:
     for (hexes, origins), outcome in zip(_chunks(file), read_outcomes(journal), strict=True):
         results = [{"failure": "worker failed"}] * len(hexes) if outcome.failure else outcome.value
-        for text, origin, result in zip(hexes, origins, results, strict=True):
-            yield text, origin, result, outcome
+        for code_hex, (origin, given), result in zip(hexes, origins, results, strict=True):
+            yield _Measured(code_hex, origin, given, result, outcome)
 
 
-def _block(text: str, origin: str, given: str, result: dict[str, Any], cpu: str) -> Block:
-    block = Block(bytes.fromhex(text), origin, {f"{MEASURED}: {cpu}": result["cycles"]})
-    if given:
-        block.record = BlockRecord.FromString(bytes.fromhex(given))
+def _block(measured: _Measured, cpu: str) -> Block:
+    result = measured.result
+    block = Block(bytes.fromhex(measured.code_hex), measured.origin, {f"{MEASURED}: {cpu}": result["cycles"]})
+    if measured.given:
+        block.record = BlockRecord.FromString(bytes.fromhex(measured.given))
         block.record.inverse_throughputs.add(source=f"{MEASURED}: {cpu}", inverse_throughput_cycles=[result["cycles"]])
     warnings = {CONTENDED: result["contended"], _REBASED_NOTE: result["setup"] == REBASED}
     for name in filter(warnings.get, warnings):
@@ -106,25 +124,25 @@ def measure(
     cpus: Counter[str] = Counter()
     contended, worker_error = 0, ""
 
-    def failed(spool: IO[str]) -> Iterator[tuple[str, str, str, str]]:
+    def failed(spool: IO[str]) -> Iterator[_FailureRow]:
         nonlocal worker_error
-        for text, (origin, _), result, outcome in _results(spool, journal):
-            if "failure" in result:
-                failures[result["failure"]] += 1
-                worker_error = worker_error or outcome.detail
-                yield text, result["failure"], origin, outcome.detail
+        for each in _results(spool, journal):
+            if "failure" in each.result:
+                failures[each.result["failure"]] += 1
+                worker_error = worker_error or each.outcome.detail
+                yield _FailureRow(each.code_hex, each.result["failure"], each.origin, each.outcome.detail)
 
     def timed(spool: IO[str]) -> Iterator[Block]:
         nonlocal contended
-        for text, (origin, given), result, outcome in _results(spool, journal):
-            if "failure" not in result:
-                assert outcome.host is not None  # only a lost task has none
-                name = cpu or outcome.host["cpu"]["name"]
+        for each in _results(spool, journal):
+            if "failure" not in each.result:
+                assert each.outcome.host is not None  # only a lost task has none
+                name = cpu or each.outcome.host["cpu"]["name"]
                 cpus[name] += 1
-                setups[result["setup"]] += 1
-                if result["contended"]:
+                setups[each.result["setup"]] += 1
+                if each.result["contended"]:
                     contended += 1
-                yield _block(text, origin, given, result, name)
+                yield _block(each, name)
 
     with tempfile.TemporaryFile("w+") as spool:
         total, digest = _spool(blocks, spool)
@@ -154,7 +172,7 @@ def measure(
             atomic_path(side_file) as scratch,
             scratch.open("w", encoding="utf-8", errors="replace", newline="") as file,
         ):
-            write_table(file, ("hex", "reason", "origin", "detail"), failed(spool))
+            write_table(file, _FailureRow._fields, failed(spool))
         if failures.total() < total:
             write_blocks(timed(spool), destination, Tally())
     discard(journal)

@@ -90,7 +90,7 @@ def find_device(name: str) -> Device:
 
 
 def check_new_name(name: str, *, overwrite: bool) -> Path:
-    """Where a user's device of this name would be saved, if it may be."""
+    """Checks that a user's device may take this name, and gives the path where it would be saved."""
     if shipped := _shipped_by_key().get(_key(name)):
         raise RuncastError(f'"{name}" already names the built-in {shipped.name}. Choose another, such as my-{name}.')
     if _key(name) == "all":
@@ -115,7 +115,10 @@ def is_named(device: Device, name: str) -> bool:
 
 
 def device_document(device: Device) -> dict[str, Any]:
-    """Only a device that states how it is wired needs version 2, so older releases go on reading the others."""
+    """Gives the content of a device's file.
+
+    Only a device that states how it is wired needs version 2, so older releases go on reading the others.
+    """
     blank = asdict(Device(name="", memory_bytes=0))
     figures = {key: value for key, value in asdict(device).items() if key not in _WIRING or value != blank[key]}
     return {"format": FORMAT, "version": 1 if figures.keys().isdisjoint(_WIRING) else VERSION, **figures}
@@ -130,7 +133,7 @@ def load_device(path: StrPath) -> Device:
 
 
 def parse_device(document: Any, source: object) -> Device:
-    """`source` names the document in errors."""
+    """Reads a device from the content of its file. `source` names the document in errors."""
     check_format(document, source, name=FORMAT, version=VERSION)
     damaged = f"{source} is a damaged device file"
     device = validated(Device, document, damaged)

@@ -40,7 +40,7 @@ class Host:
 
     @property
     def hardware_id(self) -> str:
-        """The same for machines of one build, and unchanged by reboots and software updates."""
+        """Identifies the machine's build: equal for machines that are alike, and unchanged by reboots and updates."""
         cpu = self.cpu
         # The kernel reserves a varying part of memory, so only its order of magnitude is stable.
         memory = (self.memory_bytes - 1).bit_length()
@@ -48,7 +48,7 @@ class Host:
         return hashlib.sha256(json.dumps(build).encode()).hexdigest()[:12]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data."""
+        """Describes the host as plain JSON data."""
         return {"hardware_id": self.hardware_id, **json.loads(json.dumps(asdict(self)))}
 
 

@@ -48,7 +48,10 @@ _MAC_CACHES = {"L1": "hw.l1dcachesize", "L2": "hw.l2cachesize", "L3": "hw.l3cach
 
 @dataclass(frozen=True, slots=True)
 class Cpu:
-    """`model` is the maker's number for the design, which tells apart virtual machines that share a vague name."""
+    """A processor, as the system describes it.
+
+    `model` is the maker's number for the design, which tells apart virtual machines that share a vague name.
+    """
 
     name: str
     model: str

@@ -61,7 +61,7 @@ class OwnPrices(dict[str, float]):
         return self.currency in (None, _DOLLARS)
 
     def hold_currency(self, *named: str) -> None:
-        """All prices are ranked against each other, so they must share their currency."""
+        """Settles the currency. All prices are ranked against each other, so they must share one."""
         currencies = {*named, *filter(None, [self.currency])}
         if len(currencies) > 1:
             raise RuncastError(f"prices are in both {' and '.join(sorted(currencies))}. Convert them to one currency.")
@@ -74,7 +74,10 @@ def price_of(device: str, own: Prices | None = None) -> Price | None:
 
 
 def all_prices(own: Prices | None = None) -> dict[str, Price]:
-    """By catalogue name. Listed prices are in dollars, so they are left out beside prices in another currency."""
+    """Gives listed and own prices by catalogue name.
+
+    Listed ones are in dollars, so they are left out beside prices in another currency.
+    """
     given = read_prices(own)
     listed = listed_prices() if given.in_dollars else {}
     for name, per_hour in given.items():
@@ -91,7 +94,7 @@ def left_out_for_currency(own: Prices | None) -> list[str]:
 
 
 def currencies_in(text: str) -> list[str]:
-    """By their codes. A dollar sign alone is the US dollar's."""
+    """Gives the codes of the currencies that a text names. A dollar sign alone is the US dollar's."""
     found = []
     for mark in _CURRENCY.findall(text):
         word = mark.lower().removesuffix("s")
@@ -150,7 +153,7 @@ def _read_table(path: StrPath) -> OwnPrices:
 
 
 def _add_row(prices: OwnPrices, row: Row, names: dict[str, str], is_per_gpu: bool) -> None:
-    """`names` remembers the catalogue's name for each one that was typed."""
+    """Adds the price in a row. `names` remembers the catalogue's name for each one that was typed."""
     if (typed := row.text("device")) not in names:
         names[typed] = find_device(typed).name
     name, text = names[typed], row.text("price_per_hour")

@@ -64,7 +64,7 @@ class Offer(NamedTuple):
 
 
 def typical_prices(offers: Iterable[Offer], date: str, source: str) -> list[Price]:
-    """For each device, the median over the providers of its smallest machine, each at its cheapest.
+    """Prices each device at the median over the providers of its smallest machine, each at its cheapest.
 
     The median is a price that one provider asks. The lowest of all is often sold out, and would decide every plan.
     """
@@ -96,7 +96,7 @@ def typical_prices(offers: Iterable[Offer], date: str, source: str) -> list[Pric
 
 
 def listed_prices() -> dict[str, Price]:
-    """By device, the newer of the shipped price and the updated one."""
+    """Gives each device's shipped price or its updated one, whichever is newer."""
     by_date = sorted([*_shipped(), *_updated()], key=lambda price: price.date or "")
     return {price.device: price for price in by_date}
 

@@ -28,7 +28,7 @@ Payload = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Where:
-    """What runs the measurements."""
+    """The device and the workers that run the measurements."""
 
     torch_device: str
     threads: int

@@ -30,19 +30,19 @@ class CudaClock:
 
 
 def clock_for(device: torch.device | str) -> Clock:
-    """For operators: CUDA events where there are some, else wall time."""
+    """Gives the clock for operators: CUDA events where there are some, else wall time."""
     device = torch.device(device)
     return CudaClock(device) if device.type == "cuda" else wall_clock_for(device)
 
 
 def wall_clock_for(device: torch.device | str) -> Clock:
-    """For whole steps: the time until the device has finished, host work included."""
+    """Gives the clock for whole steps, which runs until the device has finished, host work included."""
     device = torch.device(device)
     return WALL if device.type == "cpu" else WallClock(partial(torch.accelerator.synchronize, device))
 
 
 def find_torch_device(name: str | None) -> torch.device:
-    """None means this machine's accelerator if it has one, else its CPU."""
+    """Finds a torch device by name. None means this machine's accelerator if it has one, else its CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
         return accelerator or torch.device("cpu")

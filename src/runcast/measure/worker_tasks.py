@@ -62,7 +62,10 @@ class _Bench:
         return {**self._about, **conditions, "samples_seconds": rounded}
 
     def time_inside(self, step: Step, seconds: float, visit: int = 1) -> dict[str, Any]:
-        """Nothing on an accelerator, which would wait for the code that watches it."""
+        """Times the operators inside a running step.
+
+        It gives nothing on an accelerator, which would wait for the code that watches it.
+        """
         if self._memory is None or self._machine_speed is None:
             return {}
         from runcast.measure.operators.in_place import time_in_place

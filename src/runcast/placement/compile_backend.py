@@ -34,7 +34,10 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: object = None,
 ) -> Callable[..., Any]:
-    """`options` are the keyword options of `runcast.place`. torch.compile's `mode` has no effect here."""
+    """Places a graph for torch.compile.
+
+    `options` are the keyword options of `runcast.place`. torch.compile's `mode` has no effect here.
+    """
     known = [field.name for field in fields(Settings)]
     for name in options or {}:
         if name not in known:
@@ -116,14 +119,18 @@ class _LazyPlacement:
         if entry.changes <= MAX_WEIGHT_CHANGES and entry.watch.has_changed():
             entry.watch, entry.placed, entry.changes = WeightWatch(weights), {}, entry.changes + 1
         if shapes not in entry.placed and len(entry.placed) < MAX_SHAPES and entry.changes <= MAX_WEIGHT_CHANGES:
-            with plain_torch():
-                own = {
-                    index: tensor.clone() if tensor.is_inference() else tensor
-                    for index, tensor in zip(positions, weights, strict=True)
-                }
-                bound = DynamoGraph(self._graph, own, len(weights) + len(activations))
-                call = tuple(item.detach().clone() if isinstance(item, Tensor) else item for item in activations)
-            placed, report, *_ = place_copy(bound, [(call, {})], self._settings, Events(), is_fragment=True)
-            entry.placed[shapes] = None if report.winner == EAGER else placed
-            _log.info("%s", report)
+            entry.placed[shapes] = self._place(weights, activations, positions)
         return entry.placed.get(shapes)
+
+    def _place(self, weights: list[Tensor], activations: list[Any], positions: list[int]) -> nn.Module | None:
+        """Places the graph with these weights as its constants. Gives None if eager wins."""
+        with plain_torch():
+            own = {
+                index: tensor.clone() if tensor.is_inference() else tensor
+                for index, tensor in zip(positions, weights, strict=True)
+            }
+            bound = DynamoGraph(self._graph, own, len(weights) + len(activations))
+            call = tuple(item.detach().clone() if isinstance(item, Tensor) else item for item in activations)
+        placed = place_copy(bound, [(call, {})], self._settings, Events(), is_fragment=True)
+        _log.info("%s", placed.report)
+        return None if placed.report.winner == EAGER else placed.snapshot

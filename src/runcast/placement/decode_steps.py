@@ -30,7 +30,7 @@ Keywords = dict[str, Any]
 
 
 def _cache_name(kwargs: Keywords) -> str | None:
-    """Only a cache that holds nothing but every key and value so far."""
+    """Finds the keyword that passes the cache, if that holds nothing but every key and value so far."""
     from transformers.cache_utils import DynamicCache, DynamicLayer
 
     for name, cache in kwargs.items():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -51,6 +52,19 @@ class Settings:
             raise RuncastError(f"tolerance is a relative error such as 1e-4, not {self.tolerance!r}.")
 
 
+class PlacedCopy(NamedTuple):
+    snapshot: nn.Module
+    report: PlacementReport
+    parts: Split
+    ranges: RangeOutcome
+
+
+class Preparation(NamedTuple):
+    problem: PlacementProblem
+    notes: list[str]
+    parts: Split
+
+
 def place_copy(
     model: nn.Module,
     calls: Sequence[Arguments],
@@ -60,8 +74,10 @@ def place_copy(
     is_fragment: bool = False,
     is_checked: bool = True,
     request: RangeRequest | None = None,
-) -> tuple[nn.Module, PlacementReport, Split, RangeOutcome]:
-    """A fragment is a piece of a larger program: it may lack what a pin names, and its outputs may be written to.
+) -> PlacedCopy:
+    """Places a copy of the model, and leaves the model as it is.
+
+    A fragment is a piece of a larger program: it may lack what a pin names, and its outputs may be written to.
 
     `is_checked` says that the model is checked for changes before each call, which then counts in every race.
     """
@@ -83,7 +99,7 @@ def place_copy(
         notes=(*report.notes, *notes),
         planning_seconds=WALL.seconds(start, WALL.mark()),
     )
-    return snapshot, report, parts, ranges
+    return PlacedCopy(snapshot, report, parts, ranges)
 
 
 @contextmanager
@@ -102,7 +118,7 @@ def plain_torch() -> Iterator[None]:
 
 def prepare(
     model: nn.Module, calls: Sequence[Arguments], settings: Settings, is_fragment: bool, is_checked: bool
-) -> tuple[PlacementProblem, list[str], Split]:
+) -> Preparation:
     roster = open_backends(settings.backends, opencl=settings.opencl)
     rules = read_rules(settings.pin, settings.bypass, roster)
     with progress("Capturing the model"):
@@ -135,7 +151,7 @@ def prepare(
     notes = list(_split_notes(parts.refusals))
     if not is_fragment and any(module.training for module in model.modules()):
         notes.append("The model was in training mode. Its placed copy is in eval mode.")
-    return problem, notes, replace(parts, captures=[])
+    return Preparation(problem, notes, replace(parts, captures=[]))
 
 
 def _split_notes(refusals: Mapping[str, str]) -> Iterable[str]:
@@ -171,7 +187,10 @@ def _reload_or_plan(
 def _reload(
     saved: SavedPlan, problem: PlacementProblem, runner: PlanRunner
 ) -> tuple[list[Route], PlacementReport] | None:
-    """None if the plan is dropped. The headline is timed anew, since the check for changes depends on the model."""
+    """Loads a saved plan, or gives None if it is dropped.
+
+    The headline is timed anew, since the check for changes depends on the model.
+    """
     if not runner.enter(_SAVED, saved.stages):
         return None
     report = replace(saved.report, relative_error=runner.errors[_SAVED], reused=True)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from runcast.placement.backends.protocol import Backend
+    from runcast.placement.capture.call_capture import Arguments
     from runcast.placement.module import PlacedModule
     from runcast.placement.ranges.saved_module import LoadedModule
 

@@ -154,7 +154,7 @@ def content_id(value: Any) -> str:
 
 
 def parse_record(values: Any) -> Record:
-    """From its content, or from what `--json` prints. An id that comes with it must be the right one."""
+    """Reads a record from its content, or from what `--json` prints. An id that comes with it must be the right one."""
     if not isinstance(values, Mapping):
         raise RuncastError("a result must be a JSON object.")
     record = validated(Record, {k: v for k, v in values.items() if k not in ("id", "labels", *DERIVED)})

@@ -78,7 +78,7 @@ def is_settled(times: Sequence[float]) -> bool:
 
 
 def undisturbed_seconds(records: Iterable[Record]) -> float | None:
-    """What `change` compares."""
+    """Gives the time that `change` compares: the geometric mean of the fastest times."""
     times = _times(records)
     return statistics.geometric_mean(fastest(times)) if times else None
 
@@ -132,7 +132,7 @@ Groups = dict[str, dict[str, list[Record]]]
 
 
 def _groups(records: Iterable[Record]) -> Groups:
-    """By workload, then by machine and code. Repeated runs of one workload pool their processes."""
+    """Groups records by workload, then by machine and code. Repeated runs of one workload pool their processes."""
     groups: Groups = defaultdict(lambda: defaultdict(list))
     for record in {record.id: record for record in records if record.status != "description"}.values():
         choices = {name: value for name, value in record.choices.items() if name != "library"}
@@ -162,7 +162,10 @@ def _unjudged(baseline: list[Record], new: list[Record]) -> Comparison:
 
 
 def differences(baseline: Record, new: Record) -> list[dict[str, Any]]:
-    """Where the workloads and environments of two records differ. None stands for a fact that one does not state."""
+    """Lists where the workloads and environments of two records differ.
+
+    None stands for a fact that one does not state.
+    """
     parts = ("model", "device", "options", "choices", "host", "versions")
     before, after = (
         flatten({part: getattr(record, part) for part in parts} | {"code_sha256": record.details.get("sha256")})

@@ -52,7 +52,7 @@ def ran_on(record: "Record", device: Device) -> bool:
 
 
 def stated_options(options: Options) -> dict[str, Any]:
-    """As a record holds them: only those that are set and that bear on the mode."""
+    """Gives the options as a record holds them: only those that are set and that bear on the mode."""
     stated = {name: value for name, value in options.to_dict().items() if value}
     return {name: value for name, value in stated.items() if name != "optimizer" or options.mode == "train"}
 

@@ -55,7 +55,7 @@ def clean_data(value: Any) -> Any:
 
 
 def without_own_names(text: str) -> str:
-    """For text made on this machine, such as an error message or a file's name."""
+    """Takes identifying names out of text made on this machine, such as an error message or a file's name."""
     text = clean(text)
     names = {socket.gethostname(): "host", socket.gethostname().split(".")[0]: "host"}
     with suppress(KeyError, OSError):  # a container's user may have no name

@@ -44,7 +44,7 @@ class Filter:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """Only `record` ever leaves the machine."""
+    """A record with what the store knows about it. Only `record` ever leaves the machine."""
 
     record: Record
     position: int = 0  # rises with each record added

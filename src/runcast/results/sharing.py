@@ -18,7 +18,7 @@ from runcast.results.store.database import Database
 
 @dataclass(frozen=True, slots=True)
 class Outgoing:
-    """Records, or one device."""
+    """What is about to be shared: records, or one device."""
 
     records: Sequence[Record] = ()
     device: dict[str, Any] | None = None

@@ -46,6 +46,13 @@ def test_a_worker_killed_midway_loses_nothing(act, tmp_path, scheduler, until):
     assert len({o.worker for o in squares}) == 2
 
 
+def test_tasks_run_under_a_nanny_whose_worker_is_a_daemonic_process(act, tmp_path):
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": str(tmp_path)}
+    with LocalCluster(n_workers=1, threads_per_worker=1, processes=True, **settings) as cluster:
+        run_campaign(act, [("a", {"n": 3})], tmp_path / "j", label="test", scheduler=cluster.scheduler_address)
+    assert [o.value for o in read_outcomes(tmp_path / "j")] == [9]
+
+
 def test_an_unreachable_scheduler_is_refused_before_any_work(act, tmp_path, monkeypatch):
     monkeypatch.setattr(dask_workers, "CONNECT_SECONDS", 0.3)
     with socket.socket() as closed:

@@ -59,6 +59,20 @@ def test_resuming_loses_and_repeats_no_finished_task(act, tmp_path, until, stop)
     assert log.read_text().split() == list("01234556789")  # only the task that was cut short ran again
 
 
+def test_a_script_with_no_main_guard_runs_once_and_its_folder_shadows_no_library(act, tmp_path):
+    folder = tmp_path / "work"
+    folder.mkdir()
+    (folder / "json.py").write_text("raise SystemExit('imported from the current folder')")
+    (tmp_path / "script.py").write_text(
+        "from runcast.measure.campaign.runner import run_campaign\n"
+        "print('ran', file=open('runs', 'a'), flush=True)\n"
+        f"run_campaign({act!r}, [('a', {{'n': 3}})], 'j', label='test', workers=1)"
+    )
+    subprocess.run([sys.executable, tmp_path / "script.py"], cwd=folder, check=True)
+    assert (folder / "runs").read_text() == "ran\n"
+    assert [o.value for o in read_outcomes(folder / "j")] == [9]
+
+
 def test_a_journal_of_other_settings_is_refused_and_kept(act, tmp_path):
     run_campaign(act, [("a", {"n": 2})], tmp_path / "j", label="test", identity="one thread")
     with pytest.raises(RuncastError, match="other inputs or settings"):

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from runcast.placement.backends import openvino
 from runcast.placement.placing import place
-from runcast.placement.ranges import range_planner
+from runcast.placement.ranges import winners
 
 
 def network():
@@ -23,10 +23,8 @@ def contenders(fast):
 @pytest.fixture
 def favour(monkeypatch):
     def rig(word):
-        monkeypatch.setattr(
-            range_planner, "fastest", lambda _, names: max(names, key=lambda n: word in n, default=None)
-        )
-        monkeypatch.setattr(range_planner, "beats_eager", lambda *_: True)
+        monkeypatch.setattr(winners, "fastest", lambda _, names: max(names, key=lambda n: word in n, default=None))
+        monkeypatch.setattr(winners, "beats_eager", lambda *_: True)
 
     return rig
 

@@ -100,7 +100,7 @@ def _check_depth(value: Any, source: object, max_depth: int) -> None:
 
 
 def parse_json(text: str | bytes, source: object, *, max_depth: int = MAX_DEPTH) -> Any:
-    """`source` names the text in errors."""
+    """Parses JSON within a limit of depth. `source` names the text in errors."""
     try:
         value = json.loads(text)
     except RecursionError:
@@ -138,7 +138,7 @@ def check_format(document: Any, source: object, *, name: str, version: int) -> N
 
 
 def validated(kind: type[T], value: Any, problem: str = "") -> T:
-    """`value` as a `kind`, which pydantic checks. An error is `problem`, then the first fault and its place."""
+    """Checks `value` against `kind` with pydantic. An error is `problem`, then the first fault and its place."""
     from pydantic import ValidationError
 
     try:

@@ -7,6 +7,6 @@ from platformdirs import user_data_path
 
 
 def home() -> Path:
-    """The folder may not exist yet."""
+    """Gives runcast's own folder, which may not exist yet."""
     chosen = os.environ.get("RUNCAST_HOME")
     return Path(chosen).expanduser() if chosen else user_data_path("runcast", appauthor=False)

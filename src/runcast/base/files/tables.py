@@ -35,7 +35,7 @@ class Row:
         return RuncastError(f"{self.path}, line {self.line}: {problem}")
 
     def text(self, column: str) -> str:
-        """Empty if the cell or the column is absent."""
+        """Gives a cell's text, which is empty if the cell or the column is absent."""
         return self.cells.get(column, "")
 
     def number(self, column: str) -> float:

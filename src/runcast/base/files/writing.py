@@ -70,7 +70,7 @@ def is_gzip_name(path: StrPath) -> bool:
 
 @contextmanager
 def atomic_text(path: StrPath) -> Iterator[TextIO]:
-    """As `atomic_path`, for text. It is compressed if the name ends in .gz."""
+    """Writes a text file whole or not at all. It is compressed if the name ends in .gz."""
     with atomic_path(path) as scratch, scratch.open("wb") as file:
         # Without the scratch file's name and the time, equal text gives equal bytes.
         packed = gzip.GzipFile(filename="", mode="wb", fileobj=file, mtime=0) if is_gzip_name(path) else file

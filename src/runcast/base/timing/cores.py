@@ -33,7 +33,7 @@ def physical_cores() -> list[int]:
 
 
 def check_threads(threads: int | None) -> int:
-    """None means one thread per physical core, as in torch."""
+    """Checks a number of threads against this machine. None means one thread per physical core, as in torch."""
     if threads is None:
         return len(physical_cores())
     if not 1 <= threads <= len(usable_cores()):

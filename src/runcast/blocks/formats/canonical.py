@@ -36,7 +36,7 @@ def _table() -> dict[str, str]:
 
 
 def _row_from_iced(instruction: Instruction) -> list[str]:
-    """For an instruction that is newer than the table."""
+    """Makes up the table's row for an instruction that is newer than the table."""
     info = info_of(instruction)
     memory = {used.access for used in info.used_memory()}
     outputs = ["m"] if memory & WRITES else []

@@ -26,7 +26,10 @@ def read_binary_records(path: Path) -> Iterator[tuple[str, Message]]:
 
 
 def holds_annotations(path: Path) -> bool:
-    """Where a timed record has its timings, an annotated one has the block in hex."""
+    """Says whether a file holds annotated records.
+
+    Where a timed record has its timings, an annotated one has the block in hex.
+    """
     for _, payload in read_payloads(path):
         try:
             return bool(re.fullmatch("[0-9a-fA-F]+", Annotated.FromString(payload).block_hex))

@@ -70,7 +70,9 @@ def read_files(
     per_100: bool | None = False,
     distinct: bool = True,
 ) -> Iterator[Block]:
-    """`cpu` names a CSV's timings. `per_100` says that a Gematria file's are for 100 iterations, like a CSV's.
+    """Reads the blocks of files in any of the formats.
+
+    `cpu` names a CSV's timings. `per_100` says that a Gematria file's are for 100 iterations, like a CSV's.
 
     With None, that is told from the timings. Only the blocks of binaries are ever made `distinct`.
     """

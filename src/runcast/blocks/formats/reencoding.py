@@ -77,5 +77,5 @@ def _shape(instruction: Message) -> list[list[object]]:
 
 
 def reencode(record: Message) -> bytes:
-    """It is the shortest code of this form, which the original need not have been."""
+    """Encodes a record's instructions as the shortest code of their form, which the original need not have been."""
     return b"".join(_encode(one.SerializeToString()) for one in record.basic_block.canonicalized_instructions)

@@ -17,7 +17,7 @@ _RECORDS_EXAMINED = 200
 
 
 def _instructions(record: Message) -> list[bool]:
-    """Whether each is plain."""
+    """Says of each of a record's instructions whether it is plain."""
     if named := record.basic_block.canonicalized_instructions:
         return [not each.prefixes and bool(PLAIN.fullmatch(each.mnemonic.upper())) for each in named]
     try:
@@ -29,7 +29,10 @@ def _instructions(record: Message) -> list[bool]:
 
 
 def _is_per_100(origin: str, source: str, rates: list[tuple[bool, float]]) -> bool:
-    """`rates` are cycles per instruction, and whether the block is plain."""
+    """Says whether timings are for 100 iterations.
+
+    `rates` are cycles per instruction, and whether the block is plain.
+    """
     if plain := [rate for is_plain, rate in rates if is_plain]:
         return statistics.median(plain) > _DIVIDING_CYCLES
     is_known = source.partition(":")[0] in (BHIVE, MEASURED, PREDICTED, "pipeline")

@@ -92,7 +92,10 @@ def descend(
     rate_scale: float,
     random: np.random.Generator,
 ) -> dict[str, Floats]:
-    """`cycles` has a column for each of the network's CPUs, and NaN where a block was not measured."""
+    """Fits the weights by gradient descent.
+
+    `cycles` has a column for each of the network's CPUs, and NaN where a block was not measured.
+    """
     weights = {name: torch.tensor(values, requires_grad=True) for name, values in start.items()}
     momenta = {
         name: torch.zeros_like(values)

@@ -49,7 +49,10 @@ def _least_contended(blocks: Iterable[Block], tally: Tally) -> Iterator[Block]:
 
 
 def collect(blocks: Iterable[Block], tally: Tally, *, cpu: str | None = None) -> Examples:
-    """`cpu` picks one of several sources. Where there is only one, it names it."""
+    """Gathers the blocks' timings for training.
+
+    `cpu` picks one of several sources. Where there is only one, it names it.
+    """
     examples: Examples = {}
     chosen: Examples = {}
     for block in _least_contended(with_code(blocks, tally), tally):

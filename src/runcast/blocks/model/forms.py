@@ -134,7 +134,7 @@ def _operand_class(instruction: Instruction, operand: int) -> str:
 
 
 def _effect(mnemonic: str, kinds: str, same: bool) -> dict[str, int]:
-    """`kinds` has a letter per operand: r, m or i."""
+    """Says what an instruction does to its target register. `kinds` has a letter per operand: r, m or i."""
     sign = -1 if mnemonic in ("SUB", "DEC") else 1
     operand = {"r": "take", "m": "adds_loaded", "i": "constant"}[kinds[-1]]
     if mnemonic == "LEA":
@@ -225,7 +225,7 @@ def _operation_of(instruction: Instruction, same: bool) -> _Operation:
 
 
 def _used_registers(instruction: Instruction, moves_stack: bool) -> tuple[list[int], list[int]]:
-    """Those that it waits for, and those that it writes."""
+    """Gives the registers that an instruction waits for, and those that it writes."""
     reads, writes = list[int](), list[int]()
     for used in info_of(instruction).used_registers():
         register, access = FULL_REGISTERS[used.register], used.access

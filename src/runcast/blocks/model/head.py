@@ -28,7 +28,7 @@ def shapes(prefix: str, width: int) -> Shapes:
 
 
 def log_cycles(xp: Arrays, weights: Weights, prefix: str, nodes: Array, whole: Array, batch: BlockFeatures) -> Array:
-    """[blocks, 1]"""
+    """Predicts the logarithm of each block's cycles on one CPU, as [blocks, 1]."""
 
     def bounded(values: Array) -> Array:
         return xp.tanh(values / _LOG_RANGE) * _LOG_RANGE

@@ -72,7 +72,7 @@ def _chunks(blocks: Iterable[Block], tally: Tally) -> Iterator[tuple[list[Block]
 
 
 def _answers(listing: Listing, tokens: Ints, model: Model, cpu: str, *, apart: bool) -> tuple[Floats, Floats, Flags]:
-    """For each block, the network's cycles and the analytical bound; for each instruction, if it is on the chain."""
+    """Gives each block's predicted cycles and analytical bound, and whether each instruction is on the chain."""
     cycles, bound = np.empty((2, len(listing.counts)), dtype=np.float32)
     on_chain = np.empty(len(listing.form), dtype=bool)
     # The analysis takes as many steps as its longest block has instructions.

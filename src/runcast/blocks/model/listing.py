@@ -46,7 +46,10 @@ class Listing:
 
     @cached_property
     def positions(self) -> list[tuple[Ints, Ints]]:
-        """For each position in a block: the blocks that are so long, and their rows. It lets a scan run in parallel."""
+        """Gives, for each position in a block, the blocks that are so long and their rows.
+
+        It lets a scan run in parallel.
+        """
         return list(_positions(self.counts, self.starts))
 
     def ahead(self, steps: int) -> Ints:

@@ -44,7 +44,10 @@ class Network:
     def log_cycles(
         self, xp: Arrays, weights: Weights, tokens: Ints, batch: BlockFeatures, cpus: Sequence[str]
     ) -> Array:
-        """[blocks, cpus]. `tokens` has a row for each form of the listing that the batch is from."""
+        """Predicts the logarithm of cycles, as [blocks, cpus].
+
+        `tokens` has a row for each form of the listing that the batch is from.
+        """
         present, form = np.unique(batch.form, return_inverse=True)
         nodes, whole = ENCODERS[self.architecture].encode(xp, weights, tokens[present], batch._replace(form=form))
         return xp.join(

@@ -50,7 +50,7 @@ def _default_epochs(blocks: int, architecture: str) -> int:
 
 
 def _uses_x87(listing: Listing) -> NDArray[np.bool_]:
-    """By block. Every x87 mnemonic starts with F."""
+    """Says of each block whether it uses the x87, whose every mnemonic starts with F."""
     return listing.total(np.array([form.opcode.startswith("F") for form in listing.forms])[listing.form]) > 0
 
 
@@ -82,7 +82,10 @@ def train(
     epochs: int | None = None,
     seed: int = 0,
 ) -> Model:
-    """With `base`, fine-tunes that model, in its architecture. The result has a head for each CPU of the examples."""
+    """Trains a model with a head for each CPU of the examples.
+
+    With `base`, it fine-tunes that one, in its architecture.
+    """
     cpus = tuple(sorted({cpu for samples in examples.values() for cpu in samples}))
     codes = sorted(examples)
     builder = ListingBuilder()

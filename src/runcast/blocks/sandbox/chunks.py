@@ -119,7 +119,10 @@ def _result(timed: _Timed | str, idle_rate: float) -> BlockTiming:
 
 
 def _middle(results: Sequence[BlockTiming]) -> BlockTiming:
-    """Of the quiet timings, if there are any. Of two in the middle it takes the faster, since disturbances slow."""
+    """Picks the middle timing, of the quiet ones if there are any.
+
+    Of two it takes the faster, since disturbances slow.
+    """
     timed = [each for each in results if "cycles" in each]
     best = sorted([each for each in timed if not each["contended"]] or timed, key=lambda each: each["cycles"])
     return best[(len(best) - 1) // 2] if best else results[0]

@@ -44,6 +44,9 @@ _OFFSETS = {name: sum(list(_FIELDS.values())[:position]) for position, name in e
 _DEFAULT_MXCSR, _FLUSH_DENORMALS = 0x1F80, 0x8040
 _SA_SIGINFO_ONSTACK_RESTORER_NODEFER = 0x4 | 0x0800_0000 | 0x0400_0000 | 0x4000_0000
 
+_LOAD, _GNU_STACK = 1, 0x6474E551  # ELF's types of segment
+_EXECUTE, _WRITE, _READ = 1, 2, 4
+
 
 @dataclass(frozen=True, slots=True)
 class Trial:
@@ -100,6 +103,13 @@ def _confinement(core: int, limit_seconds: float) -> dict[str, bytes]:
     }
 
 
+def _program_header(
+    kind: int, permissions: int, *, offset: int = 0, address: int = 0, size: int = 0, zeroed: int = 0
+) -> bytes:
+    """Describes an ELF segment: `size` bytes from `offset` in the file, and `zeroed` more after them in memory."""
+    return struct.pack("<II6Q", kind, permissions, offset, address, address, size, size + zeroed, PAGE_BYTES)
+
+
 def executable(trial: Trial, core: int, limit_seconds: float) -> bytes:
     harness, labels = _harness()
     data = bytearray(PAGE_BYTES)
@@ -114,18 +124,18 @@ def executable(trial: Trial, core: int, limit_seconds: float) -> bytes:
         data[_OFFSETS[name] : _OFFSETS[name] + len(value)] = value
     body = trial.body + struct.pack("<Bi", 0xE9, labels["back"] - (BODY + len(trial.body) + 5))
 
-    load, stack, executes, writes, reads = 1, 0x6474E551, 1, 2, 4
-    segments = [  # type, permissions, offset in the file, address, size in the file and in memory
-        (load, reads | executes, PAGE_BYTES, _HARNESS, len(harness), len(harness)),
-        (load, reads | writes, 2 * PAGE_BYTES, _DATA, len(data), len(data) + _SIGNAL_STACK_BYTES),
-        (load, reads | executes, 3 * PAGE_BYTES, BODY, len(body), len(body)),
-        (stack, reads | writes, 0, 0, 0, 0),  # without it, older kernels make all readable memory executable
+    segments = [
+        _program_header(_LOAD, _READ | _EXECUTE, offset=PAGE_BYTES, address=_HARNESS, size=len(harness)),
+        _program_header(
+            _LOAD, _READ | _WRITE, offset=2 * PAGE_BYTES, address=_DATA, size=len(data), zeroed=_SIGNAL_STACK_BYTES
+        ),
+        _program_header(_LOAD, _READ | _EXECUTE, offset=3 * PAGE_BYTES, address=BODY, size=len(body)),
+        _program_header(_GNU_STACK, _READ | _WRITE),  # without it, older kernels make all readable memory executable
     ]
     header = struct.pack(
         "<16sHHIQQQIHHH6x", b"\x7fELF\x02\x01\x01", 2, 62, 1, _HARNESS, 64, 0, 0, 64, 56, len(segments)
     )
-    for kind, permissions, offset, address, stored, size in segments:
-        header += struct.pack("<II6Q", kind, permissions, offset, address, address, stored, size, PAGE_BYTES)
+    header += b"".join(segments)
     return header.ljust(PAGE_BYTES, b"\0") + harness.ljust(PAGE_BYTES, b"\0") + data + body
 
 

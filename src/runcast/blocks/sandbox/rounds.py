@@ -19,18 +19,24 @@ _TOLERANCE = 0.03
 _STAMPS = struct.Struct(f"<{program.STAMPS_PER_ROUND * program.ROUNDS}I")
 
 
+class Round(NamedTuple):
+    cycles: float  # for one iteration of the block
+    lowest_rate: float  # of the probes round it, in instructions per cycle
+    highest_rate: float
+
+
 class Rounds(NamedTuple):
     """A sibling that comes and goes can slip between two probes, so a round answers for three on either side."""
 
-    # Cycles per iteration of the block, and the lowest and highest rate of those probes in instructions per cycle.
-    rows: list[tuple[float, float, float]]
+    rows: list[Round]
 
     def steady_rate(self) -> float | None:
         """The probe's rate where it held steady, if it ever did."""
-        return max([(low + high) / 2 for _, low, high in self.rows if high < low * (1 + _TOLERANCE)], default=None)
+        steady = [row for row in self.rows if row.highest_rate < row.lowest_rate * (1 + _TOLERANCE)]
+        return max([(row.lowest_rate + row.highest_rate) / 2 for row in steady], default=None)
 
     def _disturbances(self, idle_rate: float) -> list[float]:
-        return [max(idle_rate - low, high - idle_rate) / idle_rate for _, low, high in self.rows]
+        return [max(idle_rate - row.lowest_rate, row.highest_rate - idle_rate) / idle_rate for row in self.rows]
 
     def is_enough(self, idle_rate: float) -> bool:
         return sorted(self._disturbances(idle_rate))[ENOUGH_ROUNDS - 1] < _TOLERANCE
@@ -42,10 +48,10 @@ class Rounds(NamedTuple):
         return Rounds([row for _, row in ranked[: program.ROUNDS]])
 
     def median_cycles(self, idle_rate: float) -> float:
-        """Of the quiet rounds, made up to enough with the least disturbed."""
+        """Gives the median over the quiet rounds, made up to enough with the least disturbed."""
         disturbances = self._disturbances(idle_rate)
         limit = max(_TOLERANCE, sorted(disturbances)[ENOUGH_ROUNDS - 1])
-        return median([row[0] for row, each in zip(self.rows, disturbances, strict=True) if each <= limit])
+        return median([row.cycles for row, each in zip(self.rows, disturbances, strict=True) if each <= limit])
 
 
 def rounds_of(report: bytes, iterations: int) -> Rounds:
@@ -62,4 +68,4 @@ def rounds_of(report: bytes, iterations: int) -> Rounds:
     ]
     cycles = [(more - less) / (copies * unit) for more, less, unit in zip(long, short, per_cycle, strict=True)]
     around = [rates[side:] for side in range(2 * _PROBES_EACH_SIDE)]
-    return Rounds(list(zip(cycles[_PROBES_EACH_SIDE - 1 :], map(min, *around), map(max, *around), strict=False)))
+    return Rounds(list(map(Round, cycles[_PROBES_EACH_SIDE - 1 :], map(min, *around), map(max, *around))))

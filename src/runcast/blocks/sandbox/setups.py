@@ -84,7 +84,7 @@ def _rebased(code: bytes) -> bytes:
 
 
 def setups(code: bytes) -> Iterator[StartState]:
-    """`code` must have passed screening."""
+    """Yields the starting states to try a block with. `code` must have passed screening."""
     anatomy = _Anatomy(code)
     standard = dict.fromkeys(_GENERAL, FILL) | {Register.RSP: RSP, Register.RBP: RBP}
     yield anatomy.setup(STANDARD, standard, FILL, _MAX_COPIES)

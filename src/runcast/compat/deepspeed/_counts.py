@@ -29,17 +29,17 @@ def _read(module: nn.Module, name: str) -> Any:
 
 
 def get_module_flops(module: nn.Module) -> int:
-    """With its children's."""
+    """Gives a module's flops, with its children's."""
     return sum(_read(part, "__flops__") for part in module.modules())
 
 
 def get_module_macs(module: nn.Module) -> int:
-    """With its children's."""
+    """Gives a module's MACs, with its children's."""
     return sum(_read(part, "__macs__") for part in module.modules())
 
 
 def get_module_duration(module: nn.Module) -> float:
-    """Seconds, with its children's."""
+    """Gives a module's seconds, with its children's."""
     return _read(module, "__duration__")
 
 
@@ -69,7 +69,9 @@ class _Overhead:
 
 
 class ModuleCounts:
-    """`__flops__` and `__macs__` are a module's own; `__params__` and `__duration__` include its children.
+    """The counters on a model's modules.
+
+    `__flops__` and `__macs__` are a module's own; `__params__` and `__duration__` include its children.
 
     The recorder runs only inside calls of the model's modules. So the loss, another model and the backward pass
     stay out of the figures, and an exception leaves torch as it was.
@@ -164,5 +166,5 @@ class ModuleCounts:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where to wait for the model's work."""
+    """Gives the device on which to wait for the model's work."""
     return next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))

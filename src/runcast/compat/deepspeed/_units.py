@@ -26,5 +26,5 @@ def bytes_to_string(b: float, units: str | None = None, precision: int = 2) -> s
 
 
 def params_to_string(params_num: float, units: str | None = None, precision: int = 2) -> str:
-    """Billions are B."""
+    """Formats a count of parameters, with B for billions."""
     return number_to_string(params_num, "G" if units == "B" else units, precision).replace("G", "B").strip()

@@ -87,7 +87,8 @@ def run_case(case: Case, effort: Effort, advance: Callable[[int], None], *, repl
         advance(1)
     advance(effort.most_processes - sum(not outcome.failure for outcome in outcomes))
     values = _describe(case, outcomes)
-    values["details"] |= {"replay_of": replay_of} if replay_of else {}
+    if replay_of:
+        values["details"]["replay_of"] = replay_of
     return parse_record({**values, "measured_at": started})
 
 
@@ -103,11 +104,6 @@ def _describe(case: Case, outcomes: list[Outcome]) -> dict[str, Any]:
     host = dict(last.host or describe_host().to_dict())
     versions = {**host.pop("libraries"), **run.get("versions", {})}
     kind = run.get("device") or case.device
-    notes = [*run.get("notes", ()), noise_warning(Samples(tuple(each["seconds"])) for each in runs)]
-    if len(runs) > 1 and _disturbed(outcomes):
-        notes.append("Even the fastest processes disagree, so `compare` may miss a change. Is the machine busy?")
-    if len(runs) == 1:
-        notes.append("One process cannot show how much runs vary, so `compare` cannot test this record alone.")
     return {
         "source": "runcast",
         "model": case.subject.name,
@@ -122,8 +118,18 @@ def _describe(case: Case, outcomes: list[Outcome]) -> dict[str, Any]:
         "samples_seconds": [seconds for each in runs for seconds in each["seconds"]],
         "samples_per_process": [len(each["seconds"]) for each in runs],
         "details": {**case.subject.details, **({"params": run["params"]} if run else {})},
-        "notes": [without_own_names(note) for note in notes if note],
+        "notes": [] if last.failure else _notes(outcomes),
     }
+
+
+def _notes(outcomes: list[Outcome]) -> list[str]:
+    runs = [outcome.value for outcome in outcomes]
+    notes = [*runs[0].get("notes", ()), noise_warning(Samples(tuple(run["seconds"])) for run in runs)]
+    if len(runs) == 1:
+        notes.append("One process cannot show how much runs vary, so `compare` cannot test this record alone.")
+    elif _disturbed(outcomes):
+        notes.append("Even the fastest processes disagree, so `compare` may miss a change. Is the machine busy?")
+    return [without_own_names(note) for note in notes if note]
 
 
 def _device_name(kind: str | None, host: Mapping[str, Any]) -> str:

@@ -54,7 +54,7 @@ def find_subject(model: str | os.PathLike[str]) -> Subject:
 
 
 def _anonymous(config: Any) -> Any:
-    """Without where it was saved, the names of the user's classes, or kernels that transformers would download."""
+    """Strips a config of its path, the user's class names, and kernels that transformers would download."""
     if not isinstance(config, dict):
         return clean_data(config)
     private = ("_name_or_path", "name_or_path", "id2label", "label2id")

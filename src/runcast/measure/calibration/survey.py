@@ -25,7 +25,7 @@ _ATTEMPTS = 30
 
 class _Draws(random.Random):
     def size(self, low: int, high: int, multiple: int = 1) -> int:
-        """Even over the doublings. Larger sizes are rounder, as in real models."""
+        """Draws a size evenly over the doublings. Larger sizes are rounder, as in real models."""
         size = low * (high / low) ** self.random()
         multiple = max(multiple, 2 ** (math.floor(math.log2(size)) - 2)) if multiple > 1 else 1
         return max(low, round(size / multiple) * multiple)

@@ -51,7 +51,7 @@ class Journal:
 
 
 def journal_for(output: StrPath) -> Path:
-    """Where the unfinished work towards an output is kept."""
+    """Gives the path where the unfinished work towards an output is kept."""
     return Path(output).with_name(f"{Path(output).name}.partial")
 
 
@@ -76,7 +76,7 @@ def open_journal(path: StrPath, identity: str) -> Iterator[Journal]:
 
 
 def read_outcomes(path: StrPath) -> Iterator[Outcome]:
-    """In the order of the tasks, whatever order they finished in."""
+    """Reads a journal's outcomes in the order of the tasks, whatever order they finished in."""
     with _connect(path) as database:
         database.execute("pragma locking_mode = exclusive")
         _about(database, path)

@@ -1,4 +1,9 @@
-"""A process that runs tasks one at a time, and is replaced when one of them crashes or hangs."""
+"""A process that runs tasks one at a time, and is replaced when one of them crashes or hangs.
+
+It is a plain subprocess because every pool that builds on `multiprocessing`, Pebble and loky among them, refuses to
+start inside a Dask worker, which is a daemonic process. Pebble's would also run the user's script a second time, and
+loky's helper processes import modules from the current folder.
+"""
 
 import json
 import os
@@ -57,7 +62,7 @@ class Worker:
         return Outcome(key, **answer, host=self._host, worker=self._tag)
 
     def close(self) -> None:
-        """May be called from another thread, to cut a task short."""
+        """Ends the process. Another thread may call this to cut a task short."""
         self._closed = True
         if self._child is not None:
             self._child.kill()
@@ -125,6 +130,7 @@ class _Child:
         self._answers.put(b"")
 
     def _last_words(self) -> str:
+        """Says how the process ended, with the last line that it printed."""
         status = self.process.wait()
         ending = f"exit status {status}" if status >= 0 else f"ended by signal {-status}, {signal.strsignal(-status)}"
         if status == -9:

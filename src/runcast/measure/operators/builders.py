@@ -137,7 +137,10 @@ def attention(
     masked: bool = False,
     dropout: float = 0.0,
 ) -> Built:
-    """`kv_heads` of 0 is as many as `heads`, and `queries` of 0 as many as `seq`. One query is a decode step."""
+    """Builds scaled dot-product attention.
+
+    `kv_heads` of 0 is as many as `heads`, and `queries` of 0 as many as `seq`. One query is a decode step.
+    """
     queries, kv_heads = queries or seq, kv_heads or heads
     query = torch.randn(batch, queries, heads, head_dim).transpose(1, 2)
     key, value = (torch.randn(batch, kv_heads, seq, head_dim) for _ in range(2))

@@ -66,7 +66,10 @@ def describe_call(call: Call, phase: str, **parameters: object) -> dict[str, Any
 
 
 def model_tasks(traces: Iterable[Trace], *, cpu: bool) -> list[dict[str, Any]]:
-    """Those that matter most come round again, since a single timing is at the mercy of its moment."""
+    """Makes tasks of the traces' distinct operators.
+
+    Those that matter most come round again, since a single timing is at the mercy of its moment.
+    """
     distinct = {tf32: Distinct(cpu=cpu, tf32=tf32) for tf32 in (False, True)}
     tasks, heavy = [], []
     for trace in traces:

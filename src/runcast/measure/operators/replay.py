@@ -24,7 +24,10 @@ _STATISTICS = ("mean", "rstd", "save_mean", "save_invstd")
 
 
 def replay(call: Call, cold: Collection[int], operands: Operands) -> Run:
-    """`cold` holds the positions among `call.inputs` that a real run would find out of the cache."""
+    """Makes a function that runs a traced call on real tensors.
+
+    `cold` holds the positions among `call.inputs` that a real run would find out of the cache.
+    """
     if call.name == "optimizer_step":
         return _optimizer_step(call, operands)
     cold_bytes = sum(tensor.stored_bytes for position, tensor in enumerate(call.inputs) if position in cold)

@@ -44,7 +44,7 @@ class Sweep:
                 yield {"operator": self.operator, "pass": which, "dtype": dtype, "parameters": parameters}
 
     def size(self) -> int:
-        """At most: repeated values count twice."""
+        """Counts the configurations. It is an upper bound, since repeated values count twice."""
         counts = (sum(len(each.grid()) if isinstance(each, Span) else 1 for each in axis) for axis in self._axes())
         return len(self.passes) * (self.samples or math.prod(counts))
 
@@ -68,7 +68,10 @@ class Sweep:
 
 
 def make_sweep(operator: str, entries: Mapping[str, Any], folder: Path = Path()) -> Sweep:
-    """`entries` holds parameters and settings as written. A user's file is looked for in `folder`."""
+    """Builds the sweep of an operator.
+
+    `entries` holds parameters and settings as written. A user's file is looked for in `folder`.
+    """
     operator = (
         str((folder / Path(operator).expanduser()).absolute()) if is_factory(operator) else operator_name(operator)
     )

@@ -18,7 +18,10 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Both ends are included. Without a step, a grid doubles and a sample is drawn evenly over the doublings."""
+    """A range of whole numbers, with both ends.
+
+    Without a step, a grid doubles and a sample is drawn evenly over the doublings.
+    """
 
     low: int
     high: int
@@ -55,23 +58,34 @@ def _split(text: str, default: Any) -> list[str]:
 
 def _value(name: str, item: Any, default: Any) -> Any:
     if isinstance(item, dict):
-        keys = {str(key).lower(): value for key, value in item.items()}
-        if not {"min", "max"} <= keys.keys() <= {"min", "max", "step"} or {type(n) for n in keys.values()} != {int}:
-            raise RuncastError(f"{name}: write a range as {{ min = 16, max = 1024 }}, with a whole step if you like.")
-        item = _span(name, keys["min"], keys["max"], keys.get("step"))
+        item = _from_table(name, item)
     elif isinstance(item, str) and not isinstance(default, str):
         item = _from_text(name, item)
     if not isinstance(item, Span | bool | int | float | str):
         raise RuncastError(f"{name} takes numbers, words or ranges, not {item!r}.")
-    if isinstance(default, bool) and not (isinstance(item, int) and item in (0, 1)):
-        raise RuncastError(f"{name} must be true or false, not {item!r}.")
-    if type(default) is int and type(item) is float and item.is_integer():
-        item = int(item)
-    if type(default) is int and not isinstance(item, Span) and type(item) is not int:
-        raise RuncastError(f'{name} must be whole numbers or a range, such as 1,8,64 or 16:1024, not "{item}".')
+    return _as_type_of(default, name, item)
+
+
+def _from_table(name: str, table: dict[Any, Any]) -> Any:
+    keys = {str(key).lower(): value for key, value in table.items()}
+    if not {"min", "max"} <= keys.keys() <= {"min", "max", "step"} or {type(n) for n in keys.values()} != {int}:
+        raise RuncastError(f"{name}: write a range as {{ min = 16, max = 1024 }}, with a whole step if you like.")
+    return _span(name, keys["min"], keys["max"], keys.get("step"))
+
+
+def _as_type_of(default: Any, name: str, item: Any) -> Any:
+    if isinstance(default, bool):
+        if not (isinstance(item, int) and item in (0, 1)):
+            raise RuncastError(f"{name} must be true or false, not {item!r}.")
+        return bool(item)
+    if type(default) is int:
+        if type(item) is float and item.is_integer():
+            return int(item)
+        if not isinstance(item, Span) and type(item) is not int:
+            raise RuncastError(f'{name} must be whole numbers or a range, such as 1,8,64 or 16:1024, not "{item}".')
     if type(default) is float and not isinstance(item, Span | int | float):
         raise RuncastError(f'{name} must be a number, not "{item}".')
-    return bool(item) if isinstance(default, bool) else item
+    return item
 
 
 def _from_text(name: str, text: str) -> Any:

@@ -59,7 +59,7 @@ def why_not_tried(node: FlatNode, *, checks_indices: bool = False) -> str | None
 
 
 def translate(nodes: Sequence[FlatNode]) -> list[Any]:
-    """For each node, an `onnx.ModelProto` from its inputs to its results, or the reason why there is none."""
+    """Translates each node to an `onnx.ModelProto` from its inputs to its results, or says why it cannot."""
     missing = []
     for signature, node in {node.signature: node for node in nodes}.items():
         if signature not in _pieces:

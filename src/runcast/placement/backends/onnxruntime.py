@@ -26,7 +26,7 @@ def _import() -> ModuleType:
 
 
 def vector_instructions() -> str:
-    """Both runtimes choose their kernels at start-up, by what the processor has."""
+    """Names the processor's vector instructions, by which ONNX Runtime and OpenVINO choose their kernels."""
     return ", ".join(describe_host().cpu.vector_instructions) or "no vector instructions that runcast knows"
 
 
@@ -48,7 +48,7 @@ class OnnxRuntime:
 
 
 def load_onnx(model: Any, weights: dict[str, NDArray[Any]], threads: int) -> Program:
-    """`weights` are the values of those of the model's inputs that never change."""
+    """Loads a model into ONNX Runtime. `weights` are the values of those of the model's inputs that never change."""
     from runcast.placement.backends.onnx_model import to_arrays
 
     session = _Session(model, weights, threads)

@@ -74,12 +74,12 @@ def why_narrowed(operator: str, dtype: torch.dtype) -> str | None:
 
 
 def has_bf16() -> bool:
-    """Elsewhere, OpenVINO takes a hint for bf16 and computes in fp32."""
+    """Says whether the CPU has bf16 units. Without them, OpenVINO takes a hint for bf16 and computes in fp32."""
     return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def load_onnx(proto: Any, weights: dict[str, NDArray[Any]], threads: int, *, bf16: bool = False) -> Program:
-    """`weights` are the values of those of the model's inputs that never change."""
+    """Compiles a model with OpenVINO. `weights` are the values of those of the model's inputs that never change."""
     from runcast.placement.backends.onnx_model import to_arrays
 
     openvino = _import()

@@ -14,7 +14,7 @@ class Backend(Protocol):
     name: str
 
     def describe(self) -> str:
-        """Its version and what it runs on. Saved plans are keyed by this. Raises if it cannot run here."""
+        """Names the backend's version and what it runs on, which key saved plans. Raises if it cannot run here."""
 
     def lacks(self, nodes: Sequence[FlatNode]) -> Mapping[FlatNode, str]:
         """The nodes that it cannot run, each with the reason."""
@@ -32,7 +32,10 @@ def _unchanged(items: Sequence[Any]) -> Sequence[Any]:
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    """`upload` takes tensors to the backend's own form. `download` gives tensors that no later run will overwrite."""
+    """A compiled graph.
+
+    `upload` takes tensors to the backend's own form. `download` gives tensors that no later run will overwrite.
+    """
 
     run: Callable[..., Sequence[Any]]
     upload: Callable[[Sequence[Any]], Sequence[Any]] = _unchanged

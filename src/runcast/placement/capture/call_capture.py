@@ -76,7 +76,7 @@ def call_runner(
 
 
 def call_like(module: nn.Module, call: Arguments, input_layout: Structure, tensors: Sequence[Tensor]) -> Arguments:
-    """`call` with other tensors."""
+    """Makes the same call with other tensors."""
     supply = iter(tensors)
     return _given_as(call, module, *(unflatten(part, supply) for part in input_layout))
 
@@ -89,7 +89,10 @@ def _given_as(call: Arguments, module: nn.Module, args: tuple[Any, ...], kwargs:
 
 
 def capture(module: nn.Module, path: str, call: Arguments, *, nested: bool) -> Capture:
-    """`nested` says that more of the model's code runs afterwards, which may write to what this call returns."""
+    """Captures one call of a module as a graph.
+
+    `nested` says that more of the model's code runs afterwards, which may write to what this call returns.
+    """
     try:
         return _capture(module, path, call, nested)
     except CaptureError:

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 
 class WrongOutputError(Exception):
-    """Says how the outputs differ."""
+    """The outputs are not the expected ones, and the message says how they differ."""
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

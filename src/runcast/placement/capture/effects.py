@@ -21,7 +21,7 @@ def _package(frame: FrameType | None) -> str:
 
 @dataclass
 class Surroundings:
-    """`observe` is a function for `sys.setprofile`."""
+    """What a model's code touches outside the model. `observe` is a function for `sys.setprofile`."""
 
     has_effects: bool = False
     _codes: set[CodeType] = field(default_factory=set)
@@ -63,5 +63,5 @@ class Surroundings:
         return cls(_variables=list(variables.values()))
 
     def state(self) -> State:
-        """Of the global, class and closure variables that the code names."""
+        """Takes the state of the global, class and closure variables that the code names."""
         return State(space.get(name) for space, name in self._variables)

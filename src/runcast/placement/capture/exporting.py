@@ -52,7 +52,7 @@ def hushed() -> Iterator[None]:
 def export_graph(
     module: nn.Module, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], path: str
 ) -> FlatGraph:
-    """`function` calls `module`, which is the layer at `path`."""
+    """Exports a function as a flat graph. `function` calls `module`, which is the layer at `path`."""
     return _fold_constants(_read(export_program(module, function, inputs), path, type(module).__name__))
 
 

@@ -57,7 +57,7 @@ class FlatNode:
 
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
-        """In the order of the arguments, repeats included."""
+        """Lists the values that the node reads, in the order of the arguments, repeats included."""
         found: list[Value] = []
         substitute([self.args, self.kwargs], found.append)
         return tuple(found)
@@ -75,7 +75,7 @@ class FlatNode:
 
     @cached_property
     def signature(self) -> str:
-        """The same for nodes that compute the same function of their inputs."""
+        """Gives a text that is the same for nodes that compute the same function of their inputs."""
         return f"{self.target}{self.args}{self.kwargs} -> {self.outputs}"
 
     @property
@@ -84,7 +84,7 @@ class FlatNode:
         return len(returns) != 1 or isinstance(returns[0].type, torch.ListType)
 
     def call(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """`results`, from one tensor for each of `inputs`."""
+        """Computes the node's `results` from one tensor for each of its `inputs`."""
         supply = iter(tensors)
         args, kwargs = substitute([self.args, self.kwargs], lambda _: next(supply))
         returned = self.target(*args, **kwargs)

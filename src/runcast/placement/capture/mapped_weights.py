@@ -29,7 +29,7 @@ def read_into_memory(tensors: Iterable[Tensor]) -> None:
 
 
 def _private_file_mappings() -> list[range]:
-    """Their addresses. Only Linux lists them."""
+    """Gives the addresses of this process's private mappings of files. Only Linux lists them."""
     if not _MAPS.exists():
         return []
     mappings = []

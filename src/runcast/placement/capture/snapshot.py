@@ -96,7 +96,7 @@ def user_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def same_tensor(first: Tensor, second: Tensor) -> bool:
-    """False for nested tensors, which it cannot tell apart."""
+    """Says whether two tensors are equal, NaNs included. Nested tensors, which it cannot compare, never are."""
     if first.layout != torch.strided and not first.is_nested and first.layout == second.layout:
         first, second = first.to_dense(), second.to_dense()
     if first.layout != second.layout or first.is_nested or (first.shape, first.dtype) != (second.shape, second.dtype):

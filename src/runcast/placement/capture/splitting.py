@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,17 +35,34 @@ class Split:
     surroundings: list[Surroundings] = field(default_factory=list)  # what the graphs take to be constant
 
 
-def split(model: nn.Module, original: nn.Module, calls: Sequence[Arguments], *, nested: bool) -> Split:
-    """`model` is a scratch copy of `original`. `nested` says that it is itself only a part of a larger program."""
-    result = Split()
+class _StateFound(NamedTuple):
+    warming: set[nn.Module]  # these change in a first call, as a cache that is filled once does
+    keeping: set[nn.Module]  # these carry state from call to call
+    is_repeatable: bool
+
+
+def _find_state(model: nn.Module, calls: Sequence[Arguments]) -> _StateFound:
+    """Runs each call twice, to see which layers change and whether the outputs do."""
     warming, keeping = set[nn.Module](), set[nn.Module]()
+    is_repeatable = True
     for call in calls:
         first, changed_once = _run_watched(model, call)
         second, changed_again = _run_watched(model, call)
-        same = len(first) == len(second) and all(map(same_tensor, first, second))
-        result.is_repeatable &= same
         warming |= changed_once
-        keeping |= changed_again if same else changed_once | changed_again
+        keeping |= changed_again
+        if len(first) != len(second) or not all(map(same_tensor, first, second)):
+            is_repeatable = False
+            keeping |= changed_once
+    return _StateFound(warming, keeping, is_repeatable)
+
+
+def split(model: nn.Module, original: nn.Module, calls: Sequence[Arguments], *, nested: bool) -> Split:
+    """Captures the model whole, or else the largest parts of it that can be.
+
+    `model` is a scratch copy of `original`. `nested` says that it is itself only a part of a larger program.
+    """
+    warming, keeping, is_repeatable = _find_state(model, calls)
+    result = Split(is_repeatable=is_repeatable)
     keeping |= _with_changed_weights(model, original)
     paths = {module: path for path, module in model.named_modules()}
     result.stateful = {paths[module] for module in keeping | warming}

@@ -15,6 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
+# Plain tuples, since one is built and hashed at every call. The first item says which of these it is:
+#   ("tensor", shape, dtype, device)       ("sequence", type, *parts)
+#   ("constant", type or text, value)      ("object", type, entries, attributes), each of (name, part) pairs
 Structure = tuple[Any, ...]
 
 _SIMPLE = (NoneType, bool, int, str, bytes, torch.dtype, torch.device, torch.Size, FunctionType, BuiltinFunctionType)
@@ -65,19 +68,22 @@ def _attributes(item: Any) -> dict[Hashable, Any]:
 
 
 def unflatten(layout: Structure, tensors: Iterator[Tensor]) -> Any:
-    tag, kind = layout[:2]
+    """Builds the item that `flatten` took apart, round other tensors."""
+    tag, kind, *contents = layout
     if tag == "tensor":
         return next(tensors)
     if tag == "constant":
-        return layout[2]
+        (constant,) = contents
+        return constant
     if tag == "sequence":
-        parts = [unflatten(part, tensors) for part in layout[2:]]
+        parts = [unflatten(part, tensors) for part in contents]
         return kind._make(parts) if hasattr(kind, "_make") else kind(parts)
+    entries, attributes = contents
     # Constructors and setters are passed over: they have already had their say on the original.
     item = kind.__new__(kind)
-    for name, part in layout[2]:
+    for name, part in entries:
         (OrderedDict if isinstance(item, OrderedDict) else dict).__setitem__(item, name, unflatten(part, tensors))
-    for name, part in layout[3]:
+    for name, part in attributes:
         if hasattr(item, "__dict__"):
             vars(item)[name] = unflatten(part, tensors)
         else:

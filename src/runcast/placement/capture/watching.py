@@ -64,7 +64,10 @@ class WeightWatch:
                 with suppress(RuntimeError):
                     torch._lazy_clone(tensor.detach())
                     WeightWatch._flaggings += 1
-            self._flagged.append(tensor) if is_own and _is_flagged(tensor) else self._unflagged.append((tensor, copy))
+            if is_own and _is_flagged(tensor):
+                self._flagged.append(tensor)
+            else:
+                self._unflagged.append((tensor, copy))
         self._aliases, self._seen = [tensor.detach() for tensor in self._flagged], WeightWatch._flaggings
 
     def has_changed(self) -> bool:
@@ -81,7 +84,7 @@ class WeightWatch:
 
 
 def is_config(name: str) -> bool:
-    """Such as `config` or `generation_config`, which is never a layer's state."""
+    """Says whether an attribute, such as `generation_config`, is a config, which is never a layer's state."""
     return name.endswith("config")
 
 
@@ -139,5 +142,5 @@ class ModelWatch:
 
 
 def _slots_of(item: object) -> Iterable[str]:
-    """Those of a dataclass. Other classes may use theirs as caches."""
+    """Names the slots of a dataclass. Other classes may use theirs as caches."""
     return getattr(type(item), "__slots__", ()) if is_dataclass(item) else ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from runcast.placement.backends.protocol import EAGER
 
@@ -21,17 +22,28 @@ def transfer_seconds(cost: Cost, backends: Sequence[str], index: int) -> float:
     return upload_seconds + download_seconds
 
 
+class _Path(NamedTuple):
+    """A choice of backends for the segments so far."""
+
+    seconds: float
+    backends: list[str]
+    leaving_seconds: float  # what it will cost to take the data off the last backend
+
+
 def cheapest(options: Sequence[Mapping[str, Cost]], switch_seconds: float) -> list[str]:
-    """Data starts and ends in torch. Neighbours on one backend merge, so only a change of backend pays transfers."""
-    # By the backend of the last segment: the time so far, what leaving that backend will cost, and the choices made.
-    best: dict[str, tuple[float, float, list[str]]] = {EAGER: (0.0, 0.0, [])}
+    """Chooses a backend for each segment, by dynamic programming.
+
+    Data starts and ends in torch. Neighbours on one backend merge, so only a change of backend pays transfers.
+    """
+    best_ending_on = {EAGER: _Path(0.0, [], 0.0)}
     for costs in [*options, {EAGER: Cost(0.0)}]:
         reached = {}
         for name, cost in costs.items():
-            seconds, path = min(
-                (spent + (0.0 if last == name else leaving + cost.upload_seconds + switch_seconds), path)
-                for last, (spent, leaving, path) in best.items()
-            )
-            reached[name] = (seconds + cost.compute_seconds, cost.download_seconds, [*path, name])
-        best = reached
-    return best[EAGER][2][:-1]
+            arrivals = []
+            for last, path in best_ending_on.items():
+                transfer = 0.0 if last == name else path.leaving_seconds + cost.upload_seconds + switch_seconds
+                arrivals.append((path.seconds + transfer, path.backends))
+            seconds, backends = min(arrivals)
+            reached[name] = _Path(seconds + cost.compute_seconds, [*backends, name], cost.download_seconds)
+        best_ending_on = reached
+    return best_ending_on[EAGER].backends[:-1]

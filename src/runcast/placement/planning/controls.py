@@ -21,7 +21,7 @@ def read_rules(pin: Mapping[str, str] | None, bypass: str | Iterable[str], roste
 
 
 def _layers(node: FlatNode) -> list[str]:
-    """Its own layer and those round it."""
+    """Names the node's own layer and those round it."""
     return list(accumulate(node.layer.split("."), lambda outer, name: f"{outer}.{name}"))
 
 
@@ -40,7 +40,10 @@ def pinned_nodes(rules: Sequence[Rule], nodes: Sequence[FlatNode]) -> dict[FlatN
 
 
 def check_rules_match(rules: Sequence[Rule], nodes: Sequence[FlatNode], layers: Iterable[str]) -> None:
-    """`layers` are all the model's own, since bypassing one that runs in Python anyway is no mistake."""
+    """Refuses a rule that matches nothing.
+
+    `layers` are all the model's own, since bypassing one that runs in Python anyway is no mistake.
+    """
     names = [layer for layer in layers if layer]
     for pattern, backend in rules:
         if not any(_matches(pattern, node) for node in nodes) and not (backend == EAGER and pattern in names):

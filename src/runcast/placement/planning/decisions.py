@@ -6,7 +6,10 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BackendSummary:
-    """`status` is used, unused, dropped or absent. `reason` is empty for a backend with nothing to explain."""
+    """What became of one backend.
+
+    `status` is used, unused, dropped or absent. `reason` is empty for a backend with nothing to explain.
+    """
 
     name: str
     status: str
@@ -49,7 +52,10 @@ class ProbeSummary:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RangeSummary:
-    """`axes` has the least and the greatest size of each axis that varies, and `shapes` says so in words."""
+    """The races for one range of shapes.
+
+    `axes` has the least and the greatest size of each axis that varies, and `shapes` says so in words.
+    """
 
     shapes: str
     axes: dict[str, tuple[int, int]]
@@ -59,7 +65,10 @@ class RangeSummary:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PlacementReport:
-    """`race_seconds` has the end-to-end median of each plan that ran, and `winner` names the one in use."""
+    """The outcome of a placement.
+
+    `race_seconds` has the end-to-end median of each plan that ran, and `winner` names the one in use.
+    """
 
     model: str
     cpu: str

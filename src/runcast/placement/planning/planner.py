@@ -42,43 +42,72 @@ class RaceOutcome:
     samples: Mapping[str, Samples]
 
 
+class _Candidates:
+    """The distinct plans that compiled and gave eager's outputs, by name."""
+
+    def __init__(self, chains: Sequence[Sequence[GraphSegment]], runner: PlanRunner) -> None:
+        self.chains, self.runner = chains, runner
+        self.choices: dict[str, Choices] = {}
+
+    def enter(self, name: str, choices: Choices) -> None:
+        if choices not in self.choices.values() and self.runner.enter(name, _plan(self.chains, choices)):
+            self.choices[name] = choices
+
+    def enter_by_segment(self, name: str, choose: Callable[[GraphSegment], str]) -> None:
+        self.enter(name, tuple(tuple(map(choose, chain)) for chain in self.chains))
+
+
 def find_plan(problem: PlacementProblem, runner: PlanRunner) -> RaceOutcome:
+    """Races a plan for each backend in short heats, adds mixed plans, and races all that have a chance in a final."""
     measured = survey(problem)
     chains = [measured.segments[capture] for capture in problem.captures]
-    entered: dict[str, Choices] = {}
-
-    def enter(name: str, choices: Choices) -> None:
-        if choices not in entered.values() and runner.enter(name, _plan(chains, choices)):
-            entered[name] = choices
-
-    def each(choose: Callable[[GraphSegment], str]) -> Choices:
-        return tuple(tuple(map(choose, chain)) for chain in chains)
-
+    candidates = _Candidates(chains, runner)
     with progress("Building plans", len(problem.roster.present)) as advance:
-        enter(EAGER, each(lambda segment: EAGER))
+        candidates.enter_by_segment(EAGER, lambda segment: EAGER)
         for name in problem.roster.present:
-            enter(PINNED if name == EAGER else name, each(partial(_as_far_as, name)))
+            candidates.enter_by_segment(PINNED if name == EAGER else name, partial(_as_far_as, name))
             advance(1)
     with progress("Racing plans"):
-        heats = runner.race(entered, _HEATS)
-        # A whole graph runs faster than the sum of its segments, by a factor that differs between backends.
-        scales = {name: heats[name].median_seconds / _sum(chains, entered[name]) for name in heats} if chains else {}
-        for number, share in enumerate(_SWITCH_SHARES if chains else ()):
-            switch_seconds = max(share * min(taken.median_seconds for taken in heats.values()), _LEAST_SWITCH_SECONDS)
-            options = [[_options(segment, scales, runner.dropped) for segment in chain] for chain in chains]
-            enter(f"{MIXED} {number}", tuple(tuple(cheapest(chain, switch_seconds)) for chain in options))
-        limit = _HOPELESS * heats[EAGER].median_seconds
+        heats = runner.race(candidates.choices, _HEATS)
+        if chains:
+            _enter_mixed_plans(candidates, heats)
         has_pins = PINNED in heats
-        hopeless = [name for name in heats if heats[name].median_seconds > limit and not has_pins]
-        final = runner.race([name for name in entered if name not in (*hopeless, *runner.dropped)], _FINAL)
-    mixed = sorted((name for name in final if name.startswith(f"{MIXED} ")), key=lambda n: final[n].median_seconds)
-    if mixed:
-        for table in (entered, final, runner.routes, runner.errors):
-            table[MIXED] = table[mixed[0]]  # type: ignore[assignment]
-    final = {name: taken for name, taken in final.items() if name not in mixed}
+        hopeless = {} if has_pins else _hopeless(heats)
+        finalists = [name for name in candidates.choices if name not in hopeless and name not in runner.dropped]
+        final = _with_best_mixed_plan(candidates, runner.race(finalists, _FINAL))
     winner = _winner(final, has_pins)
-    samples = {name: heats[name] for name in hopeless} | final
-    return RaceOutcome(measured, winner, entered[winner], _plan(chains, entered[winner]), samples)
+    choices = candidates.choices[winner]
+    return RaceOutcome(measured, winner, choices, _plan(chains, choices), hopeless | final)
+
+
+def _enter_mixed_plans(candidates: _Candidates, heats: Mapping[str, Samples]) -> None:
+    chains, dropped = candidates.chains, candidates.runner.dropped
+    # A whole graph runs faster than the sum of its segments, by a factor that differs between backends.
+    scales = {name: heats[name].median_seconds / _sum(chains, candidates.choices[name]) for name in heats}
+    best_seconds = min(taken.median_seconds for taken in heats.values())
+    for number, share in enumerate(_SWITCH_SHARES):
+        switch_seconds = max(share * best_seconds, _LEAST_SWITCH_SECONDS)
+        options = [[_options(segment, scales, dropped) for segment in chain] for chain in chains]
+        candidates.enter(f"{MIXED} {number}", tuple(tuple(cheapest(chain, switch_seconds)) for chain in options))
+
+
+def _hopeless(heats: Mapping[str, Samples]) -> dict[str, Samples]:
+    limit = _HOPELESS * heats[EAGER].median_seconds
+    return {name: taken for name, taken in heats.items() if taken.median_seconds > limit}
+
+
+def _with_best_mixed_plan(candidates: _Candidates, final: Mapping[str, Samples]) -> dict[str, Samples]:
+    """Keeps only the fastest of the numbered mixed plans, under the name `MIXED`."""
+    mixed = [name for name in final if name.startswith(f"{MIXED} ")]
+    kept = {name: taken for name, taken in final.items() if name not in mixed}
+    if mixed:
+        best = min(mixed, key=lambda name: final[name].median_seconds)
+        runner = candidates.runner
+        kept[MIXED] = final[best]
+        candidates.choices[MIXED] = candidates.choices[best]
+        runner.routes[MIXED] = runner.routes[best]
+        runner.errors[MIXED] = runner.errors[best]
+    return kept
 
 
 def race_again(problem: PlacementProblem, runner: PlanRunner, name: str) -> tuple[bool, dict[str, Samples]]:

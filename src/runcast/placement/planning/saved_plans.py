@@ -62,7 +62,7 @@ def read_plan(path: StrPath) -> SavedPlan:
 
 
 def check_fits(plan: StagePlan, problem: PlacementProblem, path: StrPath) -> None:
-    """Its stages must cover each graph exactly, on backends that are here."""
+    """Checks that a plan's stages cover each graph exactly, on backends that are here."""
     fits = len(plan) == len(problem.captures) and all(
         [*(stage.start for stage in stages), len(capture.graph.nodes)] == [0, *(stage.stop for stage in stages)]
         and all(stage.start < stage.stop and stage.backend in problem.roster.present for stage in stages)

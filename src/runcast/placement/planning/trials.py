@@ -128,7 +128,7 @@ class _Trials:
 
 
 def _segments(graph: FlatGraph, bounds: Sequence[int], inputs: Sequence[Tensor]) -> Iterator[GraphSegment]:
-    """Each with the tensors that eager really passes into and out of it."""
+    """Cuts a graph into segments, each with the tensors that eager really passes into and out of it."""
     known: dict[Value, Tensor] = dict(zip(graph.inputs, inputs, strict=True))
     for start, stop in pairwise(bounds):
         part = graph.segment(start, stop)
@@ -172,7 +172,7 @@ def _time(problem: PlacementProblem, trials: _Trials, segments: Sequence[GraphSe
 
 
 def _phases(program: Program, inputs: Sequence[Tensor]) -> list[Callable[[], object]]:
-    """In the order of `Cost`'s fields."""
+    """Gives the calls that compute, upload and download, which is the order of `Cost`'s fields."""
     uploaded = program.upload(inputs)
     results = program.run(*uploaded)
     return [partial(program.run, *uploaded), partial(program.upload, inputs), partial(program.download, results)]

@@ -34,7 +34,7 @@ class UnfitInputError(Exception):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Contender:
-    """`onnx` is the graph that it runs, if it can be saved."""
+    """One way to run the whole graph. `onnx` is the graph that it runs, if it can be saved."""
 
     name: str
     backend: str
@@ -151,7 +151,7 @@ def _calibrated_limits(tensors: Sequence[Tensor]) -> tuple[float, float] | None:
 
 
 def _own_module(graph: DynamicGraph) -> fx.GraphModule:
-    """Its layers may hand on other strides than eager's, so nothing may rely on them."""
+    """Copies the graph's module. Its layers may hand on other strides than eager's, so nothing may rely on them."""
     nodes = copy.deepcopy(graph.module.graph)
     nodes.set_codegen(fx.graph.CodeGen())
     for node in list(nodes.nodes):

@@ -20,7 +20,7 @@ _VIOLATED = "Constraints violated"
 
 @dataclass(frozen=True, slots=True)
 class DynamicGraph:
-    """`module` takes the tensors of a call, of which `inputs` are a sample."""
+    """A graph for a range of shapes. `module` takes the tensors of a call, of which `inputs` are a sample."""
 
     module: fx.GraphModule
     range: ShapeRange
@@ -86,7 +86,10 @@ def export_over(model: nn.Module, forward: Forward, inputs: Sequence[Tensor], sh
 def export_symbolic(
     model: nn.Module, forward: Forward, inputs: Sequence[Tensor], dynamic: Sequence[Mapping[int, Any]]
 ) -> ExportedProgram:
-    """`dynamic` has a `torch.export.Dim` for each axis of each input that is to be a symbol."""
+    """Exports a model with symbolic sizes.
+
+    `dynamic` has a `torch.export.Dim` for each axis of each input that is to be a symbol.
+    """
     from torch.fx.experimental import _config
 
     shapes = (tuple(dynamic),) if any(dynamic) else None

@@ -23,7 +23,7 @@ _MOST_PROBE_SECONDS = 0.25
 def with_free_axes(
     model: nn.Module, forward: Forward, example: Sequence[Tensor], base: ShapeRange, given: Collection[str]
 ) -> ShapeRange:
-    """`base` with every size of the batch and the length at which the model takes the example's path."""
+    """Widens `base` to every size of the batch and the length at which the model takes the example's path."""
     taken = {*given, *(axis.name for axis in base.axes)}
     names = [name for name in AXIS_NAMES if name not in taken][: MAX_AXES - len(base.axes)]
     places = {name: found for name in names if (found := _places(base, AXIS_NAMES.index(name)))}
@@ -38,7 +38,7 @@ def with_free_axes(
 
 
 def _places(base: ShapeRange, dim: int) -> list[tuple[int, int]]:
-    """That axis of the first tensor, and of every other that has the same size there."""
+    """Finds axis `dim` of the first tensor, and of every other that has the same size there."""
     first = next((shape for shape in base.shapes if len(shape) > dim), None)
     if first is None or isinstance(first[dim], str) or (dim == 1 and len(first) not in _TOKEN_RANKS):
         return []

@@ -35,7 +35,7 @@ def weight_bytes(graph: DynamicGraph) -> int:
 
 
 def why_too_wide(graph: DynamicGraph) -> str | None:
-    """For OpenVINO. What follows from sizes alone is small."""
+    """Says why OpenVINO would narrow the graph's values, if it would. What follows from sizes alone is small."""
     from_values = set[fx.Node]()
     for node in graph.module.graph.nodes:
         made = node.meta.get("val")

@@ -33,7 +33,7 @@ class Reference:
         self._state = self._current_state()
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Its distinct outputs."""
+        """Runs the model, and gives its distinct outputs."""
         versions = [tensor._version for tensor in tensors]
         layout, outputs = self.run(tensors)
         if without_sizes(layout) != without_sizes(self.output_layout) or _positions(outputs) != self._positions:

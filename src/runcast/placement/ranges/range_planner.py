@@ -1,7 +1,7 @@
 """From examples and a request to a plan for each range of shapes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -15,14 +15,14 @@ from runcast.placement.capture.call_capture import Arguments, call_flattener, ca
 from runcast.placement.capture.exporting import CaptureError
 from runcast.placement.capture.snapshot import copy_model
 from runcast.placement.capture.structure import OpaqueError, Structure
-from runcast.placement.planning.decisions import ContenderSummary, ProbeSummary, RangeSummary
+from runcast.placement.planning.decisions import RangeSummary
 from runcast.placement.planning.plan_runner import RestingClock
 from runcast.placement.planning.problem import PlacementProblem
 from runcast.placement.ranges.contenders import BACKENDS, PRECISIONS, build_contenders
 from runcast.placement.ranges.dynamic_graph import DynamicGraph, export_dynamic
 from runcast.placement.ranges.free_axes import probes_near, with_free_axes
 from runcast.placement.ranges.probing import Probe, Reference
-from runcast.placement.ranges.racing import LAYERS, Standings, beats_eager, fastest, race_at
+from runcast.placement.ranges.racing import LAYERS, Standings, race_at
 from runcast.placement.ranges.region import RangePlan, RangeRegion
 from runcast.placement.ranges.shape_range import (
     AXIS_NAMES,
@@ -33,12 +33,16 @@ from runcast.placement.ranges.shape_range import (
     resized,
     without_sizes,
 )
+from runcast.placement.ranges.winners import Races, choose_winners, summarize_contenders, summarize_probes
 from runcast.placement.runtime.regions import Events, Region
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RangeRequest:
-    """`examples` stretch a range and calibrate int8, but are not planned layer by layer."""
+    """The shapes and the precision that the user asked for.
+
+    `examples` stretch a range and calibrate int8, but are not planned layer by layer.
+    """
 
     examples: Sequence[Arguments] = ()
     batches: Bounds | None = None
@@ -91,7 +95,10 @@ def kinds_of_call(model: nn.Module, calls: Sequence[Arguments]) -> list[list[_Fl
 def plan_ranges(
     model: nn.Module, snapshot: nn.Module, problem: PlacementProblem, request: RangeRequest, refusal: str | None
 ) -> RangeOutcome:
-    """`snapshot` runs the plan made layer by layer. `refusal` says why the model was not captured whole."""
+    """Plans a range of shapes for each kind of call.
+
+    `snapshot` runs the plan made layer by layer. `refusal` says why the model was not captured whole.
+    """
     outcome = RangeOutcome()
     is_asked_for = request.batches or request.lengths or request.precision or request.for_saving
     frees_axes = request.frees_axes and not problem.roster.present.keys().isdisjoint(BACKENDS)
@@ -108,15 +115,18 @@ def plan_ranges(
             try:
                 plan, summary = attempt(calls, free=True)
             except CaptureError as error:
-                outcome.why_not_free += [] if is_wanted else [str(error)]
+                if not is_wanted:
+                    outcome.why_not_free.append(str(error))
         if is_wanted and (plan is None or (request.for_saving and not plan.savable)):
             try:
                 plan, summary = attempt(calls, free=False)
             except CaptureError as error:
                 outcome.refusals.append(str(error))
                 continue
-        outcome.summaries += [summary] if summary else []
-        outcome.plans += [plan] if plan else []
+        if summary:
+            outcome.summaries.append(summary)
+        if plan:
+            outcome.plans.append(plan)
     return outcome
 
 
@@ -137,31 +147,21 @@ def _plan(
     *,
     free: bool,
 ) -> tuple[RangePlan | None, RangeSummary]:
+    """Exports, compiles and races the whole graph for one kind of call. There is no plan if every contender is out."""
     pin, first = _pinned_backend(problem), calls[0]
-    if not first.tensors or not all(tensor.is_cpu for tensor in (*first.tensors, *model.parameters())):
-        raise CaptureError("it takes no tensors, or they are not on the CPU")
-    if not all(tensor.numel() for call in calls for tensor in call.tensors):
-        raise CaptureError("an example holds an empty tensor")
+    _check_examples(model, calls)
     wanted = infer_range([call.shapes for call in calls], request.batches, request.lengths)
     reference = Reference(model, first.call, first.layout, [tensor.detach().clone() for tensor in first.tensors])
-    if free:
-        graph, probes = _with_free_axes(reference, wanted, calls, problem, request)
-    else:
-        with progress("Running the model across the range"):
-            probes = list(_probes(reference, wanted, wanted.probes(), calls, problem, request))
-        with progress("Exporting the whole graph"):
-            graph = export_dynamic(model, reference, first.tensors, wanted)
-        reference.accept_state()
-        if graph.range != wanted:
-            probes = list(_probes(reference, graph.range, graph.range.probes(), calls, problem, request))
+    export = _with_free_axes if free else _with_wanted_axes
+    graph, probes = export(reference, wanted, calls, problem, request)
     with progress("Compiling the whole graph"):
         # Every other example is kept from int8's scales, so that the error covers inputs that are new to them.
         examples = [[tensor.detach() for tensor in call.tensors] for call in calls[::2]]
         backends = [pin] if pin else problem.roster.present
         built = build_contenders(graph, backends, request.precision, examples, problem.threads)
-    entries = Standings(
-        {name: each for name, each in built.items() if not isinstance(each, str)},
-        {name: each for name, each in built.items() if isinstance(each, str)},
+    standings = Standings(
+        contenders={name: each for name, each in built.items() if not isinstance(each, str)},
+        dropped={name: each for name, each in built.items() if isinstance(each, str)},
     )
     plan = RangePlan(
         range=graph.range,
@@ -172,63 +172,91 @@ def _plan(
         left_to_layers=frozenset(),
         savable={},
     )
-    # Where the snapshot has a plan of its own for these very shapes.
-    routes = snapshot.forward.routes if isinstance(snapshot.forward, Region) else {}
-    by_layer = {
-        graph.range.sizes_of(call.shapes)
-        for call in calls
-        if call.layout in routes and routes[call.layout].pipeline and not pin
-    }
-    races, example_sizes = {}, graph.range.sizes_of(first.shapes)
-    with progress("Racing across the range", len(probes)) as advance:
-        for probe in probes:
-            entries.check(probe, problem.tolerance)
-            if entries.contenders and probe.is_raced:
-                regions: dict[str, Region | RangeRegion] = {
-                    name: RangeRegion(model, [replace(plan, winners={probe.sizes: each})], Events())
-                    for name, each in entries.contenders.items()
-                }
-                if probe.sizes in by_layer and isinstance(snapshot.forward, Region):
-                    regions[LAYERS] = snapshot.forward
-                call = call_like(model, first.call, first.layout, probe.examples[0].inputs)
-                runners = {EAGER: partial(model.forward, *call[0], **call[1])}
-                runners |= {name: partial(_as_placed, region, call, problem) for name, region in regions.items()}
-                clock = RestingClock(problem.clock, problem.threads)
-                races[probe.sizes] = race_at(runners, clock, is_example=probe.sizes == example_sizes)
-            advance(1)
-    winners, savable, left, rows = {}, {}, set(), []
-    for sizes, samples in races.items():
-        best = fastest(samples, list(entries.contenders))
-        winner = best if best and (pin or beats_eager(samples, best)) else EAGER
-        winners[sizes] = entries.contenders.get(winner)
-        if name := fastest(samples, [name for name, each in entries.contenders.items() if each.onnx is not None]):
-            savable[sizes] = entries.contenders[name]
-        if LAYERS in samples and beats_eager(samples, LAYERS) and fastest(samples, [winner, LAYERS]) == LAYERS:
-            left.add(sizes)
-            winner = LAYERS
-        seconds = {name: taken.median_seconds for name, taken in samples.items() if name not in entries.dropped}
-        is_example = sizes == example_sizes
-        rows.append(
-            ProbeSummary(sizes=_named(graph.range, sizes), is_example=is_example, winner=winner, race_seconds=seconds)
-        )
-    used = {each.name for each in winners.values() if each}
+    by_layer = {} if pin else _planned_by_layer(snapshot, graph.range, calls)
+    races = _race_across(model, plan, probes, standings, by_layer, first, problem)
+    winners = choose_winners(races, standings, is_pinned=bool(pin))
     summary = RangeSummary(
         shapes=str(graph.range),
         axes={axis.name: (axis.low, axis.high) for axis in graph.range.axes},
-        probes=tuple(rows),
-        contenders=tuple(
-            ContenderSummary(
-                name=name,
-                status="dropped" if name in entries.dropped else "used" if name in used else "unused",
-                relative_error=entries.errors.get(name),
-                reason=entries.dropped.get(name, ""),
-            )
-            for name in built
-        ),
+        probes=summarize_probes(graph.range, races, standings, winners, graph.range.sizes_of(first.shapes)),
+        contenders=summarize_contenders(built, standings, winners),
     )
-    if not entries.contenders:
+    if not standings.contenders:
         return None, summary
-    return replace(plan, winners=winners, left_to_layers=frozenset(left), savable=savable), summary
+    plan = replace(
+        plan, winners=winners.whole_graph, left_to_layers=frozenset(winners.left_to_layers), savable=winners.savable
+    )
+    return plan, summary
+
+
+def _check_examples(model: nn.Module, calls: Sequence[_FlatCall]) -> None:
+    tensors = calls[0].tensors
+    if not tensors or not all(tensor.is_cpu for tensor in (*tensors, *model.parameters())):
+        raise CaptureError("it takes no tensors, or they are not on the CPU")
+    if not all(tensor.numel() for call in calls for tensor in call.tensors):
+        raise CaptureError("an example holds an empty tensor")
+
+
+def _planned_by_layer(
+    snapshot: nn.Module, shapes: ShapeRange, calls: Sequence[_FlatCall]
+) -> dict[Sizes | None, Region]:
+    """Finds the sizes for which the snapshot has a plan of its own, made layer by layer."""
+    region = snapshot.forward
+    if not isinstance(region, Region):
+        return {}
+    return {
+        shapes.sizes_of(call.shapes): region
+        for call in calls
+        if call.layout in region.routes and region.routes[call.layout].pipeline
+    }
+
+
+def _race_across(
+    model: nn.Module,
+    plan: RangePlan,
+    probes: Sequence[Probe],
+    standings: Standings,
+    by_layer: Mapping[Sizes | None, Region],
+    example: _FlatCall,
+    problem: PlacementProblem,
+) -> Races:
+    """Checks the contenders at each probe, and races those that are left against eager."""
+    races = {}
+    example_sizes = plan.range.sizes_of(example.shapes)
+    clock = RestingClock(problem.clock, problem.threads)
+    with progress("Racing across the range", len(probes)) as advance:
+        for probe in probes:
+            standings.check(probe, problem.tolerance)
+            if standings.contenders and probe.is_raced:
+                regions: dict[str, Region | RangeRegion] = {
+                    name: RangeRegion(model, [replace(plan, winners={probe.sizes: each})], Events())
+                    for name, each in standings.contenders.items()
+                }
+                if probe.sizes in by_layer:
+                    regions[LAYERS] = by_layer[probe.sizes]
+                args, kwargs = call = call_like(model, example.call, example.layout, probe.examples[0].inputs)
+                runners = {EAGER: partial(model.forward, *args, **kwargs)}
+                runners |= {name: partial(_as_placed, region, call, problem) for name, region in regions.items()}
+                races[probe.sizes] = race_at(runners, clock, is_example=probe.sizes == example_sizes)
+            advance(1)
+    return races
+
+
+def _with_wanted_axes(
+    reference: Reference,
+    wanted: ShapeRange,
+    calls: Sequence[_FlatCall],
+    problem: PlacementProblem,
+    request: RangeRequest,
+) -> tuple[DynamicGraph, list[Probe]]:
+    with progress("Running the model across the range"):
+        probes = list(_probes(reference, wanted, wanted.probes(), calls, problem, request))
+    with progress("Exporting the whole graph"):
+        graph = export_dynamic(reference.model, reference, calls[0].tensors, wanted)
+    reference.accept_state()
+    if graph.range != wanted:
+        probes = list(_probes(reference, graph.range, graph.range.probes(), calls, problem, request))
+    return graph, probes
 
 
 def _with_free_axes(
@@ -260,14 +288,10 @@ def _with_free_axes(
 
 
 def _as_placed(region: Region | RangeRegion, call: Arguments, problem: PlacementProblem) -> object:
-    """All that the placed module does in a call."""
+    """Does all that the placed module does in a call."""
     region.serves(*call)
     problem.check()
     return region(*call[0], **call[1])
-
-
-def _named(shapes: ShapeRange, sizes: Sizes) -> dict[str, int]:
-    return {axis.name: size for axis, size in zip(shapes.axes, sizes, strict=True)}
 
 
 def _probes(
@@ -292,7 +316,7 @@ def _probes(
         except CaptureError:
             raise
         except Exception as error:
-            place = ", ".join(f"{name} {size}" for name, size in _named(shapes, sizes).items())
+            place = ", ".join(f"{name} {size}" for name, size in shapes.named(sizes).items())
             if request.batches or request.lengths:
                 raise RuncastError(
                     f"the model fails at {place}: {describe(error)}. Narrow the range, or give examples of other "

@@ -70,7 +70,7 @@ class RangeRegion:
         self._winner = lru_cache(_REMEMBERED_SHAPES)(partial(_winner, plans_by_kind))
 
     def serves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """False if such a call would run the model's own code."""
+        """Says whether such a call would be placed, rather than run the model's own code."""
         if not self._has_winners and not isinstance(self._next, Region):
             return False
         if (found := self._find(args, kwargs, [])) is not None:

@@ -44,7 +44,10 @@ class _SavedContender:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _SavedRange:
-    """`inputs` is the outline of a call by its arguments' names. The graphs take its tensors in `input_order`."""
+    """A range of shapes, as a file holds it.
+
+    `inputs` is the outline of a call by its arguments' names. The graphs take its tensors in `input_order`.
+    """
 
     range: ShapeRange
     inputs: Any

@@ -13,7 +13,7 @@ from runcast.base.errors import describe
 from runcast.base.units import format_bytes
 from runcast.placement.backends.discovery import Roster
 from runcast.placement.backends.protocol import EAGER, Backend, Program
-from runcast.placement.capture.flat_graph import FlatGraph
+from runcast.placement.capture.flat_graph import FlatGraph, Value
 
 # A runtime holds up to this many copies of the weights while it repacks them.
 _COPIES_WHILE_COMPILING = 3
@@ -48,30 +48,41 @@ def compile_segment(backend: Backend, segment: FlatGraph, threads: int) -> Progr
     return Program.of(backend.compile(segment, threads))
 
 
+@dataclass(frozen=True, slots=True)
+class _LoadedStage:
+    backend: str
+    program: Program
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    last_read: Sequence[Value]  # no later stage reads these, so they are freed
+
+
 class Pipeline:
     def __init__(self, graph: FlatGraph, stages: Sequence[CompiledStage], roster: Roster, threads: int) -> None:
         self._graph = graph
-        self._steps = []
+        self._stages: list[_LoadedStage] = []
         for stage in stages:
             segment = graph.segment(stage.start, stage.stop)
             try:
                 program = compile_segment(roster.present[stage.backend], segment, threads)
             except Exception as error:
                 raise BackendError(stage.backend, error) from error
-            spent = [value for value in segment.inputs if graph.last_use[value] < stage.stop]
-            self._steps.append((stage.backend, program, segment.inputs, segment.outputs, spent))
+            last_read = [value for value in segment.inputs if graph.last_use[value] < stage.stop]
+            self._stages.append(_LoadedStage(stage.backend, program, segment.inputs, segment.outputs, last_read))
         # A program that keeps buffers between calls may also hand them to the next stage, so the lock covers all.
-        self._lock = nullcontext() if all(step[1].is_reentrant for step in self._steps) else threading.Lock()
+        self._lock = nullcontext() if all(stage.program.is_reentrant for stage in self._stages) else threading.Lock()
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         known = dict(zip(self._graph.inputs, tensors, strict=True))
         with self._lock:
-            for backend, program, inputs, outputs, spent in self._steps:
+            for stage in self._stages:
                 try:
-                    known.update(zip(outputs, program(*[known[value] for value in inputs]), strict=True))
+                    known.update(
+                        zip(stage.outputs, stage.program(*[known[value] for value in stage.inputs]), strict=True)
+                    )
                 except Exception as error:
-                    raise BackendError(backend, error) from error
-                for value in spent:
+                    raise BackendError(stage.backend, error) from error
+                for value in stage.last_read:
                     del known[value]
         constants = self._graph.constants
         return [known[value] if value in known else constants[value].clone() for value in self._graph.outputs]

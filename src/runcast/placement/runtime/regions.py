@@ -50,7 +50,7 @@ class Region:
         self._planned_settings = [dict(settings) for settings in self._settings]
 
     def serves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """False if such a call would run the module's own code."""
+        """Says whether such a call would be placed, rather than run the module's own code."""
         route = self._find_route(args, kwargs, []) if self.routes else None
         return route is not None and route.pipeline is not None
 
@@ -143,7 +143,7 @@ def install(model: nn.Module, paths: Iterable[str], events: Events) -> dict[str,
 
 
 def by_path(routes: Iterable[Route]) -> Mapping[str, dict[Structure, Route]]:
-    """Only the modules that have a pipeline: the others need no region at all."""
+    """Groups routes by module. Modules without a pipeline are left out, since they need no region at all."""
     tables: dict[str, dict[Structure, Route]] = {}
     for route in routes:
         tables.setdefault(route.capture.path, {})[route.capture.input_layout] = route

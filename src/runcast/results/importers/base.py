@@ -18,7 +18,7 @@ PendingRecord = tuple[str, Callable[[], Record]]
 
 @dataclass(frozen=True, slots=True)
 class Importer:
-    """Both functions take the file's parsed JSON (or its text) and its absolute path."""
+    """The reader of one format. Both functions take the file's parsed JSON (or its text) and its absolute path."""
 
     recognises: Callable[[Any, Path], bool]
     rows: Callable[[Any, Path], Iterable[PendingRecord]]
@@ -42,7 +42,7 @@ def listed(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def text(*candidates: Any) -> str:
-    """The first that says something."""
+    """Gives the first candidate that says something, as text."""
     for candidate in candidates:
         words = clean(str(candidate)[:4000]) if type(candidate) in (str, int, float) else ""
         if words.casefold() not in ("", "-", "n/a", "unknown"):
@@ -51,7 +51,7 @@ def text(*candidates: Any) -> str:
 
 
 def identity(*candidates: Any) -> str:
-    """As `text`, for what tells one workload from another."""
+    """Gives the first candidate that says something, as a name that tells one workload from another."""
     return next((clean_name(str(candidate).strip()) for candidate in candidates if text(candidate)), "")
 
 
@@ -81,7 +81,7 @@ def beside(path: Path) -> dict[str, Any]:
 
 
 def build(*, samples_seconds: Iterable[float] = (), measured_at: str = "", **values: Any) -> Record:
-    """Empty values are dropped, so that importers need not test for them."""
+    """Makes a record. Empty values are dropped, so that importers need not test for them."""
     for name in ("model", "device"):
         if len(whole := values[name]) > MAX_NAME_CHARACTERS:  # C++ templates make long names that differ at the end
             values[name] = f"{whole[: MAX_NAME_CHARACTERS - 12]}... {content_id(whole)[:8]}"

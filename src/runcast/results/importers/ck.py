@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.results.benchmark_record import Record
@@ -22,14 +22,28 @@ from runcast.results.importers.base import (
 )
 
 _POINT = re.compile(r"ckp-(\w+?)(?:\.0001|(\.\d{4}))\.json")
-# The first of these that a run has is its time: the key, what it timed, and the workload's options.
-_TIMES: tuple[tuple[str, str, dict[str, str]], ...] = (
-    ("time_fw_s", "the forward pass of one batch", {"mode": "forward"}),
-    ("prediction_time_avg_s", "the mean prediction, without set-up or image loading", {"mode": "forward"}),
-    ("time_fwbw_s", "the forward and backward pass of one batch", {"mode": "train", "optimizer": "none"}),
-    ("time_fwbw_ms", "the forward and backward pass of one batch", {"mode": "train", "optimizer": "none"}),
-    ("execution_time", "what the program gave as its execution time", {"mode": "forward"}),
+
+
+class _Timing(NamedTuple):
+    key: str
+    what: str
+    options: dict[str, str]  # of the workload
+
+    @property
+    def unit_seconds(self) -> float:
+        return 1e-3 if self.key.endswith("_ms") else 1.0
+
+
+_FORWARD, _TRAIN = {"mode": "forward"}, {"mode": "train", "optimizer": "none"}
+# The first of these that a run has is its time.
+_TIMINGS = (
+    _Timing("time_fw_s", "the forward pass of one batch", _FORWARD),
+    _Timing("prediction_time_avg_s", "the mean prediction, without set-up or image loading", _FORWARD),
+    _Timing("time_fwbw_s", "the forward and backward pass of one batch", _TRAIN),
+    _Timing("time_fwbw_ms", "the forward and backward pass of one batch", _TRAIN),
+    _Timing("execution_time", "what the program gave as its execution time", _FORWARD),
 )
+_UNTIMED = _Timing("", "", {})
 _NETWORKS = re.compile(r"(resnet|vgg|densenet)[\s_-]?(\d+)|(alexnet|googlenet|squeezenet|overfeat|mobilenet(?:.?v\d)?)")
 _ON_GPU = re.compile(r"gpu|cuda|opencl")
 _IDENTIFYING = re.compile(r"HOST|PORT|USER|SERIAL|KEY|TOKEN|PASS|_ID$", re.IGNORECASE)
@@ -59,19 +73,18 @@ def _record(point: dict[str, Any], path: Path) -> Record:
     choices, env = section(point, "choices"), section(point, "choices", "env")
     repetitions = listed(point.get("characteristics_list", [point.get("characteristics")]), "characteristics_list")
     runs = [section(repetition, "run") for repetition in repetitions]
-    good = [run for run in runs if _succeeded(run)]
     state = section(point, "state") | section(point, "pipeline_state")
-    failed = not good or state.get("fail") == "yes"
-    key, what, options = ("", "", {}) if failed else _time_key(good[0])
-    scale = 1e-3 if key.endswith("_ms") else 1.0
-    samples = [] if failed else [number(run.get(key), key) * scale for run in good]
+    good = [] if state.get("fail") == "yes" else [run for run in runs if _succeeded(run)]
+    failed = not good
+    timing = _UNTIMED if failed else _timing(good[0])
+    samples = [number(run.get(timing.key), timing.key) * timing.unit_seconds for run in good]
     first = runs[0] if runs else {}
     design = text(
         meta.get("model_design_name"), meta.get("nn_type"), meta.get("dataset_uoa"), choices.get("dataset_uoa")
     )
     host = _host(meta, section(point, "features", "platform"))
     flat = beside(path.with_name(f"ckp-{name[1]}.flat.json")) if name else {}
-    expected = optional_number(flat.get(f"##characteristics#run#{key}#exp"))
+    expected = optional_number(flat.get(f"##characteristics#run#{timing.key}#exp"))
     return build(
         source="ck",
         source_id=name[1] + (name[2] or "") if name else "",
@@ -79,35 +92,26 @@ def _record(point: dict[str, Any], path: Path) -> Record:
         device=_device(meta, choices, host),
         status="failed" if failed else "ok",
         error=text(state.get("fail_reason"), first.get("fail_reason"), "no repetition succeeded") if failed else "",
-        timed=f"{what} (CK's {key}), one sample per run of the program" if key else "",
+        timed="" if failed else f"{timing.what} (CK's {timing.key}), one sample per run of the program",
         measured_at=text(meta.get("timestamp"), section(entry, "added").get("iso_datetime")),
         options={
-            **options,
+            **timing.options,
             "batch": count(*_settings("BATCH_SIZE", env, section(meta, "echoices"), first)),
             "dtype": text(meta.get("model_precision"))[:64],
             "image_size": count(*_settings("MOBILENET_RESOLUTION", env)),
         },
-        choices={
-            "threads": count(*_settings("OMP_NUM_THREADS", env), *_settings("OPENBLAS_NUM_THREADS", env)),
-            "library": text(meta.get("library_name"), meta.get("dnn_engine_name")),
-            "command": text(choices.get("cmd_key")),
-            "settings": {k: optional_number(v) for k, v in env.items() if not _IDENTIFYING.search(k)},
-        },
+        choices=_choices(meta, choices, env),
         host=host,
         versions=_versions(meta),
         samples_seconds=samples,
         samples_per_process=[1] * len(samples),
         reported={
-            "ck_expected_seconds": expected and expected * scale,
+            "ck_expected_seconds": expected and expected * timing.unit_seconds,
             "memory_bytes": optional_number(first.get("memory_bytes")),
         },
         layers=[] if failed else _layers(good[0]),
         details={"design": design, **{k: text(meta.get(k)) for k in ("cpu_uid", "os_uid", "platform_uid")}},
-        notes=[
-            not failed and len(good) < len(runs) and f"{len(runs) - len(good)} failed repetitions are left out.",
-            not meta and "The entry's .cm/meta.json was not found, so the model and library may be unknown.",
-            not failed and good[0].get("per_layer_info") and "The layer times are those of the first repetition.",
-        ],
+        notes=_notes(runs, good, meta),
     )
 
 
@@ -115,11 +119,31 @@ def _succeeded(run: dict[str, Any]) -> bool:
     return bool(run) and run.get("run_success", "yes") in ("yes", True) and run.get("return_code") in (None, 0, "0")
 
 
-def _time_key(run: dict[str, Any]) -> tuple[str, str, dict[str, str]]:
-    for time in _TIMES:
-        if time[0] in run:
-            return time
-    raise RuncastError(f"the run has none of {', '.join(key for key, _, _ in _TIMES)}.")
+def _timing(run: dict[str, Any]) -> _Timing:
+    for timing in _TIMINGS:
+        if timing.key in run:
+            return timing
+    raise RuncastError(f"the run has none of {', '.join(timing.key for timing in _TIMINGS)}.")
+
+
+def _choices(meta: dict[str, Any], choices: dict[str, Any], env: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "threads": count(*_settings("OMP_NUM_THREADS", env), *_settings("OPENBLAS_NUM_THREADS", env)),
+        "library": text(meta.get("library_name"), meta.get("dnn_engine_name")),
+        "command": text(choices.get("cmd_key")),
+        "settings": {name: optional_number(value) for name, value in env.items() if not _IDENTIFYING.search(name)},
+    }
+
+
+def _notes(runs: list[dict[str, Any]], timed_runs: list[dict[str, Any]], meta: dict[str, Any]) -> list[str]:
+    notes = []
+    if timed_runs and len(timed_runs) < len(runs):
+        notes.append(f"{len(runs) - len(timed_runs)} failed repetitions are left out.")
+    if not meta:
+        notes.append("The entry's .cm/meta.json was not found, so the model and library may be unknown.")
+    if timed_runs and timed_runs[0].get("per_layer_info"):
+        notes.append("The layer times are those of the first repetition.")
+    return notes
 
 
 def _settings(ending: str, *tables: dict[str, Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -25,7 +26,13 @@ from runcast.results.importers.base import (
 _PER_SECOND = {"ns": 1e9, "us": 1e6, "ms": 1e3, "s": 1.0}
 _STATISTICS = ("mean", "median", "stddev")
 
-Rows = list[dict[str, Any]]
+_Entries = list[dict[str, Any]]
+
+
+@dataclass
+class _Benchmark:
+    repetitions: _Entries = field(default_factory=list)
+    aggregates: _Entries = field(default_factory=list)
 
 
 def _recognises(document: Any, path: Path) -> bool:
@@ -37,7 +44,7 @@ def _recognises(document: Any, path: Path) -> bool:
 def _rows(document: Any, path: Path) -> Iterator[PendingRecord]:
     rows = listed(document["benchmarks"], "benchmarks")
     names = {str(row.get("name") or "") for row in rows}
-    runs: dict[str, tuple[Rows, Rows]] = defaultdict(lambda: ([], []))
+    runs: dict[str, _Benchmark] = defaultdict(_Benchmark)
     for row in rows:
         name = str(row.get("name") or "")
         base, _, ending = name.rpartition("_")
@@ -45,11 +52,11 @@ def _rows(document: Any, path: Path) -> Iterator[PendingRecord]:
         by_name = ending in ("BigO", "RMS") or (ending in (*_STATISTICS, "cv") and f"{base}_stddev" in names)
         if row.get("run_type", "aggregate" if by_name else "iteration") == "aggregate":
             run = identity(row.get("run_name"), by_name and base, name)
-            runs[run][1].append({"aggregate_name": ending if by_name else "", **row})
+            runs[run].aggregates.append({"aggregate_name": ending if by_name else "", **row})
         else:
-            runs[identity(row.get("run_name"), name)][0].append(row)
-    for name, (samples, aggregates) in runs.items():
-        yield name, partial(_record, name, samples, aggregates, section(document, "context"))
+            runs[identity(row.get("run_name"), name)].repetitions.append(row)
+    for name, benchmark in runs.items():
+        yield name, partial(_record, name, benchmark.repetitions, benchmark.aggregates, section(document, "context"))
 
 
 def _seconds(row: dict[str, Any], clock: str) -> float:
@@ -59,7 +66,7 @@ def _seconds(row: dict[str, Any], clock: str) -> float:
     return number(row.get(clock), clock) / _PER_SECOND[unit]
 
 
-def _record(name: str, rows: Rows, aggregates: Rows, context: dict[str, Any]) -> Record:
+def _record(name: str, rows: _Entries, aggregates: _Entries, context: dict[str, Any]) -> Record:
     if not name:
         raise RuncastError("a benchmark has no name.")
     good = [row for row in rows if not row.get("error_occurred") and not row.get("skipped")]
@@ -75,7 +82,7 @@ def _record(name: str, rows: Rows, aggregates: Rows, context: dict[str, Any]) ->
     return build(
         source="google-benchmark",
         model=name,
-        device=f"{cpus} CPUs" + (f" at {mhz} MHz" if mhz else "") if cpus else "unknown",
+        device=_device(cpus, mhz),
         status="failed" if failed else "ok",
         error=text(first.get("error_message"), first.get("skip_message"), "no reason given") if failed else "",
         timed="one iteration, by the wall clock (real_time); a sample is the mean of a repetition's iterations",
@@ -86,12 +93,25 @@ def _record(name: str, rows: Rows, aggregates: Rows, context: dict[str, Any]) ->
         samples_seconds=[_seconds(row, "real_time") for row in good],
         reported=figures,
         details={"build": text(context.get("library_build_type")), "label": text(first.get("label"))},
-        notes=[
-            good and aggregates and f"{len(aggregates)} aggregate rows are left out.",
-            good and len(good) < len(rows) and f"{len(rows) - len(good)} failed repetitions are left out.",
-            any("time_unit" not in row for row in good or used) and "No time_unit is given; nanoseconds are assumed.",
-        ],
+        notes=_notes(rows, good, aggregates, used),
     )
+
+
+def _device(cpus: int | None, mhz: int | None) -> str:
+    if not cpus:
+        return "unknown"
+    return f"{cpus} CPUs at {mhz} MHz" if mhz else f"{cpus} CPUs"
+
+
+def _notes(rows: _Entries, good: _Entries, aggregates: _Entries, used_aggregates: _Entries) -> list[str]:
+    notes = []
+    if good and aggregates:
+        notes.append(f"{len(aggregates)} aggregate rows are left out.")
+    if good and len(good) < len(rows):
+        notes.append(f"{len(rows) - len(good)} failed repetitions are left out.")
+    if any("time_unit" not in row for row in good or used_aggregates):
+        notes.append("No time_unit is given; nanoseconds are assumed.")
+    return notes
 
 
 BENCHMARKS = Importer(_recognises, _rows)

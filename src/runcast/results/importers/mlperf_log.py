@@ -22,9 +22,10 @@ _RATES = {
     "completed tokens per second": "tokens_per_second",
 }
 _LATENCY = re.compile(
-    r"(?:(min|max|mean)|(\d+(?:\.\d+)?)(?:th)? percentile) "
-    r"(latency|first token latency|time (?:to|per) output token) \(ns\)"
+    r"(?:(?P<statistic>min|max|mean)|(?P<percentile>\d+(?:\.\d+)?)(?:th)? percentile) "
+    r"(?P<subject>latency|first token latency|time (?:to|per) output token) \(ns\)"
 )
+_SUBJECTS = {"latency": "", "first token latency": "first_token_"}
 _ESTIMATE = re.compile(r"early stopping (\d+)(?:\.0+)?th percentile estimate")
 _TIMED = {
     "SingleStream": "one query at a time, from LoadGen's issue to its answer",
@@ -113,8 +114,8 @@ def _figures(lines: dict[str, str], scenario: str) -> dict[str, float]:
             estimates[match[1]] = number(value, name) / 1e9
         # An offline query's latency is its place in one long queue.
         elif scenario != "Offline" and (match := _LATENCY.fullmatch(name)):
-            statistic = match[1] or f"p{float(match[2]):g}".replace("p50", "median")
-            subject = "" if match[3] == "latency" else "first_token_" if "first" in match[3] else "output_token_"
+            statistic = match["statistic"] or f"p{float(match['percentile']):g}".replace("p50", "median")
+            subject = _SUBJECTS.get(match["subject"], "output_token_")
             # LoadGen derives a token's time by subtraction, which can come out negative.
             if not (subject and value.startswith("-")):
                 figures[f"{subject}{statistic}_seconds"] = number(value, name) / 1e9
@@ -126,19 +127,38 @@ def _figures(lines: dict[str, str], scenario: str) -> dict[str, float]:
     return figures | ({"published_seconds": published} if published else {})
 
 
-def _record(log: str, path: Path) -> Record:
-    lines = _detail_lines(log) if _DETAIL in log else _summary_lines(log)
-    place = _place(path)
+def _check_is_performance_result(lines: dict[str, str], path: Path) -> None:
     if "accuracy" in lines.get("mode", "").casefold() or ("result is" not in lines and path.parent.name == "accuracy"):
         raise NoResult("an accuracy run has no times.")
     if "result is" not in lines:
         raise RuncastError('the log has no verdict ("Result is"), so the run did not finish or the file is cut short.')
+
+
+def _why_invalid(lines: dict[str, str]) -> str:
+    unmet = [name for name, value in lines.items() if name.endswith("satisfied") and value.casefold() == "no"]
+    return "LoadGen ruled the run invalid" + "".join(f"; {name}: no" for name in unmet)
+
+
+def _notes(lines: dict[str, str], place: _Place, system: dict[str, Any]) -> list[str]:
+    notes = []
+    if any("token" in name and value.startswith("-") for name, value in lines.items()):
+        notes.append("Negative token times are left out.")
+    if not place.model:
+        notes.append("Only a log's folders name its model and system, and these do not.")
+    elif not system:
+        notes.append(f"No file systems/{place.system}.json describes the hardware.")
+    return notes
+
+
+def _record(log: str, path: Path) -> Record:
+    lines = _detail_lines(log) if _DETAIL in log else _summary_lines(log)
+    place = _place(path)
+    _check_is_performance_result(lines, path)
     scenario = scenario_name(lines.get("scenario") or place.scenario)
     figures = _figures(lines, scenario)
     if ("samples_per_second" if scenario == "Offline" else "median_seconds") not in figures:
         raise RuncastError("the log lacks its throughput or latencies, so the file is cut short.")
     system = beside(place.submitter / "systems" / f"{place.system}.json") if place.submitter else {}
-    unmet = [name for name, value in lines.items() if name.endswith("satisfied") and value.casefold() == "no"]
     valid = lines["result is"].upper() == "VALID"
     per_query = count(lines.get("samples_per_query"), lines.get("samples per query"))
     return build(
@@ -146,7 +166,7 @@ def _record(log: str, path: Path) -> Record:
         source_id=place.location,
         model=model_name(text(place.model)),
         status="ok" if valid else "invalid",
-        error="" if valid else "LoadGen ruled the run invalid" + "".join(f"; {name}: no" for name in unmet),
+        error="" if valid else _why_invalid(lines),
         timed=_TIMED.get(scenario, _UNDER_LOAD),
         options={
             "mode": "generate" if any("token" in name for name in figures) else "forward",
@@ -158,12 +178,7 @@ def _record(log: str, path: Path) -> Record:
         },
         reported=figures,
         details={"submitter": text(system.get("submitter")), "division": text(system.get("division"))},
-        notes=[
-            any("token" in name and value.startswith("-") for name, value in lines.items())
-            and "Negative token times are left out.",
-            not place.model and "Only a log's folders name its model and system, and these do not.",
-            place.model and not system and f"No file systems/{place.system}.json describes the hardware.",
-        ],
+        notes=_notes(lines, place, system),
         **describe_system(system, text(place.system)),
     )
 

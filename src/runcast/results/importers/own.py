@@ -34,7 +34,7 @@ def is_untouched_export(path: Path) -> bool:
 
 
 def streamed_rows(path: Path) -> Iterator[PendingRecord]:
-    """For an export that is too large to read at once."""
+    """Reads an export that is too large to hold at once, record by record."""
 
     def record(line: bytes) -> Record:
         return parse_record(parse_json(line.rstrip(b", \r\n"), "the line"))

@@ -74,7 +74,10 @@ def _record(run: dict[str, Any]) -> Record:
 
 
 def _ramp_up(run: dict[str, Any]) -> str | None:
-    """Such a run has no one rate, and is not comparable with one whose requests came all at once."""
+    """Describes a rate that rises during the run.
+
+    Such a run has no one rate, and is not comparable with one whose requests came all at once.
+    """
     if not (strategy := text(run.get("ramp_up_strategy"))):
         return None
     start, end = (number(run.get(key), key) for key in ("ramp_up_start_rps", "ramp_up_end_rps"))

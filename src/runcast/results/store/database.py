@@ -61,7 +61,7 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[sql.Connection]:
-        """All of the block is on disk when it ends, or none of it is."""
+        """Opens a transaction. All of the block is on disk when it ends, or none of it is."""
         with self.reading() as connection:
             if self.is_sqlite:
                 # Index pages that a batch touches must fit in the cache, or they are written many times over.

@@ -17,7 +17,7 @@ from runcast.results.store.schema import devices, records, retractions
 
 
 class NotYours(RuncastError):
-    """Another token uploaded it."""
+    """The item was uploaded with another token."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Receipt:
 
 
 def accept_records(database: Database, uploaded: Sequence[Record], uploader: str) -> Receipt:
-    """In one transaction. A record belongs to whoever uploaded it first."""
+    """Stores uploaded records in one transaction. A record belongs to whoever uploaded it first."""
     added = refused = 0
     with database.writing() as connection:
         for batch in writes.batches(uploaded):
@@ -54,7 +54,7 @@ def accept_device(database: Database, name: str, document: Mapping[str, Any], up
 
 
 def _barred(connection: sql.Connection, ids: Sequence[str], uploader: str) -> set[str]:
-    """Those that someone else retracted. Uploading again undoes one's own retraction."""
+    """Finds the ids that someone else retracted. Uploading again undoes one's own retraction."""
     among = retractions.c.id.in_(ids)
     connection.execute(sql.delete(retractions).where(among, retractions.c.uploader == uploader))
     return set(connection.scalars(sql.select(retractions.c.id).where(among)))

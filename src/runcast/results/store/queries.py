@@ -38,7 +38,7 @@ def page(database: Database, wanted: Filter, *, limit: int, before: int | None =
 
 
 def each(database: Database, wanted: Filter) -> Iterator[Entry]:
-    """Holds no lock between pages."""
+    """Yields the matching entries page by page, and holds no lock between pages."""
     before = None
     while entries := page(database, wanted, limit=_PAGE, before=before):
         yield from entries
@@ -46,7 +46,7 @@ def each(database: Database, wanted: Filter) -> Iterator[Entry]:
 
 
 def find(database: Database, prefix: str) -> Entry:
-    """By its id, or the start of it."""
+    """Finds an entry by its id, or the start of it."""
     start = prefix.strip().lower()
     entries = []
     if _ID.fullmatch(start):

@@ -79,7 +79,7 @@ def _fuse(recorder: LaunchRecorder, node: FlatNode) -> _Layer:
 
 
 def _panels(weight: Tensor) -> DeviceBuffer:
-    """From [group, output channel, depth] to [group, panel, depth, 16]."""
+    """Repacks a weight from [group, output channel, depth] to [group, panel, depth, 16]."""
     groups, channels, depth = weight.shape
     padded = functional.pad(weight, (0, 0, 0, -channels % _PANEL)) if channels % _PANEL else weight
     return DeviceBuffer.holding(padded.reshape(groups, -1, _PANEL, depth).transpose(2, 3))

@@ -119,7 +119,7 @@ def clip_bounds(node: FlatNode) -> tuple[float, float] | None:
 
 
 def batch_norm_factors(recorder: LaunchRecorder, node: FlatNode) -> tuple[Tensor, Tensor]:
-    """At inference a batch norm is one scale and one shift per channel."""
+    """Gives the scale and the shift per channel that a batch norm amounts to at inference."""
 
     def tensor(name: str, default: float) -> Tensor:
         value = node.arguments[name]
