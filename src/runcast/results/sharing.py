@@ -30,7 +30,8 @@ class Outgoing:
         """runcast's own records are made clean. One from an edited or foreign export may not be."""
         items = {f"result {record.id[:SHORT_ID]}": content(record) for record in self.records}
         # A device's name is the user's own choice, and is shown before it is sent.
-        items |= {"the device": self.device | {"name": ""}} if self.device else {}
+        if self.device:
+            items["the device"] = self.device | {"name": ""}
         for what, values in items.items():
             if name := personal_field(values):
                 raise RuncastError(

@@ -1,3 +1,4 @@
+from functools import cache
 from itertools import repeat
 
 import numpy as np
@@ -50,7 +51,7 @@ def scripted(monkeypatch, linux_x86):
 
     def script(runs):
         iterations, remaining = next(setups(bytes.fromhex(ADD))).iterations, iter(runs)
-        monkeypatch.setattr(chunks, "_cores", {})
+        monkeypatch.setattr(chunks, "_core", cache(chunks._Core))
         monkeypatch.setattr(chunks, "run", lambda *_: report(1, iterations, **next(remaining)))
 
     return script
@@ -70,7 +71,7 @@ def test_a_core_that_is_never_quiet_is_owned_up_to_however_steady(scripted, run)
 
 def test_of_several_runs_the_middle_one_counts(monkeypatch, linux_x86):
     iterations, cycles = next(setups(bytes.fromhex(ADD))).iterations, iter([4, 1, 2, 9, 1, 3])
-    monkeypatch.setattr(chunks, "_cores", {})
+    monkeypatch.setattr(chunks, "_core", cache(chunks._Core))
     monkeypatch.setattr(chunks, "run", lambda *_: report(next(cycles), iterations))
     results = chunks.measure_chunk({"hexes": [ADD, ADD], "patience_seconds": 0, "runs": 3})
     assert [result["cycles"] for result in results] == pytest.approx([2, 3], rel=1e-3)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import NotRequired, TypedDict
 
 import psutil
@@ -69,7 +70,7 @@ class _Core:
         return rounds
 
 
-_cores: dict[int, _Core] = {}
+_core = cache(_Core)  # what is learnt about a core lasts as long as the worker
 
 
 def _first_timing(code: bytes, core: _Core) -> _Timed | str:
@@ -136,7 +137,7 @@ def measure_chunk(task: ChunkTask) -> list[BlockTiming]:
 
 def _one_pass(task: ChunkTask) -> list[BlockTiming]:
     number = psutil.Process().cpu_num()
-    core = _cores.setdefault(number, _Core(number))
+    core = _core(number)
     with pinned([number]):
         timings = [_first_timing(bytes.fromhex(text), core) for text in task["hexes"]]
         ran = [timed for timed in timings if isinstance(timed, _Timed)]
