@@ -14,7 +14,7 @@ _OVER_PAIRS = ("_cdist_forward", "_pdist_forward", "_euclidean_dist")
 _SIZED_BY_PYTHON = ("repeat", "new_empty", "new_zeros", "new_ones", "new_full")
 
 
-def doubt_about(segments: Sequence[Segment], batch: int) -> str | None:
+def why_not_rescalable(segments: Sequence[Segment], batch: int) -> str | None:
     """Why the segments, which were traced at `batch`, do not tell what another batch runs."""
     ops = [op for segment in segments for op in segment.ops if _is_forward(op)]
     calls = {op.call for op in ops}
@@ -25,9 +25,8 @@ def doubt_about(segments: Sequence[Segment], batch: int) -> str | None:
     macs = {call: work_of(call).macs for call in calls}
     written = {call: sum(each.stored_bytes for each in call.outputs) for call in calls}
     unexplained = [pair for segment in segments for pair in _without_batch(segment)]
-    if sum(macs[op.call] for op, _ in unexplained if not _has_batch(op.call.inputs)) > _MACS_SHARE * sum(
-        macs[op.call] for op in ops
-    ):
+    unexplained_macs = sum(macs[op.call] for op, _ in unexplained if not _has_batch(op.call.inputs))
+    if unexplained_macs > _MACS_SHARE * sum(macs[op.call] for op in ops):
         return "some of its products run on tensors whose batch axis could not be followed"
     may_grow = (op for op, lost in unexplained if lost or any(_may_be_batched(each, batch) for each in op.call.outputs))
     if sum(written[op.call] for op in may_grow) > _BYTES_SHARE * sum(written[op.call] for op in ops):

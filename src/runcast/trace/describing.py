@@ -5,7 +5,7 @@ from runcast.trace.trace import Trace
 
 
 def describe_options(trace: Trace) -> str:
-    """Such as "train, batch 8, seq 1024, amp-fp16, adamw"."""
+    """Describes the workload in words such as "train, batch 8, seq 1024, amp-fp16, adamw"."""
     options = trace.options
     lengths = options.seq
     seq = f"{min(lengths)} to {max(lengths)}" if isinstance(lengths, tuple) else lengths

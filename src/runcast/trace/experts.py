@@ -13,8 +13,9 @@ _ROUTERS = ("topk", "argmax", "max", "sort")
 
 
 def idle_parameters(trace: Trace) -> dict[str, int]:
-    """By parameter name. Experts are modules that run a grouped product, or that have "expert" in their name.
+    """How many of each parameter's values a token leaves idle, by the parameter's name.
 
+    Experts are modules that run a grouped product, or that have "experts" in their name.
     The share in use is the MACs that they ran over the MACs of sending every routed token through all their weights.
     """
     ops = [op for segment in trace.segments[:1] for op in segment.ops if op.phase in ("forward", "encode", "prefill")]

@@ -24,7 +24,7 @@ class TracedMemory:
 
 
 def live_bytes(segment: Segment) -> dict[str, list[int]]:
-    """By role, the bytes that are alive while each op runs. A segment without ops gets one entry."""
+    """The bytes of each role that are alive while each op runs. A segment without ops gets one entry."""
     length = max(len(segment.ops), 1)
     changes = {role: [0] * (length + 1) for role in ROLES}
     for storage in segment.storages:

@@ -8,11 +8,11 @@ from typing import Any
 
 from runcast.base.errors import RuncastError
 from runcast.base.options import positive
-from runcast.trace.batch_doubts import doubt_about, pairs_matter
+from runcast.trace.batch_doubts import pairs_matter, why_not_rescalable
 from runcast.trace.size_limits import check_size
 from runcast.trace.trace import PROBE_BATCH, Call, Segment, Tensor, Trace
 
-_doubt_about = lru_cache(maxsize=2)(doubt_about)  # a plan asks for many batches of one trace
+_why_not_rescalable = lru_cache(maxsize=2)(why_not_rescalable)  # a plan asks for many batches of one trace
 
 
 class NotRescalable(RuncastError):
@@ -54,13 +54,17 @@ def at_batch(trace: Trace, batch: int) -> Trace:
     segments, traced = (trace.probe, PROBE_BATCH) if trace.probe else (trace.segments, old)
     if old is None or traced is None:
         raise _refusal(trace, "it has no known batch axis")
-    if doubt := "a batch of 1 hides its axis" if trace.probe == () else _doubt_about(segments, traced):
-        raise _refusal(trace, doubt)
+    if trace.probe == ():
+        raise _refusal(trace, "a batch of 1 hides its axis")
+    if reason := _why_not_rescalable(segments, traced):
+        raise _refusal(trace, reason)
     scaled = _scaled(segments, Fraction(batch, traced))
     if pairs_matter(scaled if batch > traced else segments):
         raise _refusal(trace, "its samples meet each other, so its cost is not in proportion to the batch")
     if isinstance(seq, tuple):
         seq = tuple(seq[request % old] for request in range(batch))
+    if loop is not None:
+        loop = replace(loop, samples=loop.samples * batch / old, tokens=loop.tokens * batch / old, total_steps=None)
     return replace(
         trace,
         options=replace(trace.options, batch=batch, seq=seq),
@@ -68,8 +72,7 @@ def at_batch(trace: Trace, batch: int) -> Trace:
         notes=(*trace.notes, f"Shapes are rescaled from a trace at batch {traced}."),
         measured=None,
         probe=None,
-        loop=loop
-        and replace(loop, samples=loop.samples * batch / old, tokens=loop.tokens * batch / old, total_steps=None),
+        loop=loop,
     )
 
 

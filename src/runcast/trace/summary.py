@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from math import prod
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from runcast.base.files.writing import StrPath
 from runcast.trace.counting import work_of
@@ -41,7 +41,7 @@ def total(parts: Iterable[Figures]) -> Figures:
 
 
 def ancestors(path: str) -> list[str]:
-    """From the root, "", down to `path` itself."""
+    """The paths from the root's, which is empty, down to `path` itself."""
     names = path.split(".") if path else []
     return [".".join(names[:depth]) for depth in range(len(names) + 1)]
 
@@ -51,8 +51,38 @@ def _figures(call: Call) -> tuple[int, int, int]:
     return work.macs, work.flops, work.read_bytes + work.written_bytes
 
 
-def rows_of(trace: Trace) -> dict[tuple[str, str, str], Figures]:
-    """Figures by (module, operator, phase), each module without its children."""
+class RowKey(NamedTuple):
+    module: str
+    operator: str
+    phase: str
+
+
+@dataclass(slots=True)
+class _Tally:
+    calls: int = 0
+    macs: int = 0
+    flops: int = 0
+    bytes_moved: int = 0
+    recomputed_macs: int = 0
+    seconds: float | None = None
+
+    def figures(self, phase: str, mean_of: int) -> Figures:
+        def mean(count: int) -> int:
+            return -(-count // mean_of)
+
+        return Figures(
+            calls=mean(self.calls),
+            macs=mean(self.macs),
+            flops=mean(self.flops),
+            bytes_moved=mean(self.bytes_moved),
+            recomputed_macs=mean(self.recomputed_macs),
+            seconds=self.seconds,
+            backward_seconds=self.seconds if phase == "backward" else None,
+        )
+
+
+def rows_of(trace: Trace) -> dict[RowKey, Figures]:
+    """The figures of each operator in each phase and module. A module's are without its children's."""
 
     @cache
     def over_steps(first: Call | None, last: Call, steps: int) -> list[int]:
@@ -60,27 +90,26 @@ def rows_of(trace: Trace) -> dict[tuple[str, str, str], Figures]:
             return [steps * figure for figure in _figures(last)]
         return sum_over_steps(lambda step: _figures(call_at(first, last, step, steps)), steps)
 
-    sums: dict[tuple[str, str, str], list[int]] = defaultdict(lambda: [0] * 5)
-    seconds: dict[tuple[str, str, str], float] = {}
-    mean_of = trace.loop.steps if trace.loop and not trace.loop.summed else None
-    for segment in trace.segments:
-        for op in () if mean_of and segment.aside else segment.ops:
-            key = (op.module, op.call.name, op.phase)
-            macs, flops, moved = over_steps(op.first_call, op.call, segment.steps)
-            for index, figure in enumerate((segment.steps, macs, flops, moved, macs * op.recomputed)):
-                sums[key][index] += figure
+    segments, mean_of = trace.segments, 1
+    if trace.loop and not trace.loop.summed:
+        segments, mean_of = tuple(segment for segment in segments if not segment.aside), trace.loop.steps
+    tallies: dict[tuple[str, str, str], _Tally] = defaultdict(_Tally)
+    for segment in segments:
+        for op in segment.ops:
+            tally = tallies[op.module, op.call.name, op.phase]
+            macs, flops, bytes_moved = over_steps(op.first_call, op.call, segment.steps)
+            tally.calls += segment.steps
+            tally.macs += macs
+            tally.flops += flops
+            tally.bytes_moved += bytes_moved
+            if op.recomputed:
+                tally.recomputed_macs += macs
             if op.seconds is not None:
-                seconds[key] = seconds.get(key, 0.0) + op.seconds * segment.steps
-    if mean_of:
-        sums = {key: [-(-figure // mean_of) for figure in figures] for key, figures in sums.items()}
+                tally.seconds = (tally.seconds or 0.0) + op.seconds * segment.steps
     return {
-        key: Figures(0, 0, calls, macs, flops, moved, again, 0, seconds.get(key), _backward(key[2], seconds.get(key)))
-        for key, (calls, macs, flops, moved, again) in sums.items()
+        RowKey(module, operator, phase): tally.figures(phase, mean_of)
+        for (module, operator, phase), tally in tallies.items()
     }
-
-
-def _backward(phase: str, seconds: float | None) -> float | None:
-    return seconds if phase == "backward" else None
 
 
 def _with_memory(table: Mapping[str, Figures], sizes: Mapping[str, int]) -> dict[str, Figures]:
@@ -94,10 +123,10 @@ class Summary:
         self._trace = trace
 
     @cached_property
-    def _rows(self) -> dict[tuple[str, str, str], Figures]:
+    def _rows(self) -> dict[RowKey, Figures]:
         return rows_of(self._trace)
 
-    def _grouped(self, keys: Callable[[tuple[str, str, str]], Iterable[str]]) -> dict[str, Figures]:
+    def _grouped(self, keys: Callable[[RowKey], Iterable[str]]) -> dict[str, Figures]:
         groups: dict[str, list[Figures]] = defaultdict(list)
         for key, figures in self._rows.items():
             for name in keys(key):
@@ -114,8 +143,8 @@ class Summary:
 
     @cached_property
     def modules(self) -> Mapping[str, Figures]:
-        """By path, children included. The root is "". A shared parameter belongs to its first owner."""
-        work = self._grouped(lambda key: ancestors(key[0]))
+        """The figures of each path, with its children. The root is "". A shared parameter is its first owner's."""
+        work = self._grouped(lambda key: ancestors(key.module))
         held: dict[str, int] = defaultdict(int)
         active: dict[str, int] = defaultdict(int)
         idle = idle_parameters(self._trace)
@@ -137,11 +166,11 @@ class Summary:
 
     @cached_property
     def operators(self) -> Mapping[str, Figures]:
-        return _with_memory(self._grouped(lambda key: key[1:2]), self._memory.operators)
+        return _with_memory(self._grouped(lambda key: [key.operator]), self._memory.operators)
 
     @cached_property
     def phases(self) -> Mapping[str, Figures]:
-        return _with_memory(self._grouped(lambda key: key[2:]), self._memory.phases)
+        return _with_memory(self._grouped(lambda key: [key.phase]), self._memory.phases)
 
     @property
     def name(self) -> str:
@@ -211,14 +240,8 @@ class Summary:
         """The figures as JSON data. `save` stores the trace that they come from."""
         totals = (
             *("macs", "flops", "bytes_moved", "recomputed_macs", "params", "trainable_params", "active_params"),
-            *(
-                "peak_memory_bytes",
-                "measured_seconds",
-                "first_token_seconds",
-                "per_token_seconds",
-                "uncounted",
-                "notes",
-            ),
+            *("peak_memory_bytes", "measured_seconds", "first_token_seconds", "per_token_seconds"),
+            *("uncounted", "notes"),
         )
         tables = {"phases": self.phases, "operators": self.operators, "modules": self.modules}
         return {

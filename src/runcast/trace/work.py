@@ -79,7 +79,16 @@ class AttentionPass:
         if self.gradients is None:
             return self.scores * (self.head_dim + self.value_dim)
         query, key, value = self.gradients
-        return self.scores * ((query + key) * self.head_dim + ((query or key) + value) * self.value_dim)
+        macs_per_score = 0
+        if query or key:  # the scores' own gradient
+            macs_per_score += self.value_dim
+        if query:
+            macs_per_score += self.head_dim
+        if key:
+            macs_per_score += self.head_dim
+        if value:
+            macs_per_score += self.value_dim
+        return self.scores * macs_per_score
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ from runcast.sources.emulation.cluster.process_group import stand_in_for_groups
 from runcast.sources.emulation.cluster.recorded_collectives import Collectives
 from runcast.sources.emulation.cluster.replicas import stand_in_for_replicas
 from runcast.sources.emulation.cuda.compiling import CompiledRegions
-from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.device_recorder import DeviceRecorder
 from runcast.sources.emulation.cuda.places import THREAD, switched_on
 from runcast.sources.emulation.cuda.tensor_methods import patch_tensors
@@ -49,6 +49,7 @@ from runcast.sources.emulation.steps.job_findings import Findings, ScriptEnding
 from runcast.sources.emulation.steps.steady_step import SteadyStep
 from runcast.sources.emulation.steps.watch import Watch
 from runcast.sources.emulation.user_code import UserCode
+from runcast.sources.tracing.recorder.dispatch_mode import ScriptPlace
 from runcast.trace.trace import Trace
 from runcast.trace.trace_file import write_trace
 
@@ -61,8 +62,8 @@ class Emulation:
     def __init__(self, scratch: Path) -> None:
         self.scratch, self.job = scratch, ScriptJob(**fields_in(scratch / JOB_FILE))
         self.code, self.recorder = UserCode(), DeviceRecorder()
-        self.runtime = Runtime(self.job, self.recorder, self.refuse)
-        self.watch = Watch(self.runtime, self.code, self.finish)
+        self.gpu = EmulatedGpu(self.job, self.recorder, self.refuse)
+        self.watch = Watch(self.gpu, self.code, self.finish)
         self.watch.before_looking = self._save_first_answer
         self.generations = Generations(self.watch)
         self._steady: SteadyStep | None = None
@@ -91,26 +92,28 @@ class Emulation:
         self.finish("ended")
 
     def _install(self) -> None:
-        runtime, recorder, regions = self.runtime, self.recorder, CompiledRegions()
+        gpu, recorder, regions = self.gpu, self.recorder, CompiledRegions()
         torch.utils._device._device_constructors()  # a default device applies to the functions that this finds now
         torch.set_num_threads(1)  # as under torchrun, and in a data loader's workers
         self._recording.enter_context(self.watch.live.watching())
         with recorder.unseen():
-            runtime.install()
-            patch_tensors(runtime)
-            regions.install(runtime)
-            stand_in_for_groups(runtime)
-            stand_in_for_replicas(runtime, Collectives(runtime, self.watch.sharding))
+            gpu.install()
+            patch_tensors(gpu)
+            regions.install(gpu)
+            stand_in_for_groups(gpu)
+            stand_in_for_replicas(gpu, Collectives(gpu, self.watch.sharding))
             stand_in_for_optimizers(self.watch.live)
-            stand_in_for_pretrained(runtime)
-            stand_in_for_kernels(runtime)
+            stand_in_for_pretrained(gpu)
+            stand_in_for_kernels(gpu)
             replace_packages(self.code, self.refuse)
             time_loaders(self.watch)
             stand_in_for_exports()
             stand_in_for_checkpoints(self.scratch)
             adapt_to_isolation(self.scratch, allow_network=self.job.allow_network)
             self.watch.install()
-        recorder.setting = lambda: (regions.covers_now(), runtime.streams.current.stream_id, self.code.line())
+        recorder.script_place = lambda: ScriptPlace(
+            compiled=regions.covers_now(), stream=gpu.streams.current.stream_id, line=self.code.line()
+        )
 
     def _run_script(self) -> None:
         script = self.job.script
@@ -187,7 +190,7 @@ class Emulation:
         self._end(replace(outcome, error=f"{self.job.name} {ending.failure}") if is_error else outcome)
 
     def _save_first_answer(self) -> None:
-        """It stands if the process dies while looking ahead, in whatever way."""
+        """Saves the answer from the first steps, which stands if the process dies while looking ahead."""
         with switched_on("candid"):
             try:
                 found = self._trace("enough")
@@ -215,12 +218,12 @@ class Emulation:
             length, outcome = findings.length(), findings.outcome()
             found, notes = found.trace(length.steps if length else None), [*findings.notes(), *notes]
         notes = (*watch.memory_limit.notes(), *notes, *found.notes)
-        trace = replace(found, name=self.job.name, notes=notes, cuda_graphs=self.runtime.uses_cuda_graphs)
+        trace = replace(found, name=self.job.name, notes=notes, cuda_graphs=self.gpu.uses_cuda_graphs)
         write_trace(trace, self.scratch / TRACE_FILE, {})
         sent = watch.uploaded_bytes[: watch.rest.log.first_steps]
         return replace(
             outcome,
-            asked=sorted(self.runtime.asked),
+            asked=sorted(self.gpu.asked),
             setup_highs=watch.setup_highs,
             uploaded_bytes=(sent[-1] - sent[0]) / (len(sent) - 1) if len(sent) > 1 else 0,
             guarded_bytes=watch.memory_limit.guarded_bytes,
@@ -233,7 +236,7 @@ class Emulation:
         if why == "timeout" and len(watch.loading_seconds) == 2:
             raise RuncastError("it got no further than its first, which is a warm-up")
         if why == "timeout":
-            self.runtime.note(
+            self.gpu.note(
                 f"The script was stopped at the limit of {self.job.timeout_seconds:g} s, at {self.code.line()}."
             )
         if self.generations.requests and not watch.pass_ends:

@@ -26,7 +26,7 @@ class UserCode:
         self._names.clear()
 
     def name_of(self, file: str) -> str:
-        """Empty for a library's file."""
+        """A file's path within the user's code. It is empty for a library's file."""
         if file not in self._names:
             self._names[file] = "" if file.startswith("<") else self._relative(Path(os.path.abspath(file)))
         return self._names[file]
@@ -39,7 +39,7 @@ class UserCode:
         return ""
 
     def frames(self) -> Iterator[FrameType]:
-        """From the innermost outwards."""
+        """The running frames of the user's own code, from the innermost outwards."""
         return (frame for frame in frames() if self.name_of(frame.f_code.co_filename))
 
     def line(self) -> str:
@@ -53,7 +53,10 @@ class UserCode:
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
-    """A copy. Before Python 3.13 the frame keeps one too, which would hold on to tensors that the script drops."""
+    """A copy of a frame's local variables.
+
+    Before Python 3.13 the frame keeps a copy too, which would hold on to tensors that the script drops.
+    """
     own = frame.f_locals
     variables = dict(own)
     is_a_private_copy = isinstance(own, dict) and frame.f_code.co_flags & CO_OPTIMIZED and sys.getrefcount(own) <= 3

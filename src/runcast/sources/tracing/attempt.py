@@ -19,7 +19,7 @@ from runcast.sources.tracing.recorder.process_lock import ONE_AT_A_TIME
 from runcast.sources.tracing.recorder.real import Allowance, Guard, Real
 from runcast.sources.tracing.recorder.shapes import meta_like
 from runcast.sources.tracing.switching import listening, stamp_input, uncompiled
-from runcast.sources.tracing.weightless.meta_execution import Weightless, give_twin, is_small
+from runcast.sources.tracing.weightless.meta_execution import Weightless, give_shadow_values, is_small
 from runcast.sources.tracing.weightless.standins import lent, seeded
 from runcast.sources.workloads.losses import lending_to_loss
 from runcast.sources.workloads.tensors import DTYPES, like, map_tensors, tensors_in
@@ -72,7 +72,7 @@ class Attempt:
             stack.enter_context(ONE_AT_A_TIME)
             stack.enter_context(torch.inference_mode(False))
             if self.weight_free and torch.get_default_device().type != "cpu":
-                stack.enter_context(torch.device("cpu"))  # where twins live
+                stack.enter_context(torch.device("cpu"))  # where shadow values live
             guard = stack.enter_context(Guard().restoring())
             stack.enter_context(seeded(list({each.device for each in (*module.parameters(), *tensors_in(inputs))})))
             declared: list[tuple[torch.Tensor, torch.Tensor, str, str]] = []
@@ -154,20 +154,19 @@ class Attempt:
                 original.numel() <= _SCALE_ELEMENTS if role == "weight" else is_small(original.shape, original.dtype)
             )
             if small or (role == "input" and counts):
-                give_twin(block, stand_in, original.detach().cpu(), copy=True)
+                give_shadow_values(block, stand_in, original.detach().cpu(), copy=True)
         elif role == "input" and counts and is_small(original.shape, original.dtype):
-            give_twin(block, stand_in, self._assumed(original, name), copy=True)
+            give_shadow_values(block, stand_in, self._assumed(original, name), copy=True)
             self.notes["Integer inputs on the meta device were taken as ordinary tokens with no padding."] = None
 
     def _assumed(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         if "position" in name and tensor.ndim:
             return torch.arange(tensor.shape[-1]).expand(tensor.shape)
-        is_tokens = (
-            tensor.ndim == 2 and tensor.dtype != torch.bool and (not name or name.endswith(("input_ids", "inputs")))
-        )
-        value = (
-            ordinary_tokens(self.module, {})[0] if is_tokens and hasattr(self.module, "config") else "type" not in name
-        )
+        is_named_as_tokens = not name or name.endswith(("input_ids", "inputs"))
+        if is_named_as_tokens and tensor.ndim == 2 and tensor.dtype != torch.bool and hasattr(self.module, "config"):
+            value = ordinary_tokens(self.module, {})[0]
+        else:
+            value = 0 if "type" in name else 1
         return torch.full((), value, dtype=tensor.dtype).expand(tensor.shape)
 
 

@@ -5,7 +5,7 @@ The others are passed over only where that gives the very trace that running the
 - They are a library's own classes, with equal settings and weights of equal shapes, and hold no values.
 - The model's own loop still calls each of them, and hands each the same arguments.
 - A layer uses its number for nothing but its place in the key-value cache.
-- Those that did run repeat each other op for op (`ops.repeating`).
+- Those that did run repeat each other op for op (`trace.repeating`).
 """
 
 import copy
@@ -37,7 +37,7 @@ _TABLES = {OrderedDict, dict, set}
 
 @collector_paused()
 def trace_equal_layers(workload: Workload) -> Trace | None:
-    """None if the workload has no such layers, or if anything is in doubt."""
+    """The workload's trace, or None if it has no long run of equal layers or if anything is in doubt."""
     root = workload.module
     if workload.options.mode != "forward" or not type(root).__module__.startswith("transformers."):
         return None
@@ -108,15 +108,9 @@ def _settings(module: nn.Module | None, seen: set[int]) -> list[Any] | None:
         if kind in _PLAIN:
             found.append((name, kind, None if name == "layer_idx" else value))
         elif name == "_parameters":
-            for key, weight in value.items():
-                if weight is not None and (
-                    id(weight) in seen or not weight.is_meta or vars(weight).keys() - {"_is_hf_initialized"}
-                ):
-                    return None
-                seen.add(id(weight))
-                found.append(
-                    (key, weight is not None and (weight.shape, weight.stride(), weight.dtype, weight.requires_grad))
-                )
+            if not all(_is_own_and_weightless(weight, seen) for weight in value.values() if weight is not None):
+                return None
+            found += [(key, _form(weight)) for key, weight in value.items()]
         elif name == "_modules":
             for key, part in value.items():
                 if (inner := _settings(part, seen)) is None:
@@ -129,8 +123,19 @@ def _settings(module: nn.Module | None, seen: set[int]) -> list[Any] | None:
     return found
 
 
+def _is_own_and_weightless(weight: torch.Tensor, seen: set[int]) -> bool:
+    """Whether a weight has no values, no attributes and no earlier owner. It is added to those that were seen."""
+    is_shared = id(weight) in seen
+    seen.add(id(weight))
+    return not is_shared and weight.is_meta and vars(weight).keys() <= {"_is_hf_initialized"}
+
+
+def _form(weight: torch.Tensor | None) -> tuple[Any, ...] | None:
+    return None if weight is None else (weight.shape, weight.stride(), weight.dtype, weight.requires_grad)
+
+
 def _held(value: Any) -> Any:
-    """Equal for what is shared, and for wrappers of one function, of which each layer has its own."""
+    """A value to compare. It is equal for what is shared, and for each layer's own wrapper of one function."""
     if isinstance(value, dict):
         return {name: _held(each) for name, each in value.items()}
     if isinstance(value, nn.Module):
@@ -140,16 +145,16 @@ def _held(value: Any) -> Any:
 
 def _copied(module: Any) -> Any:
     """The same parts, in tables of its own."""
-    twin = copy.copy(module)
-    vars(twin).update({name: value.copy() for name, value in vars(module).items() if isinstance(value, dict)})
-    return twin
+    copied = copy.copy(module)
+    vars(copied).update({name: value.copy() for name, value in vars(module).items() if isinstance(value, dict)})
+    return copied
 
 
 def _replaced(module: nn.Module, path: str, part: nn.Module) -> nn.Module:
     name, _, rest = path.partition(".")
-    twin: nn.Module = _copied(module)
-    twin._modules[name] = _replaced(module.get_submodule(name), rest, part) if rest else part
-    return twin
+    copied: nn.Module = _copied(module)
+    copied._modules[name] = _replaced(module.get_submodule(name), rest, part) if rest else part
+    return copied
 
 
 class _Watch:
@@ -172,17 +177,17 @@ class _Watch:
         self._handed_on = id(output)
 
     def watched(self, layer: nn.Module, *, numbered: bool) -> nn.Module:
-        twin = self._numbered(layer) if numbered else _copied(layer)
-        twin.register_forward_pre_hook(self.enter, with_kwargs=True)
-        twin.register_forward_hook(self.leave)
-        return twin
+        copied = self._numbered(layer) if numbered else _copied(layer)
+        copied.register_forward_pre_hook(self.enter, with_kwargs=True)
+        copied.register_forward_hook(self.leave)
+        return copied
 
     def _numbered(self, module: nn.Module) -> nn.Module:
-        twin: nn.Module = _copied(module)
-        twin._modules.update({name: part and self._numbered(part) for name, part in module._modules.items()})
+        copied: nn.Module = _copied(module)
+        copied._modules.update({name: part and self._numbered(part) for name, part in module._modules.items()})
         if isinstance(number := vars(module).get("layer_idx"), int):
-            vars(twin)["layer_idx"] = _Number(number, self)
-        return twin
+            vars(copied)["layer_idx"] = _Number(number, self)
+        return copied
 
 
 def _identity(value: Any) -> Any:
@@ -192,7 +197,7 @@ def _identity(value: Any) -> Any:
 
 
 class _Skipped(nn.Module):
-    """It hands its input on. The model's loop may still read the layer's settings."""
+    """A layer's stand-in, which hands its input on. The model's loop may still read the layer's settings."""
 
     def __init__(self, layer: nn.Module, watch: _Watch) -> None:
         super().__init__()

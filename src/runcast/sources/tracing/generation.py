@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from runcast.sources.tracing.attempt import Attempt, lacks_values, ordinary_tokens
-from runcast.sources.tracing.recorder.axes import BATCH
+from runcast.sources.tracing.recorder.axes import BATCH, Stamp
 from runcast.sources.tracing.recorder.dispatch_mode import Recorder
 from runcast.sources.tracing.switching import caches_in, mark_cache
 from runcast.sources.tracing.weightless.meta_execution import Weightless
@@ -36,7 +36,7 @@ class _Enough(BaseException):
 
 
 @dataclass(slots=True)
-class _Passes:
+class _GenerationSteps:
     """Cuts a recording into one segment for each pass through the model."""
 
     recorder: Recorder
@@ -73,7 +73,7 @@ class _Passes:
             if self.recorder.phase == "prefill":
                 self.prompt_tokens = self.prompt_tokens or first.shape[1]
             block = self.recorder.storages.find(first)
-            block.stamps = block.stamps or ((BATCH, first.stride(0) * len(first) // self.batch, self.batch),)
+            block.stamps = block.stamps or (Stamp(BATCH, first.stride(0) * len(first) // self.batch, self.batch),)
 
     def on_return(self, output: Any) -> None:
         self._caches = caches_in(output)
@@ -84,25 +84,28 @@ class _Passes:
         mark_cache(self.recorder, self._caches)  # beam search has reordered them since
         segment = self.recorder.segment()
         longer = extended(self.segments[-1], segment) if self.merge and self.count > 1 else None
-        self.segments[len(self.segments) - bool(longer) :] = [longer or segment]
+        if longer:
+            self.segments[-1] = longer
+        else:
+            self.segments.append(segment)
         self.count += 1
         self._entered.clear()
         self.recorder.start_segment()
 
 
-def _run(attempt: Attempt, inputs: Inputs, *, limit: int | None = None, merge: bool = False) -> _Passes:
+def _run(attempt: Attempt, inputs: Inputs, *, limit: int | None = None, merge: bool = False) -> _GenerationSteps:
     with attempt.running(inputs) as (recorder, (args, kwargs)):
-        passes = _Passes(recorder, attempt.workload.options.batch or 1, limit, merge)
+        steps = _GenerationSteps(recorder, attempt.workload.options.batch or 1, limit, merge)
         recorder.phase = "prefill"
-        recorder.modules.on_enter, recorder.modules.on_return = passes.on_enter, passes.on_return
+        recorder.modules.on_enter, recorder.modules.on_return = steps.on_enter, steps.on_return
         if isinstance(recorder.execute, Weightless):
             recorder.execute.tokens = ordinary_tokens(attempt.module, inputs[1])
         with suppress(_Enough), attempt.precision():
             result = attempt.module.generate(*args, **kwargs)  # type: ignore[operator]
-            passes.cut()
+            steps.cut()
             del result
-    passes._caches = []
-    return passes
+    steps._caches = []
+    return steps
 
 
 def trace_generation(attempt: Attempt) -> tuple[Recorder, list[Segment]]:
@@ -120,11 +123,11 @@ def trace_generation(attempt: Attempt) -> tuple[Recorder, list[Segment]]:
     return whole.recorder, whole.segments
 
 
-def _derived(attempt: Attempt, inputs: Inputs, head: _Passes, tokens: int) -> list[Segment] | None:
+def _derived(attempt: Attempt, inputs: Inputs, head: _GenerationSteps, tokens: int) -> list[Segment] | None:
     traced = dict(enumerate(head.segments))  # by step; step 0 is the prefill
     if len(traced) <= _FIRST_STEPS or any(op.phase == "encode" for segment in head.segments[1:] for op in segment.ops):
         return None
-    warm_up = int(extended(traced[1], traced[2]) is None)  # whether the step after a prefill is unlike the others
+    warm_up = 0 if extended(traced[1], traced[2]) else 1  # the steps after a prefill that are unlike the others
 
     def probe(first: int, last: int) -> None:
         skipped = first - 1 - warm_up
@@ -142,7 +145,10 @@ def _derived(attempt: Attempt, inputs: Inputs, head: _Passes, tokens: int) -> li
         following = min(later for later in traced if later > step)
         longer = extended(segments[-1], traced[following], following - step)
         if longer or following == step + 1:
-            segments[len(segments) - bool(longer) :] = [longer or traced[following]]
+            if longer:
+                segments[-1] = longer
+            else:
+                segments.append(traced[following])
             step = following
             continue
         if (probes := probes + 1) > _MOST_PROBES:
@@ -150,9 +156,8 @@ def _derived(attempt: Attempt, inputs: Inputs, head: _Passes, tokens: int) -> li
         middle = next((bend for bend in bends if step - 1 <= bend <= following), (step + following) // 2)
         middle = step if segments[-1].steps == 1 else middle
         probe(max(middle - 1, step + 1), min(max(middle + 2, step + 1), following - 1))
-    attempt.notes[f"{len(traced) - 1} of {tokens - 1} decode steps were traced. The others lie in line with them."] = (
-        None
-    )
+    note = f"{len(traced) - 1} of {tokens - 1} decode steps were traced. The others lie in line with them."
+    attempt.notes[note] = None
     return segments
 
 

@@ -69,7 +69,7 @@ class LiveRecording:
                 self._called = self._updated = []
 
     def let_go(self) -> None:
-        """Of the models that the code may have dropped."""
+        """Drops the references to models that the code itself may have dropped."""
         self._updated = []
 
     def abandon_step(self) -> None:
@@ -83,12 +83,14 @@ class LiveRecording:
             return self._final
         segment, steps = self.steps()
         rest = sorted(set(range(len(segment.ops))).difference(*(step.positions for step in steps)))
-        if len(steps) < 2 and not rest and all(step.passes == 1 for step in steps):
+        if len(steps) < 2 and not rest and all(step.num_micro_batches == 1 for step in steps):
             return self.trace_of([segment], steps)
         segments = [selected(segment, step.positions) for step in steps]
         aside = [selected(segment, rest, aside=True)] if rest else []
-        note = f"The figures cover {len(steps)} step{'s' * (len(steps) > 1)}"
-        note += f"{' and what ran beside, such as evaluation' * bool(rest)}. A prediction is of one step."
+        covered = f"{len(steps)} steps" if len(steps) > 1 else f"{len(steps)} step"
+        if rest:
+            covered += " and what ran beside, such as evaluation"
+        note = f"The figures cover {covered}. A prediction is of one step."
         trace = self.trace_of(segments + aside, steps)
         return replace(trace, loop=loop_of(steps), notes=(note, *trace.notes))
 
@@ -229,5 +231,5 @@ def loop_of(steps: Sequence[FoundStep]) -> Loop:
         steps=len(steps),
         samples=fmean(sum(call.batch or 0 for call in step.batches) for step in steps),
         tokens=fmean(step.tokens for step in steps),
-        layout=RecordedLayout(accumulate=max(step.passes for step in steps)),
+        layout=RecordedLayout(accumulate=max(step.num_micro_batches for step in steps)),
     )

@@ -52,7 +52,7 @@ class Update(NamedTuple):
 class FoundStep(NamedTuple):
     positions: list[int]
     batches: list[ModelCall]  # one call for each batch of samples that it took
-    passes: int
+    num_micro_batches: int
     evaluations: int  # the model calls among its ops that were left out
     other_tokens: int = 0  # of its inputs beside those batches, such as a second tower's or a decoder's
 
@@ -62,7 +62,7 @@ class FoundStep(NamedTuple):
 
 
 def cycle_ends(updates: Sequence[Update]) -> list[int]:
-    """With several optimizers, a step lasts until the one that runs least often, and last, has run."""
+    """Where each step ends. With several optimizers, that is after the one that runs least often, and last."""
     ends: list[int] = []
     for phase in _phases(updates):
         counts = Counter(update.optimizer for update in phase)
@@ -141,7 +141,7 @@ def _fresh(segment: Segment, span: range, calls: Sequence[ModelCall]) -> list[Mo
 
 
 def step_in(segment: Segment, span: range, every_call: Sequence[ModelCall], updates: Sequence[Update]) -> FoundStep:
-    takes_turns = len({update.optimizer for update in updates if update.end - 1 in span}) > 1
+    optimizers_alternate = len({update.optimizer for update in updates if update.end - 1 in span}) > 1
     calls = [call for call in every_call if call.start in span]
     backward = _backward_passes(segment, span)
     idle, left_out = [], set[int]()
@@ -154,18 +154,18 @@ def step_in(segment: Segment, span: range, every_call: Sequence[ModelCall], upda
     batches: dict[str, dict[int, ModelCall]] = {}
     texts: set[tuple[int, Text]] = set()
 
-    def pass_of(call: ModelCall) -> int:
+    def micro_batch_of(call: ModelCall) -> int:
         return sum(each.start < call.start for each in backward)
 
     for call in _fresh(segment, span, calls):  # two views of a batch that share a backward pass are one batch
-        batches.setdefault(call.path, {}).setdefault(pass_of(call), call)
+        batches.setdefault(call.path, {}).setdefault(micro_batch_of(call), call)
         if call.learns or not backward:
-            texts.update((pass_of(call), text) for text in _texts(segment, call))
+            texts.update((micro_batch_of(call), text) for text in _texts(segment, call))
     # Where optimizers take turns, the model that is fed most often is fed noise, as a GAN's generator is.
     fewest = min(map(len, batches.values()), default=0)
-    fed = (list(each.values()) for each in batches.values() if len(each) == fewest or not takes_turns)
+    fed = (list(each.values()) for each in batches.values() if len(each) == fewest or not optimizers_alternate)
     taken = max(fed, key=_amount, default=[])
-    texts -= {(pass_of(call), call.first_text) for call in taken}
+    texts -= {(micro_batch_of(call), call.first_text) for call in taken}
     other_tokens = sum(text.tokens for _, text in texts)
     return FoundStep([at for at in span if at not in left_out], taken, max(len(taken), 1), len(idle), other_tokens)
 

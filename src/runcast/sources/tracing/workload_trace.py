@@ -21,7 +21,7 @@ from runcast.sources.tracing.recorder.real import Allowance, OverBudget
 from runcast.sources.tracing.switching import assemble, caches_in, described, mark_cache, mark_gradients
 from runcast.sources.workloads.tensors import tensors_in
 from runcast.sources.workloads.workload import Workload
-from runcast.trace.batch_doubts import doubt_about
+from runcast.trace.batch_doubts import why_not_rescalable
 from runcast.trace.counting import work_of
 from runcast.trace.rescaling import scale_call
 from runcast.trace.trace import PROBE_BATCH, Call, Segment, Trace
@@ -31,7 +31,7 @@ _PATIENT_SECONDS = 120
 
 
 def trace_workload(workload: Workload, *, weight_free: bool | None = None, clock: Clock | None = None) -> Trace:
-    """With a clock, every operator really runs and is timed.
+    """Traces a workload. With a clock, every operator really runs and is timed.
 
     Otherwise real tensors are used while that is quick, and then stand-ins without values. If the model turns out to
     need its values, it gets a longer real run where memory allows.
@@ -72,7 +72,7 @@ def with_probe(workload: Workload, trace: Trace, weight_free: bool | None = None
     """Where a batch of 1 leaves it open what a larger one runs, the trace also gets the segments of a larger one."""
     if trace.options.batch != 1:
         return trace
-    if trace.probe is None and _plainly_linear(trace) and not doubt_about(trace.segments, 1):
+    if trace.probe is None and _plainly_linear(trace) and not why_not_rescalable(trace.segments, 1):
         return trace
     try:
         probe = trace_workload(workload.at_batch(PROBE_BATCH), weight_free=weight_free)
@@ -123,8 +123,8 @@ def _trace(attempt: Attempt) -> Trace:
         raise RuncastError(f"{workload.name} failed while being traced{how}: {describe(error)}") from error
     notes = [*workload.notes, *attempt.notes]
     if options.mode == "generate":
-        passes = sum(segment.steps for segment in segments)
-        options = replace(options, new_tokens=min(passes, options.new_tokens or passes))
+        generated = sum(segment.steps for segment in segments)
+        options = replace(options, new_tokens=min(generated, options.new_tokens or generated))
         if attempt.weight_free and _may_stop_early(workload):
             notes.append("Without weights no sequence ends early, so generation runs to its limit.")
     if attempt.guessed_in:

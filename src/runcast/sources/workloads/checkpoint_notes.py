@@ -82,7 +82,7 @@ def _has_integer_activations(scheme: Mapping[str, Any]) -> bool:
 
 
 def stand_in_notes(figures: Mapping[str, Any], module: nn.Module) -> Iterator[str]:
-    """For a checkpoint that comes with code of its own, which was not run."""
+    """The notes for a checkpoint that comes with code of its own, which was not run."""
     built, named = type(module).__name__, stated(figures, "architectures") or ()
     has_own_type = figures.get("model_type") != getattr(getattr(module, "config", None), "model_type", None)
     if figures.get("auto_map") and (has_own_type or built not in named):

@@ -62,7 +62,7 @@ def scheme_of(figures: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def stored_formats(scheme: Mapping[str, Any], module: nn.Module) -> dict[nn.Parameter, WeightFormat]:
-    """Without the weights whose format is not understood."""
+    """The format of each quantised weight. Weights whose format is not understood are left out."""
     try:
         rules = list(_rules(scheme))
         matchers = [(_matcher(rule.layers), rule.format) for rule in rules]
@@ -118,7 +118,7 @@ def _layer_entries(scheme: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def cache_format(scheme: Mapping[str, Any]) -> str | None:
-    """None if the scheme asks for no narrower cache, or for one that is not understood."""
+    """The narrower type of cache that the scheme asks for, or None if there is none that is understood."""
     asked = scheme.get("kv_cache_scheme") or {"quant_algo": scheme.get("kv_cache_quant_algo")}
     name = _format_name(asked if isinstance(asked, Mapping) else {"quant_algo": asked})
     return name if name in ("fp8", "nvfp4") else None
@@ -191,7 +191,7 @@ def _format_name(entry: Mapping[str, Any]) -> str:
 
 
 def _bytes_per_weight(name: str, entry: Mapping[str, Any]) -> float | None:
-    """None leaves the format its usual size."""
+    """The size of a weight with its share of the scales, or None where the format has its usual size."""
     group_size = entry.get("group_size") or entry.get("q_group_size")
     method = str(entry.get("quant_method")).lower()
     if name == "fp8" and (group_size == 32 or "mxfp8" in (method, str(entry.get("quant_algo")).lower())):
@@ -236,7 +236,7 @@ def _parts(path: str) -> list[str]:
 
 
 def _linear_weights(module: nn.Module) -> Iterator[tuple[list[str], nn.Module, nn.Parameter]]:
-    """With the names that a checkpoint may know each by. It keeps stacked experts as a layer each."""
+    """Each linear weight, with the names that a checkpoint may know it by. Stacked experts are a layer each there."""
     for path, part in module.named_modules():
         is_linear = isinstance(part, nn.Linear) or type(part).__name__ == "Conv1D"  # the latter is GPT-2's linear layer
         for name, weight in part.named_parameters(recurse=False):

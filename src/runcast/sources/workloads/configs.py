@@ -21,6 +21,7 @@ _PARTS = ("text_encoder", "text_encoder_2", "text_encoder_3", "unet", "transform
 _MODELOPT = "hf_quant_config.json"
 _HUB_TIMEOUT_SECONDS = 10
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_WAYS = "`runcast profile --help` lists the presets; a config.json, timm:NAME or file.py:factory also works."
 _FILE_SUFFIXES = (".json", ".py", ".pt", ".pth", ".onnx", ".safetensors", ".gz", ".toml", ".yaml")
 _SIZES = re.compile(
     r"(num_(hidden_)?|n_|encoder_|decoder_)layers?|hidden_size|n_embd|d_model|vocab_size|n_head|num_attention_heads"
@@ -81,7 +82,7 @@ def checked_config(config: Any, model: str) -> dict[str, Any]:
 
 
 def _pipeline(index: dict[str, Any], model: str, beside: Callable[[str], Path]) -> dict[str, Any]:
-    """Its class, its switches, and for each part that costs anything, that one's class and config."""
+    """A pipeline's class and switches, and the class and config of each part that costs anything."""
     figures: dict[str, Any] = {key: value for key, value in index.items() if isinstance(value, bool)}
     figures["pipeline"] = str(index["_class_name"])
     for name in _PARTS:
@@ -89,7 +90,7 @@ def _pipeline(index: dict[str, Any], model: str, beside: Callable[[str], Path]) 
             continue
         if listed[0] not in ("diffusers", "transformers") or not isinstance(listed[1], str):
             raise RuncastError(f"the {name} of {model} is defined by code that comes with it. Give it as a factory.")
-        file = f"{name}/{'scheduler_' * (name == 'scheduler')}config.json"
+        file = "scheduler/scheduler_config.json" if name == "scheduler" else f"{name}/config.json"
         if not isinstance(config := read_json(beside(file), max_bytes=MAX_CONFIG_BYTES), dict):
             raise RuncastError(f"{model}: {file} is not a config.")
         _check_sizes(config, f"{model}/{file}", nested=True)
@@ -100,7 +101,7 @@ def _pipeline(index: dict[str, Any], model: str, beside: Callable[[str], Path]) 
 
 
 def is_hub_id(name: str) -> bool:
-    """By its form alone."""
+    """Whether a name has the form of a Hugging Face id. The hub is not asked."""
     return bool(HUB_ID.fullmatch(name)) and not name.lower().endswith(_FILE_SUFFIXES)
 
 
@@ -124,7 +125,9 @@ def _check_sizes(config: dict[str, Any], source: str, *, nested: bool = False) -
 
 def _largest(value: Any) -> int:
     """The largest entry of a list, which may hold the depths of stages or the positions of layers."""
-    return max(map(_largest, value), default=0) if isinstance(value, list) else value if isinstance(value, int) else 0
+    if isinstance(value, list):
+        return max(map(_largest, value), default=0)
+    return value if isinstance(value, int) else 0
 
 
 def _download_if_there(model: str, file: str) -> Path | None:
@@ -145,10 +148,8 @@ def _download(model: str, *files: str) -> Path:
     """The first of the files that the model has."""
     if model.lower().endswith(_FILE_SUFFIXES) or model.startswith((".", "/", "~")):
         raise RuncastError(f"cannot read {model}: there is no such file or folder.")
-    near = did_you_mean(model.rpartition("/")[2], PRESETS)
-    ways = "`runcast profile --help` lists the presets; a config.json, timm:NAME or file.py:factory also works."
     if not HUB_ID.fullmatch(model):
-        raise RuncastError(f'unknown model "{model}".{near} {ways}')
+        raise RuncastError(f'unknown model "{model}".{_near_presets(model)} {_WAYS}')
 
     import huggingface_hub as hub
 
@@ -164,22 +165,31 @@ def _download(model: str, *files: str) -> Path:
             raise RuncastError(f"{file} of {model} is larger than the limit of {format_bytes(MAX_CONFIG_BYTES)}.")
         if _status(failure) != 404:
             break
-    invalid = isinstance(failure, hub.errors.HFValidationError)
-    for file in () if invalid else files:
-        if isinstance(cached := hub.try_to_load_from_cache(model, file), str):
-            return Path(cached)
-    if isinstance(failure, hub.errors.GatedRepoError):
-        message = f"{model} is gated on Hugging Face. Accept its terms there and set HF_TOKEN, or use a preset.{near}"
-    elif invalid or _status(failure) in (401, 403, 404):
-        message = (
-            f'unknown model "{model}": not a preset or a file, and Hugging Face offers no {files[0]} for it '
-            f"(a private model needs HF_TOKEN).{near} {ways}"
+    if not isinstance(failure, hub.errors.HFValidationError):
+        for file in files:
+            if isinstance(cached := hub.try_to_load_from_cache(model, file), str):
+                return Path(cached)
+    raise RuncastError(_why_not_downloaded(model, files[0], failure)) from failure
+
+
+def _why_not_downloaded(model: str, file: str, failure: Exception) -> str:
+    from huggingface_hub import errors
+
+    near = _near_presets(model)
+    if isinstance(failure, errors.GatedRepoError):
+        return f"{model} is gated on Hugging Face. Accept its terms there and set HF_TOKEN, or use a preset.{near}"
+    if isinstance(failure, errors.HFValidationError) or _status(failure) in (401, 403, 404):
+        return (
+            f'unknown model "{model}": not a preset or a file, and Hugging Face offers no {file} for it '
+            f"(a private model needs HF_TOKEN).{near} {_WAYS}"
         )
-    elif "/" not in model:
-        message = f'unknown model "{model}": not a preset or a file, and Hugging Face cannot be reached.{near} {ways}'
-    else:
-        message = (
-            f"cannot reach Hugging Face to fetch the config of {model} ({describe(failure)}). "
-            f"Check the network, or work offline from a preset or a config.json.{near}"
-        )
-    raise RuncastError(message) from failure
+    if "/" not in model:
+        return f'unknown model "{model}": not a preset or a file, and Hugging Face cannot be reached.{near} {_WAYS}'
+    return (
+        f"cannot reach Hugging Face to fetch the config of {model} ({describe(failure)}). "
+        f"Check the network, or work offline from a preset or a config.json.{near}"
+    )
+
+
+def _near_presets(model: str) -> str:
+    return did_you_mean(model.rpartition("/")[2], PRESETS)

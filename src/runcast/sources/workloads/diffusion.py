@@ -39,7 +39,7 @@ class Diffusion(nn.Module):
 
     @property
     def latent_side(self) -> int:
-        """By default."""
+        """The side of the latents that the denoiser takes by default."""
         side = self.denoiser.config.sample_size
         return side if isinstance(side, int) else side[0]
 
@@ -161,7 +161,7 @@ class _Doubling(nn.Module):
 
 
 class _EulerStep(nn.Module):
-    """It stands for any scheduler, whose arithmetic is a few passes over the latents."""
+    """A stand-in for any scheduler, whose arithmetic is a few passes over the latents."""
 
     def forward(self, latents: torch.Tensor, predicted: torch.Tensor) -> torch.Tensor:
         if len(predicted) != len(latents):

@@ -37,7 +37,7 @@ def find_function(reference: str, returns: str = "(module, args, kwargs)") -> tu
 
 
 def call_factory(model: str, options: Options, *, weights: bool) -> tuple[tuple[nn.Module, Any, Any], dict[str, int]]:
-    """Also returns the sizes that the factory was given, or has as its defaults."""
+    """Returns the factory's module and inputs, and the sizes that it was given or has as its defaults."""
     path, factory = find_function(model)
     wanted = inspect.signature(factory).parameters
     sizes = {key: getattr(options, key) for key in _PASSED_ON if key in wanted and getattr(options, key) is not None}

@@ -205,7 +205,7 @@ def _timm_builder(name: str, options: Options, **settings: Any) -> Callable[[], 
 
 
 def _build(name: str, build: Callable[[], nn.Module], like: nn.Module | None = None) -> nn.Module:
-    """Without weights. Given the model so built as `like`, with random ones."""
+    """Builds a model without weights or, given the model so built as `like`, with random ones."""
     try:
         if like is None:
             return build_weightless(build)
@@ -272,8 +272,9 @@ def _with_inferred_inputs(workload: Workload, weights: bool) -> Workload:
             raise RuncastError(f"images is for language models that take images, and {workload.name} is not one.")
         pictures = pictures_for(maker.module, positive("images", 1 if images is None else images), options.image_size)
         maker = replace(maker, pictures=pictures)
+        noun = "images" if pictures.count > 1 else "image"
         notes.append(
-            f"Each prompt holds {pictures.count} image{'s' * (pictures.count > 1)} of {pictures.tokens_each:,} tokens, "
+            f"Each prompt holds {pictures.count} {noun} of {pictures.tokens_each:,} tokens, "
             "as one tile each. A processor that cuts an image into tiles makes more."
         )
     options = _settled(workload, maker.resolve(options))
@@ -293,7 +294,8 @@ def _with_inferred_inputs(workload: Workload, weights: bool) -> Workload:
     if options.mode == "generate" and not kwargs.get("use_cache", getattr(maker.config, "use_cache", True)):
         notes.append("use_cache is off, so each new token runs the whole sequence again.")
     if maker.config is not None and unfed:
-        hint = " Give image_size to add an image." * ("pixel_values" in unfed and takes_pictures(maker.module))
+        can_add_image = "pixel_values" in unfed and takes_pictures(maker.module)
+        hint = " Give image_size to add an image." if can_add_image else ""
         notes.append(
             f"The inferred inputs leave out {' and '.join(unfed)}, so that part of the model does not run.{hint}"
         )

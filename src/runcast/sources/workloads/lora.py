@@ -13,7 +13,7 @@ _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_pro
 
 
 class _Projection(nn.Linear):
-    """It is kept in its own type and computes in its input's, as under autocast."""
+    """A linear layer that is kept in its own type and computes in its input's, as under autocast."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return nn.functional.linear(input, self.weight.to(input.dtype))
@@ -50,7 +50,7 @@ class Adapted(nn.Module):
 
 
 class Merged(nn.Module):
-    """For a weight that is read and never called: while its module runs, it is replaced by its sum with the adapter."""
+    """An adapter for a weight that is read and never called. While its module runs, the weight is their sum."""
 
     def __init__(self, module: nn.Module, path: str, rank: int, dtype: torch.dtype | None) -> None:
         super().__init__()
@@ -78,6 +78,26 @@ class Merged(nn.Module):
         vars(module.get_submodule(self.holder)).pop(self.name, None)
 
 
+class _Targets:
+    """The ends of the paths to adapt, with what has been held against them. No targets include everything."""
+
+    def __init__(self, targets: tuple[str, ...]) -> None:
+        self._targets = targets
+        self._offered: dict[str, None] = {}
+        self._found: set[str] = set()
+
+    def include(self, path: str, name: str) -> bool:
+        self._offered[name] = None
+        matches = {each for each in self._targets if f".{path}.{name}".endswith(f".{each}")}
+        self._found.update(matches)
+        return bool(matches) or not self._targets
+
+    def check_all_found(self) -> None:
+        if missing := sorted(set(self._targets) - self._found):
+            offered = ", ".join(self._offered)
+            raise RuncastError(f"no linear layer is named {', '.join(missing)}. The model has {offered}.")
+
+
 def add_adapters(
     module: nn.Module, rank: int, *, trained: bool, targets: tuple[str, ...] = (), dropout: float = 0
 ) -> nn.Module:
@@ -91,37 +111,40 @@ def add_adapters(
         return Adapted(module, rank, dtype, dropout)
     head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
     adapted: dict[nn.Module, Adapted] = {}
-    offered: dict[str, None] = {}
-    found: set[str] = set()
-
-    def wanted(path: str, name: str) -> bool:
-        offered[name] = None
-        matches = {each for each in targets if f".{path}.{name}".endswith(f".{each}")}
-        found.update(matches)
-        return bool(matches) or not targets
-
+    chosen = _Targets(targets)
     for path, parent in list(module.named_modules()):
-        own = dict(parent.named_parameters(recurse=isinstance(parent, nn.MultiheadAttention)))
-        if isinstance(parent, nn.MultiheadAttention):
-            for name in filter(own.__contains__, _ATTENTION_WEIGHTS):
-                if wanted(path, name.removesuffix("weight")[:-1]):
-                    Merged(parent, name, rank, dtype)
-            continue
-        for name, layer in list(parent._modules.items()):
-            if layer is not None and (targets or layer is not head) and _is_linear(layer) and wanted(path, name):
+        merged = _weights_read_directly(path, parent)
+        for name, layer in _linear_children(parent):
+            if (targets or layer is not head) and chosen.include(path, name):
                 if layer not in adapted:
                     adapted[layer] = Adapted(layer, rank, dtype, dropout)
                 setattr(parent, name, adapted[layer])
-        for name, weight in own.items():
-            stacked = weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(parent, nn.Conv1d)
-            of_experts = re.search("expert|moe", f"{path} {type(parent).__name__} {name}", re.IGNORECASE)
-            if stacked and of_experts and wanted(path, name):
-                Merged(parent, name, rank, dtype)
-    if missing := sorted(set(targets) - found):
-        raise RuncastError(f"no linear layer is named {', '.join(missing)}. The model has {', '.join(offered)}.")
+        for weight_name, target_name in merged.items():
+            if chosen.include(path, target_name):
+                Merged(parent, weight_name, rank, dtype)
+    chosen.check_all_found()
     if not any(each.requires_grad for each in module.parameters()):
         raise RuncastError(f"lora_rank needs linear layers to adapt, and {type(module).__name__} has none.")
     return module
+
+
+def _linear_children(parent: nn.Module) -> list[tuple[str, nn.Module]]:
+    if isinstance(parent, nn.MultiheadAttention):  # it never calls its output projection
+        return []
+    return [(name, layer) for name, layer in parent._modules.items() if layer is not None and _is_linear(layer)]
+
+
+def _weights_read_directly(path: str, parent: nn.Module) -> dict[str, str]:
+    """The weights of torch's attention and of stacked experts, each with the name by which a target knows it."""
+    if isinstance(parent, nn.MultiheadAttention):
+        own = dict(parent.named_parameters())
+        return {name: name.removesuffix("weight")[:-1] for name in _ATTENTION_WEIGHTS if name in own}
+    found = {}
+    for name, weight in parent.named_parameters(recurse=False):
+        stacked = weight.ndim == 3 and min(weight.shape) > 1 and not isinstance(parent, nn.Conv1d)
+        if stacked and re.search("expert|moe", f"{path} {type(parent).__name__} {name}", re.IGNORECASE):
+            found[name] = name
+    return found
 
 
 def _is_linear(layer: nn.Module) -> bool:

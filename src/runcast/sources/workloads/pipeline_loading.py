@@ -91,9 +91,10 @@ def pipeline_workload(
 def _settings(name: str, defaults: dict[str, Any], given: Mapping[str, Any], options: Options) -> dict[str, Any]:
     if options.mode == "generate":
         raise RuncastError(f'{name} makes its images in mode "forward". The mode "generate" is for tokens.')
-    if unused := [key for key in ("seq", "task") if getattr(options, key)] + ["attention"] * (
-        options.attention == "eager"
-    ):
+    unused = [key for key in ("seq", "task") if getattr(options, key)]
+    if options.attention == "eager":
+        unused.append("attention")
+    if unused:
         raise RuncastError(f"{unused[0]} does not apply to a diffusion pipeline. Leave it out.")
     if unknown := given.keys() - defaults.keys():
         raise RuncastError(f"{name} takes no {min(unknown)}. It takes {', '.join(defaults)}.")

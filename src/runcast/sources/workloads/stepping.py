@@ -25,23 +25,26 @@ OPTIMIZERS: Mapping[str, Any] = {
 
 
 def make_optimizer(name: str, parameters: Iterable[torch.Tensor], **settings: Any) -> torch.optim.Optimizer | None:
-    """Over those parameters that need gradients. SGD has no momentum, as in torch."""
+    """An optimizer over those parameters that need gradients. Plain SGD has no momentum, as in torch."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not trained or name == "none":
         return None
     kind = OPTIMIZER_KINDS[name]
     if kind.eight_bit or kind.paged:
         raise RuncastError(f"{name} is an optimizer of bitsandbytes, which runcast can predict but not run.")
-    own = {"fused": True} if kind.fused else {"momentum": 0.9} if (kind.rule, kind.states) == ("sgd", 1) else {}
+    own: dict[str, Any] = {}
+    if kind.fused:
+        own["fused"] = True
+    elif kind.rule == "sgd" and kind.states:
+        own["momentum"] = 0.9
     return OPTIMIZERS.get(kind.rule, torch.optim.Adafactor)(trained, lr=_LEARNING_RATE, **own | settings)
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    """Calling it runs the workload once. It does not wait for a GPU to finish."""
+class RunnableStep:
+    """A workload that is ready to run. Calling it runs one step, and does not wait for a GPU to finish."""
 
-    workload: Workload
-    """On the device, and safe to run."""
+    workload: Workload  # on the device, and safe to run
     device: torch.device
     optimizer: torch.optim.Optimizer | None
     _loss_parameters: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)  # the caller's, and copies
@@ -86,8 +89,11 @@ class Step:
         return torch.autocast(self.device.type, DTYPES[options.compute_dtype]) if options.autocast else nullcontext()
 
 
+Step = RunnableStep  # the name under which `measure` imports it
+
+
 @contextmanager
-def running(workload: Workload, device: torch.device | str = "cpu") -> Iterator[Step]:
+def running(workload: Workload, device: torch.device | str = "cpu") -> Iterator[RunnableStep]:
     """A runnable step on `device`. The caller's module, gradients and random state are left as they were."""
     device, options = torch.device(device), workload.options
     module, train = workload.module, options.mode == "train"
@@ -116,7 +122,7 @@ def running(workload: Workload, device: torch.device | str = "cpu") -> Iterator[
         if options.dtype == "tf32":
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high")
-        yield Step(replace(workload, module=module, args=args, kwargs=kwargs), device, optimizer)
+        yield RunnableStep(replace(workload, module=module, args=args, kwargs=kwargs), device, optimizer)
 
 
 @contextmanager

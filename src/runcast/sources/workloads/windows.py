@@ -6,7 +6,7 @@ from runcast.trace.trace import Window
 
 
 def attention_windows(module: nn.Module) -> dict[str, Window]:
-    """By the layer's path. A short trace cannot show them, so they are read from the config."""
+    """Each attention layer's window, by its path. A short trace cannot show them, so they come from the config."""
     windows = {}
     for path, part in module.named_modules():
         own = vars(part)

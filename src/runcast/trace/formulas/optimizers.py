@@ -16,6 +16,14 @@ def optimizer_step(kind: str, params: tuple[Tensor, ...], states: int, **_: Any)
     """Bytes are those of one fused pass over weights, gradients and state. Momentum adds two FLOPs to SGD."""
     size_bytes = sum(tensor.stored_bytes for tensor in params)
     elements, known = sum(tensor.elements for tensor in params), OPTIMIZER_KINDS[kind]
-    flops = (_FLOPS[known.rule] + 2 * states * (known.rule == "sgd")) * elements
-    state_bytes = states * (elements if known.eight_bit else 4 * elements if known.paged else size_bytes)
+    flops_each = _FLOPS[known.rule]
+    if known.rule == "sgd":
+        flops_each += 2 * states
+    if known.eight_bit:
+        state_bytes = states * elements
+    elif known.paged:
+        state_bytes = states * 4 * elements
+    else:
+        state_bytes = states * size_bytes
+    flops = flops_each * elements
     return Count(flops, read_bytes=2 * size_bytes + state_bytes, written_bytes=size_bytes + state_bytes)

@@ -17,7 +17,7 @@ def _product(left: Tensor, result: Tensor, bias: object = None) -> Count:
 
 
 def linear(rows: Tensor, result: Tensor, bias: object = None) -> Count:
-    """Needs no weight, which packed formats hide."""
+    """Counts a linear layer without looking at its weight, which packed formats hide."""
     product = Product(1, prod(rows.shape[:-1]), result.shape[-1], rows.shape[-1])
     return Count(result.elements if bias else 0, (product,))
 
@@ -39,7 +39,7 @@ def hspmm(mat1: Tensor, out: Outputs, **_: Any) -> Count:
 
 @formula("matmul", "_sparse_semi_structured_mm _sparse_semi_structured_addmm")
 def semi_structured_mm(mat2: Tensor, out: Outputs, input: object = None, **_: Any) -> Count:
-    """Dense, as with every sparse product."""
+    """Counts the product as dense, like every sparse product."""
     k, n = mat2.shape
     return Count(out[0].elements if input else 0, (Product(1, out[0].shape[0], n, k),))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from runcast.trace.formulas.registry import formula
 from runcast.trace.trace import Tensor, tensors_in
@@ -14,7 +14,19 @@ _GATE_FLOPS = 5
 _CELL_OF_MODE = ("rnn", "rnn", "lstm", "gru")
 
 
-def _passes(
+class _Needs(NamedTuple):
+    """What gets a gradient in a backward pass."""
+
+    input: bool
+    first_state: bool
+    weights: Sequence[bool]
+
+
+def _directions(bidirectional: bool) -> int:
+    return 2 if bidirectional else 1
+
+
+def _count_layers(
     tokens: int,
     batch: int,
     steps: int,
@@ -22,12 +34,12 @@ def _passes(
     cell: str,
     layers: int,
     directions: int,
-    needs: tuple[bool, bool, Sequence[bool]] | None = None,
+    needs: _Needs | None = None,
 ) -> Count:
-    """`needs` makes it the backward pass: whether the input, the first state and each weight get a gradient."""
+    """Counts the forward pass of these layers or, given `needs`, their backward pass."""
     each = len(weights) // (layers * directions)
     parts = []
-    input_needs = bool(needs and needs[0])
+    input_needs = bool(needs and needs.input)
     for layer in range(layers):
         output_needs = False
         for direction in range(directions):
@@ -37,12 +49,14 @@ def _passes(
             from_input, from_state, *projection = (weights[index].elements for index in matrices)
             macs = tokens * (from_input + from_state + sum(projection))
             if needs is not None:
-                if not (input_needs or needs[1] or any(needs[2][index] for index in own)):
+                if not (input_needs or needs.first_state or any(needs.weights[index] for index in own)):
                     continue
                 output_needs = True
-                macs = tokens * sum(weights[index].elements for index in matrices if needs[2][index])
-                macs += tokens * (from_input * input_needs + sum(projection))
-                macs += (tokens if needs[1] else tokens - batch) * from_state
+                macs = tokens * sum(weights[index].elements for index in matrices if needs.weights[index])
+                macs += tokens * sum(projection)
+                if input_needs:
+                    macs += tokens * from_input
+                macs += (tokens if needs.first_state else tokens - batch) * from_state
             rows, input_size = weights[matrices[0]].shape
             hidden_size = rows // GATES[cell]
             parts.append(RecurrentPass(batch, steps, tokens, input_size, hidden_size, GATES[cell], macs, bool(needs)))
@@ -62,10 +76,10 @@ def recurrent(
     needs: Any = None,
     **_: Any,
 ) -> Count:
-    split = needs and (needs[0], any(needs[1 : 1 + len(state)]), needs[1 + len(state) :])
+    split = needs and _Needs(needs[0], any(needs[1 : 1 + len(state)]), needs[1 + len(state) :])
     tokens, packed = prod(input.shape[:-1]), len(input.shape) == 2
     batch = state[0].shape[1] if packed else tokens // max(steps, 1)
-    return _passes(tokens, batch, steps, weights, cell, layers, 1 + bidirectional, split)
+    return _count_layers(tokens, batch, steps, weights, cell, layers, _directions(bidirectional), split)
 
 
 def _library_layers(args: dict[str, Any], cell: str, backward: bool) -> Count:
@@ -73,9 +87,9 @@ def _library_layers(args: dict[str, Any], cell: str, backward: bool) -> Count:
     tokens = prod((args.get("input") or args["data"]).shape[:-1])
     batch = next(tensors_in(args["hx"])).shape[-2]
     weights = list(tensors_in(args.get("weight") or args["params"]))
-    needs = (True, True, [True] * len(weights)) if backward else None
-    return _passes(
-        tokens, batch, -(-tokens // batch), weights, cell, args["num_layers"], 1 + args["bidirectional"], needs
+    needs = _Needs(True, True, [True] * len(weights)) if backward else None
+    return _count_layers(
+        tokens, batch, -(-tokens // batch), weights, cell, args["num_layers"], _directions(args["bidirectional"]), needs
     )
 
 
@@ -97,13 +111,15 @@ def quantized_gru(**args: Any) -> Count:
 @formula("recurrent", "mkldnn_rnn_layer")
 def onednn_layer(input: Tensor, weight0: Tensor, weight1: Tensor, **_: Any) -> Count:
     steps, batch = input.shape[:2]
-    return _passes(steps * batch, batch, steps, (weight0, weight1), "lstm", 1, 1)
+    return _count_layers(steps * batch, batch, steps, (weight0, weight1), "lstm", 1, 1)
 
 
 @formula("recurrent", "mkldnn_rnn_layer_backward")
 def onednn_layer_backward(input: Tensor, weight1: Tensor, weight2: Tensor, **_: Any) -> Count:
     steps, batch = input.shape[:2]
-    return _passes(steps * batch, batch, steps, (weight1, weight2), "lstm", 1, 1, (True, True, (True, True)))
+    return _count_layers(
+        steps * batch, batch, steps, (weight1, weight2), "lstm", 1, 1, _Needs(True, True, (True, True))
+    )
 
 
 @formula(

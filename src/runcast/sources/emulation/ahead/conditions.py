@@ -16,7 +16,10 @@ class Sides(NamedTuple):
 
 
 def read_conditions() -> dict[int, Sides]:
-    """Those that can be foreseen, by their numbers. A collection's length does not grow while turns are skipped."""
+    """The sides of the conditions that can be foreseen, by their numbers.
+
+    Tests of a collection's length are left out, since it does not grow while iterations are skipped.
+    """
     seen, found = probes.SEEN, {}
     for number, left in list(seen.left.items()):
         right, is_scheduled = seen.right.get(number), probes.CONDITIONS[number].is_scheduled
@@ -38,7 +41,7 @@ def slopes_between(before: Mapping[int, Sides], after: Mapping[int, Sides]) -> d
 
 
 def stance(number: int, sides: Sides) -> Hashable:
-    """It changes once the condition has come out the other way."""
+    """A value that changes once the condition has come out the other way."""
     sign = probes.CONDITIONS[number].operator
     if sign == "in":
         return None
@@ -50,7 +53,7 @@ def stance(number: int, sides: Sides) -> Hashable:
 
 
 def periods_until_change(number: int, sides: Sides, slope: Sides) -> int | None:
-    """1 if that is in the next period, and None if it never comes."""
+    """In how many periods the condition changes: 1 for the next period, and None if it never does."""
     sign = probes.CONDITIONS[number].operator
     try:
         if sign == "%":

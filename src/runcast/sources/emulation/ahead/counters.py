@@ -1,4 +1,4 @@
-"""The whole numbers with which a script counts its steps, epochs and tokens. They move on with the turns skipped."""
+"""The whole numbers with which a script counts its steps, epochs and tokens. Skipping moves them on."""
 
 import ctypes
 import sys
@@ -16,33 +16,44 @@ class ScriptCounter(NamedTuple):
     is_linear: bool
 
 
+class _Found(NamedTuple):
+    owner: Any  # a frame, a mapping or an object
+    name: str
+    is_item: bool  # of that owner, and not an attribute or a local variable
+    counter: ScriptCounter
+
+    @property
+    def key(self) -> Hashable:
+        return id(self.owner), self.name
+
+
 def read_counters() -> dict[Hashable, ScriptCounter]:
-    return {(id(owner), name): counter for owner, name, _, counter in _counters()}
+    return {each.key: each.counter for each in _counters()}
 
 
 def advance_counters(amounts: Mapping[Hashable, int]) -> None:
-    due = {(id(owner), name): (owner, is_item, counter) for owner, name, is_item, counter in _counters()}
-    for (identity, name), (owner, is_item, counter) in due.items():
-        if not (amount := amounts.get((identity, name))):
+    distinct = {each.key: each for each in _counters()}
+    for key, found in distinct.items():
+        if not (amount := amounts.get(key)):
             continue
-        if isinstance(owner, FrameType):
-            _set_local(owner, name, counter.value + amount)
-        elif is_item:
-            owner[name] = counter.value + amount
+        value = found.counter.value + amount
+        if isinstance(found.owner, FrameType):
+            _set_local(found.owner, found.name, value)
+        elif found.is_item:
+            found.owner[found.name] = value
         else:
-            setattr(owner, name, counter.value + amount)
+            setattr(found.owner, found.name, value)
 
 
-def _counters() -> Iterator[tuple[Any, str, bool, ScriptCounter]]:
-    """Each with its owner, its name, and whether it is an item of that owner."""
+def _counters() -> Iterator[_Found]:
     for frame in frames():
         names = probes.COUNTED_NAMES.get(frame.f_code.co_filename, {})
         own = variables_of(frame) if names and frame.f_code.co_flags & CO_OPTIMIZED else {}
         for name, is_linear in names.items():
             if type(own.get(name)) is int:
-                yield frame, name, False, ScriptCounter(own[name], is_linear)
+                yield _Found(frame, name, False, ScriptCounter(own[name], is_linear))
             if type(frame.f_globals.get(name)) is int:
-                yield frame.f_globals, name, True, ScriptCounter(frame.f_globals[name], is_linear)
+                yield _Found(frame.f_globals, name, True, ScriptCounter(frame.f_globals[name], is_linear))
     for number, (owner, name) in list(probes.SEEN.owners.items()):
         update = probes.UPDATES[number]
         try:
@@ -50,7 +61,7 @@ def _counters() -> Iterator[tuple[Any, str, bool, ScriptCounter]]:
         except (LookupError, AttributeError):
             continue
         if type(value) is int:
-            yield owner, name, update.is_item, ScriptCounter(value, update.is_linear)
+            yield _Found(owner, name, update.is_item, ScriptCounter(value, update.is_linear))
 
 
 def _set_local(frame: FrameType, name: str, value: int) -> None:

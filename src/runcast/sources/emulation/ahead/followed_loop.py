@@ -1,4 +1,4 @@
-"""One run of a loop in the script, and the pace at which its turns move things on."""
+"""One run of a loop in the script, and its drift: how far its iterations move things on."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ from runcast.sources.emulation.ahead.iterators import length_of
 from runcast.sources.emulation.ahead.probes import LoopSite
 
 
-class Mark(NamedTuple):
-    """How things stood at the start of a turn that follows a step. The turns between two marks are a period."""
+class Snapshot(NamedTuple):
+    """How things stood at the start of an iteration that follows a step. A period lies between two of these."""
 
-    turn: int
+    iteration: int
     position: int
     changes: int  # how often a step had differed from the one before
     conditions: dict[int, Sides]
@@ -23,10 +23,10 @@ class Mark(NamedTuple):
     kept: Kept
 
 
-class Pace(NamedTuple):
+class Drift(NamedTuple):
     """What one period adds."""
 
-    turns: int
+    iterations: int
     steps: int  # 0 in an evaluation
     slopes: dict[int, Sides]
     counters: dict[Hashable, int]
@@ -39,22 +39,22 @@ class FollowedLoop:
     iterator: Iterator[Any]
     length: int | None
     is_counting: bool  # its items are only numbers, or it has none
-    marks: list[Mark] = field(default_factory=list)
-    turns: int = 0  # begun or skipped
-    turn_start: int = 0  # the position at which the latest began
+    snapshots: list[Snapshot] = field(default_factory=list)
+    iterations: int = 0  # begun or skipped
+    iteration_start: int = 0  # the position at which the latest began
     progress: int = 0  # the calls and passes that had run by then
     has_steps: bool = False
-    has_skipped: bool = False  # at its latest mark
-    is_behind: bool = False  # its iterator may have more items left than it has turns
+    has_skipped: bool = False  # at its latest snapshot
+    is_behind: bool = False  # its iterator may have more items left than it has iterations
     is_over: bool = False  # it has run out of items, or is to get no more
     pulls_steps: bool = False  # they run inside its iterator
     stop: int | None = None  # the condition at whose change its latest skip ended
-    model: str | None = None  # the path of the one that its latest turn called
+    model: str | None = None  # the path of the one that its latest iteration called
     aims: dict[int, int] = field(default_factory=dict)  # how often it has skipped to each condition
 
     @property
     def history(self) -> list[Holding]:
-        return [Holding(mark.turn, mark.position, mark.kept) for mark in self.marks]
+        return [Holding(snapshot.iteration, snapshot.position, snapshot.kept) for snapshot in self.snapshots]
 
     @classmethod
     def over(cls, site: LoopSite, items: Iterable[Any] | None) -> "FollowedLoop":
@@ -65,7 +65,7 @@ class FollowedLoop:
         return cls(site, iterator, length_of(items, iterator), is_counting=isinstance(items, range))
 
 
-class Turns:
+class Iterations:
     """What the script iterates over. Python drops it the moment that the loop is left, in whatever way."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Turns:
     ) -> None:
         self._loop, self._next_item, self._on_leave = loop, next_item, on_leave
 
-    def __iter__(self) -> "Turns":
+    def __iter__(self) -> "Iterations":
         return self
 
     def __next__(self) -> Any:

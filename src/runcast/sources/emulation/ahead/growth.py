@@ -1,4 +1,4 @@
-"""Memory that a loop keeps, turn after turn. The turns that are skipped are made to keep theirs too."""
+"""Memory that a loop keeps, iteration after iteration. The iterations that are skipped are made to keep theirs too."""
 
 import gc
 from bisect import bisect_right
@@ -24,18 +24,18 @@ _LEAST_BYTES = 2**20
 
 
 class Holding(NamedTuple):
-    """What a loop had kept at the start of a turn."""
+    """What a loop had kept at the start of an iteration."""
 
-    turn: int
+    iteration: int
     position: int
     kept: Kept
 
 
-class Growth(NamedTuple):
+class MemoryGrowth(NamedTuple):
     line: str
     rise_bytes: int
-    interval: int  # in turns
-    first_turn: int  # by which it had first risen
+    interval: int  # in iterations
+    first_iteration: int  # by which it had first risen
     first_bytes: int
     is_copied: bool  # one tensor that is replaced by a larger one, as by torch.cat
 
@@ -45,14 +45,14 @@ def _size(blocks: Sequence[Allocation]) -> int:
 
 
 def _rises(history: Sequence[Holding], line: str) -> dict[int, int]:
-    """By turn. Empty if the memory from this line has ever shrunk."""
-    sizes = [(each.turn, _size(each.kept.get(line, ()))) for each in history]
-    changes = {turn: size - before for (_, before), (turn, size) in pairwise(sizes) if size != before}
+    """The bytes that each iteration added from this line. It is empty if that memory has ever shrunk."""
+    sizes = [(each.iteration, _size(each.kept.get(line, ()))) for each in history]
+    changes = {iteration: size - before for (_, before), (iteration, size) in pairwise(sizes) if size != before}
     return changes if min(changes.values(), default=0) > 0 else {}
 
 
 def may_grow(history: Sequence[Holding]) -> bool:
-    """Whether it has risen in every turn so far, but too few to tell."""
+    """Whether some line's memory has risen in every iteration so far, but in too few to tell a leak."""
     return len(history) == _RISES and any(len(_rises(history, line)) == _RISES - 1 for line in history[-1].kept)
 
 
@@ -61,8 +61,13 @@ def has_just_grown(history: Sequence[Holding]) -> bool:
     return any(len(blocks) > len(before.get(line, ())) for line, blocks in now.items() if _size(blocks) >= _LEAST_BYTES)
 
 
-def growths_in(history: Sequence[Holding], *, shapes_change: bool, intervals: Collection[float] = ()) -> list[Growth]:
-    """`intervals` are the turns after which the script does something again. What grows with the batch is no leak."""
+def growths_in(
+    history: Sequence[Holding], *, shapes_change: bool, intervals: Collection[float] = ()
+) -> list[MemoryGrowth]:
+    """The lines whose memory grows steadily. What grows with the batch is no leak.
+
+    `intervals` are the numbers of iterations after which the script does something again.
+    """
     found = []
     for line, blocks in history[-1].kept.items():
         if not (rises := _rises(history, line)):
@@ -77,31 +82,31 @@ def growths_in(history: Sequence[Holding], *, shapes_change: bool, intervals: Co
 
 
 def _births(history: Sequence[Holding], blocks: Sequence[Allocation]) -> dict[int, int]:
-    """The bytes that were made before each turn, and after the one before it."""
+    """The bytes that were made before each iteration, and after the one before it."""
     positions, births = [each.position for each in history], Counter[int]()
     for block in blocks:
         if (at := bisect_right(positions, block.born)) < len(history):
-            births[history[at].turn] += block.size_bytes
+            births[history[at].iteration] += block.size_bytes
     return births
 
 
 def _steady(
     history: Sequence[Holding], line: str, rises: Mapping[int, int], intervals: Collection[float], *, is_copied: bool
-) -> Growth | None:
+) -> MemoryGrowth | None:
     first = min(rises, default=0)
-    interval = gcd(*(turn - first for turn in rises))
+    interval = gcd(*(iteration - first for iteration in rises))
     if len(rises) == 2:  # too few, unless the script's own schedule explains them
         interval = max((round(each) for each in intervals if each >= 2 and interval % each == 0), default=0)
     if not interval:
         return None
-    due = (each.turn for each in history if each.turn >= first and (each.turn - first) % interval == 0)
-    if not all(turn in rises for turn in due):
+    due = (each.iteration for each in history if each.iteration >= first and (each.iteration - first) % interval == 0)
+    if not all(iteration in rises for iteration in due):
         return None
-    return Growth(line, median_low(rises.values()), interval, first, rises[first], is_copied)
+    return MemoryGrowth(line, median_low(rises.values()), interval, first, rises[first], is_copied)
 
 
-class KeptMemory:
-    """A filler is a tensor that stands for all that some skipped turns would have kept."""
+class CarriedMemory:
+    """A filler is a tensor that stands for all that some skipped iterations would have kept."""
 
     def __init__(self, recorder: DeviceRecorder) -> None:
         self._recorder = recorder
@@ -121,10 +126,10 @@ class KeptMemory:
                     kept[line].append(block)
         return kept
 
-    def carry(self, growth: Growth, kept: Kept, loop: object, turn: int) -> bool:
-        """Adds what the loop will have kept by this turn. It is freed when the script frees the last that it made."""
+    def carry(self, growth: MemoryGrowth, kept: Kept, loop: object, iteration: int) -> bool:
+        """Adds what the loop will have kept by this iteration. It is freed with the last that the script made."""
         line, blocks = growth.line, kept[growth.line]
-        wanted = growth.first_bytes + growth.rise_bytes * ((turn - growth.first_turn) // growth.interval)
+        wanted = growth.first_bytes + growth.rise_bytes * ((iteration - growth.first_iteration) // growth.interval)
         if (missing := wanted - _size(blocks)) < _LEAST_BYTES:
             return False
         if line not in self._limits:
@@ -145,7 +150,7 @@ class KeptMemory:
         return True
 
     def top_up_queues(self) -> None:
-        """As real items enter a queue, its filler shrinks."""
+        """Resizes each queue's filler, which shrinks as real items enter the queue."""
         kept = self.since(0, self) if self._queue_levels else {}
         storages = self._recorder.storages
         for block in map(storages.find, self._queue_fillers.values()):
@@ -163,7 +168,7 @@ class KeptMemory:
         return filler
 
     def most_bytes(self, line: str) -> float:
-        """That can be kept from this line. Finite if its tensors go into a queue of limited length."""
+        """The most that can be kept from this line. It is finite if the tensors go into a queue of limited length."""
         seen, blocks = probes.SEEN, self.since(0, self).get(line, ())
         limits = {identity: seen.right.get(number) for number, identity in seen.measured.items()}
         for queue in self._queues(limits):

@@ -20,7 +20,7 @@ SKIPPING = _Skipping()
 
 
 def length_of(items: Any, iterator: Any) -> int | None:
-    """Before the first item is taken."""
+    """How many items a loop will get, if that shows. Call it before the first item is taken."""
     try:
         if isinstance(items, Sized) and items is not iterator:
             return len(items)

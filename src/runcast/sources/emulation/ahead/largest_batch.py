@@ -48,7 +48,7 @@ class LargestBatch:
         self.searched_all = True
 
     def indices_for(self, iterator: Any) -> Any:
-        """None, unless this iterator is to serve the largest batch."""
+        """The indices of the largest batch, or None unless this iterator is to serve it."""
         return self._indices if self._iterator is not None and iterator._dataset is self._iterator._dataset else None
 
     def stop_serving(self) -> None:

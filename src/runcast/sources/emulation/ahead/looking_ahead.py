@@ -1,4 +1,4 @@
-"""Following a script's loops and, once its first steps are recorded, skipping from one telling turn to the next."""
+"""Following a script's loops and, once its first steps are recorded, skipping to the iterations that matter."""
 
 import os
 import threading
@@ -10,8 +10,8 @@ from typing import Any
 from runcast.sources.emulation.ahead import probes
 from runcast.sources.emulation.ahead.conditions import read_conditions, slopes_between
 from runcast.sources.emulation.ahead.counters import advance_counters, read_counters
-from runcast.sources.emulation.ahead.followed_loop import FollowedLoop, Mark, Pace, Turns
-from runcast.sources.emulation.ahead.growth import Growth, KeptMemory, growths_in, may_grow
+from runcast.sources.emulation.ahead.followed_loop import Drift, FollowedLoop, Iterations, Snapshot
+from runcast.sources.emulation.ahead.growth import CarriedMemory, MemoryGrowth, growths_in, may_grow
 from runcast.sources.emulation.ahead.iterators import SKIPPING, skip
 from runcast.sources.emulation.ahead.probes import LoopSite
 from runcast.sources.emulation.ahead.projection import projected_steps
@@ -27,19 +27,19 @@ _MOST_STEPS = 200
 _SAMPLES = 8  # over a whole job, where its steps change or are cheap to run
 _CHEAP_OPS = 1_000
 _SHORT_EVALUATION_OPS = 1_000
-_LONGEST_UNROLLING = 256  # turns with gradients before one backward pass. More are a careless evaluation
+_LONGEST_UNROLLING = 256  # iterations with gradients before one backward pass. More are a careless evaluation
 _SECONDS_OF_DATA = 0.5  # that each loop may spend on passing over its items
-_FAR = 10**12  # turns
+_FAR = 10**12  # iterations
 
 
 def _is_cheap(loop: FollowedLoop) -> bool:
-    return loop.marks[-1].position - loop.marks[-2].position <= _CHEAP_OPS
+    return loop.snapshots[-1].position - loop.snapshots[-2].position <= _CHEAP_OPS
 
 
 class LookAhead:
     def __init__(self, recorder: DeviceRecorder, live: LiveRecording, log: StepLog, pass_ends: list[int]) -> None:
         self._recorder, self._live, self._log, self._pass_ends = recorder, live, log, pass_ends
-        self.memory = KeptMemory(recorder)
+        self.memory = CarriedMemory(recorder)
         self._running: list[FollowedLoop] = []  # from the outermost inwards
         self._seconds_spent: dict[LoopSite, float] = defaultdict(float)
         self.reset()
@@ -48,21 +48,21 @@ class LookAhead:
         """Forgets all steps."""
         self.start: int | None = None  # the position at which the first steps had been recorded
         self.is_paused = False
-        self.is_winding_down = False  # every loop of steps ends at its next turn
-        self.projected: int | None = None  # the job's steps, as of the latest mark
+        self.is_winding_down = False  # every loop of steps ends at its next iteration
+        self.projected: int | None = None  # the job's steps, as of the latest snapshot
         self.nest: list[LoopSite] = []  # the loops round the latest step
-        self.marked_position = 0
+        self.snapshot_position = 0
         self.endless: LoopSite | None = None  # a loop of steps whose end did not show
         self.left_early: LoopSite | None = None  # one that made-up values ended, and that is counted in full
         self.compounds = False  # steps that were still changing had to be skipped without what changes them
-        self.carried: list[tuple[Growth, float]] = []  # each with the steps in one of its turns
+        self.carried: list[tuple[MemoryGrowth, float]] = []  # each with the steps in one of its iterations
         self._most_ops = self._step_ops = 0
         self._stops = Stops()
-        self._paces: dict[LoopSite, Pace] = {}
+        self._drifts: dict[LoopSite, Drift] = {}
         self._growing: set[LoopSite] = set()
         self._steps_with: dict[LoopSite, set[int]] = defaultdict(set)  # by a loop of model calls without a pass
         for loop in self._running:
-            loop.marks, loop.has_steps, loop.has_skipped = [self._first_mark(loop.turns)], False, False
+            loop.snapshots, loop.has_steps, loop.has_skipped = [self._first_snapshot(loop.iterations)], False, False
 
     def install(self) -> None:
         probes.follow = self.follow
@@ -94,7 +94,7 @@ class LookAhead:
         steps = self._log.run_by(now) - self._log.run_by(self.start)
         return max((now - self.start + self._step_ops) / self._most_ops, steps / _MOST_STEPS)
 
-    def follow(self, site: LoopSite, items: Iterable[Any] | None) -> Turns | None:
+    def follow(self, site: LoopSite, items: Iterable[Any] | None) -> Iterations | None:
         recorder = self._recorder
         is_inside_a_step = recorder.modules.stack or recorder.phase != "forward" or in_backward()
         if is_inside_a_step or THREAD.candid or SKIPPING.is_on:
@@ -102,23 +102,23 @@ class LookAhead:
         if threading.current_thread() is not threading.main_thread():
             return None
         loop = FollowedLoop.over(site, items)
-        loop.marks.append(self._first_mark(0))
-        loop.turn_start, loop.progress = recorder.position(), self._progress()
+        loop.snapshots.append(self._first_snapshot(0))
+        loop.iteration_start, loop.progress = recorder.position(), self._progress()
         self._running.append(loop)
-        return Turns(loop, self._next_item, self._on_leave)
+        return Iterations(loop, self._next_item, self._on_leave)
 
-    def _first_mark(self, turn: int) -> Mark:
-        return Mark(turn, self._recorder.position(), self._log.changes, {}, {}, {})
+    def _first_snapshot(self, iteration: int) -> Snapshot:
+        return Snapshot(iteration, self._recorder.position(), self._log.changes, {}, {}, {})
 
     def _progress(self) -> int:
         return len(self._live.calls) + len(self._pass_ends)
 
     def _next_item(self, loop: FollowedLoop) -> Any:
         if (progress := self._progress()) != loop.progress and not (loop.pulls_steps or SKIPPING.is_on):
-            self._on_turn(loop)
-            loop.progress, loop.turn_start = progress, self._recorder.position()
+            self._on_iteration(loop)
+            loop.progress, loop.iteration_start = progress, self._recorder.position()
         probes.SEEN.left_on_schedule = True
-        if loop.is_over or (loop.is_behind and loop.turns == loop.length):
+        if loop.is_over or (loop.is_behind and loop.iterations == loop.length):
             loop.is_over = True
             raise StopIteration
         passes = len(self._pass_ends)
@@ -128,47 +128,49 @@ class LookAhead:
             loop.is_over = True
             raise
         loop.pulls_steps = loop.pulls_steps or len(self._pass_ends) != passes
-        loop.turns += 1
+        loop.iterations += 1
         return item
 
     def _on_leave(self, loop: FollowedLoop) -> None:
         self._running.remove(loop)
         if loop.is_over or probes.SEEN.left_on_schedule or self.is_winding_down:
             return
-        now, first = self._recorder.position(), loop.marks[0]
+        now, first = self._recorder.position(), loop.snapshots[0]
         if not (steps := self._log.taken_by(now) - self._log.taken_by(first.position)):
             return
         if loop.length is None:
             self.endless = loop.site
-        elif turns_left := loop.length - loop.turns:
-            self._log.skips.append(Skip(now, round(steps * turns_left / (loop.turns - first.turn)), True))
+        elif iterations_left := loop.length - loop.iterations:
+            self._log.skips.append(
+                Skip(now, round(steps * iterations_left / (loop.iterations - first.iteration)), True)
+            )
             self.left_early = loop.site
 
-    def _on_turn(self, loop: FollowedLoop) -> None:
+    def _on_iteration(self, loop: FollowedLoop) -> None:
         log, now = self._log, self._recorder.position()
-        if log.run_by(now) > log.run_by(loop.marks[-1].position):
+        if log.run_by(now) > log.run_by(loop.snapshots[-1].position):
             self._after_steps(loop)
-        elif not self._pass_ends or self._pass_ends[-1] <= loop.marks[0].position:
+        elif not self._pass_ends or self._pass_ends[-1] <= loop.snapshots[0].position:
             self._after_evaluating(loop)
 
     def _after_steps(self, loop: FollowedLoop) -> None:
         if not loop.has_steps:
-            loop.has_steps, loop.marks = True, loop.marks[:1]
+            loop.has_steps, loop.snapshots = True, loop.snapshots[:1]
         if self.is_winding_down:
             loop.is_over = True
             return
-        self._mark(loop)
+        self._take_snapshot(loop)
         nest = [each for each in self._running[: self._running.index(loop) + 1] if not each.pulls_steps]
-        self.projected = projected_steps(nest, self._paces, self._log)
-        self.marked_position = loop.marks[-1].position
+        self.projected = projected_steps(nest, self._drifts, self._log)
+        self.snapshot_position = loop.snapshots[-1].position
         if loop.site not in self.nest:
             self.nest = [each.site for each in nest]
-        if self.start is None or self.is_paused or loop.turns == loop.length:
+        if self.start is None or self.is_paused or loop.iterations == loop.length:
             return
         if self.effort > 1:
             self.is_winding_down = loop.is_over = True
-        elif (pace := self._known_pace(loop)) is not None and not self._should_see_next_turn(loop, pace):
-            self._skip_to(loop, pace, self._next_stop(loop, pace))
+        elif (drift := self._known_drift(loop)) is not None and not self._should_see_next_iteration(loop, drift):
+            self._skip_to(loop, drift, self._next_stop(loop, drift))
             return
         loop.has_skipped = False
 
@@ -177,7 +179,7 @@ class LookAhead:
         if self.start is None:
             self._steps_with[loop.site].add(len(self._log.sizes))
             return
-        calls = [call for call in self._live.calls[-64:] if call.start >= loop.turn_start]
+        calls = [call for call in self._live.calls[-64:] if call.start >= loop.iteration_start]
         if not calls or loop.site in self._steps_with or loop.site.acts:
             return
         may_be_unrolled = (loop.length or 0) <= _LONGEST_UNROLLING
@@ -185,85 +187,91 @@ class LookAhead:
             return
         model, loop.model = loop.model, calls[-1].path
         if model not in (None, loop.model):  # it goes through a model's layers
-            del loop.marks[1:]
+            del loop.snapshots[1:]
             return
-        is_long = self._recorder.position() - loop.marks[0].position > _SHORT_EVALUATION_OPS
+        is_long = self._recorder.position() - loop.snapshots[0].position > _SHORT_EVALUATION_OPS
         if not is_long and loop.site not in self._seconds_spent:
             return
-        self._mark(loop)
-        if (pace := self._known_pace(loop)) is not None:
-            self._skip_to(loop, pace, self._next_stop(loop, pace))
+        self._take_snapshot(loop)
+        if (drift := self._known_drift(loop)) is not None:
+            self._skip_to(loop, drift, self._next_stop(loop, drift))
         else:
             loop.has_skipped = False
 
-    def _mark(self, loop: FollowedLoop) -> None:
-        before, log, now = loop.marks[-1], self._log, self._recorder.position()
+    def _take_snapshot(self, loop: FollowedLoop) -> None:
+        before, log, now = loop.snapshots[-1], self._log, self._recorder.position()
         self.memory.top_up_queues()
-        kept = self.memory.since(loop.marks[0].position, loop)
-        mark = Mark(loop.turns, now, log.changes, read_conditions(), read_counters(), kept)
-        loop.marks.append(mark)
-        self._stops.observe(mark.conditions)
-        if len(loop.marks) < 3 or loop.has_skipped:  # its first period may hold any setting up
+        kept = self.memory.since(loop.snapshots[0].position, loop)
+        snapshot = Snapshot(loop.iterations, now, log.changes, read_conditions(), read_counters(), kept)
+        loop.snapshots.append(snapshot)
+        self._stops.observe(snapshot.conditions)
+        if len(loop.snapshots) < 3 or loop.has_skipped:  # its first period may hold any setting up
             return
-        shared = mark.counters.keys() & before.counters.keys()
-        moved = {key: amount for key in shared if (amount := mark.counters[key].value - before.counters[key].value)}
-        self._paces[loop.site] = Pace(
-            turns=mark.turn - before.turn,
+        shared = snapshot.counters.keys() & before.counters.keys()
+        moved = {key: amount for key in shared if (amount := snapshot.counters[key].value - before.counters[key].value)}
+        self._drifts[loop.site] = Drift(
+            iterations=snapshot.iteration - before.iteration,
             steps=log.taken_by(now) - log.taken_by(before.position),
-            slopes=slopes_between(before.conditions, mark.conditions),
-            counters={key: amount for key, amount in moved.items() if mark.counters[key].is_linear},
-            compounds=not all(mark.counters[key].is_linear for key in moved),
+            slopes=slopes_between(before.conditions, snapshot.conditions),
+            counters={key: amount for key, amount in moved.items() if snapshot.counters[key].is_linear},
+            compounds=not all(snapshot.counters[key].is_linear for key in moved),
         )
 
-    def _known_pace(self, loop: FollowedLoop) -> Pace | None:
-        """That of an earlier run of the loop will do, unless its memory grew."""
-        is_early = len(loop.marks) < 4 and loop.site in self._growing
-        if is_early or may_grow(loop.history) or (pace := self._paces.get(loop.site)) is None:
+    def _known_drift(self, loop: FollowedLoop) -> Drift | None:
+        """The loop's drift, if it can be trusted. One from an earlier run of the loop will do, unless memory grew."""
+        is_early = len(loop.snapshots) < 4 and loop.site in self._growing
+        if is_early or may_grow(loop.history) or (drift := self._drifts.get(loop.site)) is None:
             return None
-        return pace if bool(pace.steps) == loop.has_steps else None
+        return drift if bool(drift.steps) == loop.has_steps else None
 
-    def _should_see_next_turn(self, loop: FollowedLoop, pace: Pace) -> bool:
-        """One that has changed may be an exception, or the first of several. A change may also follow the step."""
+    def _should_see_next_iteration(self, loop: FollowedLoop, drift: Drift) -> bool:
+        """Whether to run the next iteration in place of skipping.
+
+        One that has changed may be an exception, or the first of several. A change may also follow the step.
+        """
         stop, loop.stop = loop.stop, None
         if stop is not None and self.effort < 0.5 and (probes.CONDITIONS[stop].accumulates or _is_cheap(loop)):
             return True
-        newly_seen = loop.marks[-1].conditions.keys() - loop.marks[-2].conditions.keys()
+        newly_seen = loop.snapshots[-1].conditions.keys() - loop.snapshots[-2].conditions.keys()
         if loop.has_skipped and any(probes.CONDITIONS[each].may_start_late for each in newly_seen):
             return True
         optimizers = [update.optimizer for update in self._live.updates]
-        if optimizers and optimizers.count(optimizers[-1]) == 1:  # is it a successor, or does it take turns?
+        if optimizers and optimizers.count(optimizers[-1]) == 1:  # is it a successor, or do they alternate?
             return True
-        if loop.marks[-1].changes == loop.marks[-2].changes:
+        if loop.snapshots[-1].changes == loop.snapshots[-2].changes:
             return False
         if loop.has_skipped and not varies_by_chance(self._log.sizes):
             return True
         if self.effort < 0.5:
-            return pace.compounds or pace.steps > 1
-        self.compounds = self.compounds or pace.compounds
+            return drift.compounds or drift.steps > 1
+        self.compounds = self.compounds or drift.compounds
         return False
 
-    def _next_stop(self, loop: FollowedLoop, pace: Pace) -> Stop | None:
-        stops = list(self._stops.at_conditions(loop, pace))
-        is_uniform = loop.is_counting and not (loop.site.reads_its_item or pace.counters or pace.slopes)
+    def _next_stop(self, loop: FollowedLoop, drift: Drift) -> Stop | None:
+        stops = list(self._stops.at_conditions(loop, drift))
+        is_uniform = loop.is_counting and not (loop.site.reads_its_item or drift.counters or drift.slopes)
         if loop.length is not None:
-            periods = (loop.length - loop.turns) // pace.turns
-            shows_nothing = is_uniform and pace.steps == pace.turns == 1 and not self._growths(loop, pace)
+            periods = (loop.length - loop.iterations) // drift.iterations
+            shows_nothing = is_uniform and drift.steps == drift.iterations == 1 and not self._growths(loop, drift)
             stops.append(Stop(periods + 1 if shows_nothing and not self._log.changes else periods))
-        if stops and pace.steps and self.projected and not is_uniform and self._wants_a_sample(loop):
-            stops.append(self._stops.for_a_sample(loop, pace, max(2, self.projected // (_SAMPLES * pace.steps))))
+        if stops and drift.steps and self.projected and not is_uniform and self._wants_a_sample(loop):
+            stops.append(self._stops.for_a_sample(loop, drift, max(2, self.projected // (_SAMPLES * drift.steps))))
         return min(stops, key=lambda stop: stop.periods, default=None)
 
     def _wants_a_sample(self, loop: FollowedLoop) -> bool:
-        has_hardly_begun = self._log.taken_by(loop.marks[-1].position) < (self.projected or 0) // (2 * _SAMPLES)
+        has_hardly_begun = self._log.taken_by(loop.snapshots[-1].position) < (self.projected or 0) // (2 * _SAMPLES)
         return has_hardly_begun or (self.effort < 0.5 and (_is_cheap(loop) or self._log.changes > 1))
 
-    def _growths(self, loop: FollowedLoop, pace: Pace) -> list[Growth]:
-        shapes_change = loop.marks[-1].changes > loop.marks[0].changes or varies_by_chance(self._log.sizes)
-        intervals = [periods * pace.turns for periods, _ in intervals_of(loop, pace)]
+    def _growths(self, loop: FollowedLoop, drift: Drift) -> list[MemoryGrowth]:
+        shapes_change = loop.snapshots[-1].changes > loop.snapshots[0].changes or varies_by_chance(self._log.sizes)
+        intervals = [periods * drift.iterations for periods, _ in intervals_of(loop, drift)]
         return growths_in(loop.history, shapes_change=shapes_change and loop.has_steps, intervals=intervals)
 
-    def _skip_to(self, loop: FollowedLoop, pace: Pace, stop: Stop | None) -> None:
-        """Without a stop, only its items can end the loop. If they cannot all be passed, it is ended here."""
+    def _skip_to(self, loop: FollowedLoop, drift: Drift, stop: Stop | None) -> None:
+        """Skips the loop's iterations up to the stop, and moves its counters and its memory on.
+
+        Without a stop, only its items can end the loop. If they cannot all be passed, it is ended here.
+        """
         loop.has_skipped = False
         if stop is not None:
             self._stops.visit(loop, stop)
@@ -271,30 +279,30 @@ class LookAhead:
         periods = _FAR if stop is None else stop.periods - 1
         if periods < 1:
             return
-        growths = self._growths(loop, pace)
-        found = self._pass_over(loop, periods * pace.turns)
+        growths = self._growths(loop, drift)
+        found = self._pass_over(loop, periods * drift.iterations)
         if found is None and stop is None:
             loop.is_over = True
-            self.endless = loop.site if pace.steps else self.endless
+            self.endless = loop.site if drift.steps else self.endless
             return
         if found is not None:
-            periods, loop.is_over = found // pace.turns, True
-        loop.turns += periods * pace.turns
+            periods, loop.is_over = found // drift.iterations, True
+        loop.iterations += periods * drift.iterations
         loop.has_skipped = loop.is_behind = True
-        advance_counters({key: amount * periods for key, amount in pace.counters.items()})
-        if pace.steps and periods:
-            at_a_change = loop.is_over or loop.turns == loop.length or (stop is not None and stop.is_a_change)
-            self._log.skips.append(Skip(self._recorder.position(), periods * pace.steps, at_a_change))
+        advance_counters({key: amount * periods for key, amount in drift.counters.items()})
+        if drift.steps and periods:
+            at_a_change = loop.is_over or loop.iterations == loop.length or (stop is not None and stop.is_a_change)
+            self._log.skips.append(Skip(self._recorder.position(), periods * drift.steps, at_a_change))
         for growth in growths:
             self._growing.add(loop.site)
-            if self.memory.carry(growth, loop.marks[-1].kept, loop, loop.turns):
-                self.carried.append((growth, pace.steps / pace.turns))
+            if self.memory.carry(growth, loop.snapshots[-1].kept, loop, loop.iterations):
+                self.carried.append((growth, drift.steps / drift.iterations))
 
-    def _pass_over(self, loop: FollowedLoop, turns: int) -> int | None:
+    def _pass_over(self, loop: FollowedLoop, iterations: int) -> int | None:
         """How many items were left, if they ran out."""
         start = perf_counter()
         deadline = start + _SECONDS_OF_DATA - self._seconds_spent[loop.site]
         with self._recorder.discarding():
-            loop.iterator, found = skip(loop.iterator, turns, deadline)
+            loop.iterator, found = skip(loop.iterator, iterations, deadline)
         self._seconds_spent[loop.site] += perf_counter() - start
         return found

@@ -35,7 +35,7 @@ class Condition(NamedTuple):
     accumulates: bool = False  # it guards a change that builds on the last, such as `batch *= 2`
 
 
-class Update(NamedTuple):
+class CounterUpdate(NamedTuple):
     """A statement that makes a value from its last one."""
 
     is_linear: bool
@@ -57,7 +57,7 @@ class Sightings:
 
 LOOPS: list[LoopSite] = []
 CONDITIONS: list[Condition] = []
-UPDATES: list[Update] = []
+UPDATES: list[CounterUpdate] = []
 COUNTED_NAMES: dict[str, dict[str, bool]] = {}  # by file, its variables that count, and whether each does so linearly
 SEEN = Sightings()
 
@@ -74,8 +74,8 @@ def loop(number: int, items: Iterable[Any]) -> Iterable[Any]:
     return items if followed is None else followed
 
 
-def turns(number: int) -> Iterable[Any]:
-    """Of a `while` loop."""
+def iterations(number: int) -> Iterable[Any]:
+    """An endless supply of iterations, which stands for a `while` loop's."""
     followed = follow(LOOPS[number], None) if LOOPS else None
     return repeat(None) if followed is None else followed
 

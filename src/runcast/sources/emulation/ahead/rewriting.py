@@ -13,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from runcast.sources.emulation.ahead import probes
-from runcast.sources.emulation.ahead.probes import Condition, LoopSite, Update
+from runcast.sources.emulation.ahead.probes import Condition, CounterUpdate, LoopSite
 from runcast.sources.emulation.ahead.source_facts import (
     CLOCK,
     called_names,
@@ -123,8 +123,8 @@ class _Rewriter(ast.NodeTransformer):
         test = ast.copy_location(ast.If(ast.UnaryOp(ast.Not(), node.test), [ast.Break()], []), node.test)
         self._own_tests.append(test)
         body = node.body if isinstance(node.test, ast.Constant) and node.test.value else [test, *node.body]
-        loop = ast.For(ast.Name("__runcast_turn__", ast.Store()), ast.Constant(None), body, [])
-        loop.iter = _probe("turns", node.test, self._follow(ast.copy_location(loop, node), reads_its_item=False))
+        loop = ast.For(ast.Name("__runcast_iteration__", ast.Store()), ast.Constant(None), body, [])
+        loop.iter = _probe("iterations", node.test, self._follow(ast.copy_location(loop, node), reads_its_item=False))
         return loop
 
     def _follow(self, loop: ast.For, *, reads_its_item: bool) -> int:
@@ -175,7 +175,7 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def _watch_length(self, number: int, side: ast.expr, statement: ast.If) -> None:
-        """As in `if len(queue) > 50: queue.pop(0)`."""
+        """Adds a probe to a test that limits a length, as in `if len(queue) > 50: queue.pop(0)`."""
         is_length = isinstance(side, ast.Call) and name_of(side.func) == "len" and len(side.args) == 1
         if isinstance(side, ast.Call) and is_length and _RESIZES.search(ast.unparse(statement)):
             side.args[0] = _probe("measured", side, number, side.args[0])
@@ -224,7 +224,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def _watch_trimming(self, part: ast.Subscript, end: str) -> None:
-        """As in `queue = queue[-50:]` and `del queue[:-50]`."""
+        """Adds probes to a slice that limits a length, as in `queue = queue[-50:]` and `del queue[:-50]`."""
         limit = getattr(part.slice, end, None)
         if isinstance(limit, ast.UnaryOp) and isinstance(limit.op, ast.USub):
             number = self._condition(">", part.value, limit.operand)
@@ -241,7 +241,7 @@ class _Rewriter(ast.NodeTransformer):
             value = ast.parse(ast.unparse(target), mode="eval").body
             for each in ast.walk(value):
                 ast.copy_location(each, node)
-            probes.UPDATES.append(Update(self._counters[name], isinstance(target, ast.Subscript)))
+            probes.UPDATES.append(CounterUpdate(self._counters[name], isinstance(target, ast.Subscript)))
             call = _probe("counted", node, len(probes.UPDATES) - 1, target.value, name, value)
             yield ast.copy_location(ast.Expr(call), node)
 

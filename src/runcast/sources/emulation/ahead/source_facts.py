@@ -54,14 +54,14 @@ def _evaluates(node: ast.AST) -> bool:
 
 
 def has_a_threshold(test: ast.expr) -> bool:
-    """As `step % 500 == 0 and step > warmup` has. `step > 0` is none."""
+    """Whether a test compares with a limit, as `step % 500 == 0 and step > warmup` does. 0 and 1 are no limits."""
     comparisons = (each for each in ast.walk(test) if isinstance(each, ast.Compare))
     limits = (each.comparators[0] for each in comparisons if isinstance(each.ops[0], _ORDERINGS))
     return any(getattr(limit, "value", None) not in (0, 1) for limit in limits)
 
 
 def only_shuffles_data(loop: ast.For | ast.While) -> bool:
-    """Such a loop can hold no step and change no model, and probes would slow it down."""
+    """Whether a loop can hold no step and change no model, so that probes would only slow it down."""
     stored = (each for each in ast.walk(loop) if isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store))
     return called_names(loop) <= _PLAIN_CALLS and not any(stored)
 
@@ -89,7 +89,7 @@ def made_from_itself(node: ast.AST) -> str:
 
 
 def counted_names(tree: ast.Module) -> dict[str, bool]:
-    """Each with whether it only ever grows or shrinks by addition."""
+    """The names that are made from their own last value, each with whether it only ever changes by addition."""
     counted: dict[str, bool] = {}
     for node in _statements(tree):
         if name := made_from_itself(node):
@@ -105,7 +105,7 @@ def _adds(node: ast.stmt, name: str) -> bool:
 
 
 def restarted_names(tree: ast.Module, counted: Collection[str]) -> set[str]:
-    """Those that start again when something happens, as patience does at a better loss. They follow no schedule."""
+    """The counters that follow no schedule because they start again, as patience does at a better loss."""
     names: set[str] = set()
     for node in _conditional_statements(tree, in_loop=False, is_conditional=False):
         if isinstance(node, ast.Assign) and not made_from_itself(node):
@@ -127,7 +127,7 @@ def _statements(node: ast.AST) -> Iterator[ast.stmt]:
 
 
 def _conditional_statements(node: ast.AST, *, in_loop: bool, is_conditional: bool) -> Iterator[ast.stmt]:
-    """Those under an `if` that lies in a loop or compares sizes. Setting up, such as resuming, does neither."""
+    """The statements under an `if` that lies in a loop or compares sizes. Setting up or resuming does neither."""
     if isinstance(node, ast.If) and not is_conditional:
         is_conditional = in_loop or any(isinstance(each, _ORDERINGS) for each in ast.walk(node.test))
     if isinstance(node, ast.For | ast.While):

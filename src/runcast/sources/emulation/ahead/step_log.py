@@ -17,7 +17,7 @@ class Skip(NamedTuple):
 
 
 def varies_by_chance(sizes: Sequence[float]) -> bool:
-    """As padded batches do. A ramp, a warm-up or an epoch's short last batch does not go up and down so."""
+    """Whether sizes go up and down as those of padded batches do, unlike a ramp or an epoch's short last batch."""
     rises = [after > before for before, after in pairwise(sizes) if after != before]
     return sum(one != other for one, other in pairwise(rises)) >= 2 and len(rises) > len(sizes) / 4
 
@@ -54,5 +54,5 @@ class StepLog:
         return bisect_right(self.ends(), position)
 
     def taken_by(self, position: int) -> int:
-        """Run or skipped."""
+        """How many steps had been run or skipped by this position."""
         return self.run_by(position) + sum(skip.steps for skip in self.skips if skip.position <= position)

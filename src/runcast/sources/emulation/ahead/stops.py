@@ -1,4 +1,4 @@
-"""Choosing how far a loop may skip: up to the next turn that could show something new."""
+"""Choosing how far a loop may skip: up to the next iteration that could show something new."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from runcast.sources.emulation.ahead import probes
 from runcast.sources.emulation.ahead.conditions import Sides, periods_until_change, stance
-from runcast.sources.emulation.ahead.followed_loop import FollowedLoop, Pace
+from runcast.sources.emulation.ahead.followed_loop import Drift, FollowedLoop
 
 _MOST_AIMS = 2  # in one run of a loop, at a condition that does not change where it should
 _REPEATS_TRIED = 2  # of a change that builds on the last, before it is taken to leave the steps alike
@@ -43,30 +43,30 @@ class Stops:
         if stop.condition is None:
             return
         self._visits[stop.condition] += 1
-        self._changes_at_visit[stop.condition] = loop.marks[-1].changes
+        self._changes_at_visit[stop.condition] = loop.snapshots[-1].changes
         if probes.CONDITIONS[stop.condition].operator not in ("%", "in"):
             loop.aims[stop.condition] = loop.aims.get(stop.condition, 0) + 1
 
-    def at_conditions(self, loop: FollowedLoop, pace: Pace) -> Iterator[Stop]:
-        for number, periods in _changes(loop, pace):
+    def at_conditions(self, loop: FollowedLoop, drift: Drift) -> Iterator[Stop]:
+        for number, periods in _changes(loop, drift):
             condition = probes.CONDITIONS[number]
             may_end_it = condition.leaves is not None or (loop.length is None and condition.operator != "%")
             is_wanted = may_end_it or number not in self._changed or self._still_builds_up(number, loop)
             if is_wanted and loop.aims.get(number, 0) < _MOST_AIMS:
                 yield Stop(periods, number)
             elif condition.may_start_late and loop.length is not None:
-                interval = loop.marks[-1].conditions[number].right / pace.slopes[number].left
-                if (to_spare := (loop.length - loop.turns) // pace.turns - periods) >= 0:
-                    yield Stop(ceil(periods + to_spare // interval * interval))  # its last turn
+                interval = loop.snapshots[-1].conditions[number].right / drift.slopes[number].left
+                if (to_spare := (loop.length - loop.iterations) // drift.iterations - periods) >= 0:
+                    yield Stop(ceil(periods + to_spare // interval * interval))  # its last iteration
 
     def _still_builds_up(self, number: int, loop: FollowedLoop) -> bool:
         if not probes.CONDITIONS[number].accumulates:
             return False
-        return self._visits[number] < _REPEATS_TRIED or self._changes_at_visit[number] < loop.marks[-1].changes
+        return self._visits[number] < _REPEATS_TRIED or self._changes_at_visit[number] < loop.snapshots[-1].changes
 
-    def for_a_sample(self, loop: FollowedLoop, pace: Pace, periods: int) -> Stop:
-        """About that far on. It falls on a multiple of the longest interval, at which the script does the most."""
-        intervals = intervals_of(loop, pace)
+    def for_a_sample(self, loop: FollowedLoop, drift: Drift, periods: int) -> Stop:
+        """A stop about so many periods on, at a multiple of the longest interval, where the script does the most."""
+        intervals = intervals_of(loop, drift)
         rare = [first for interval, first in intervals if interval > periods and first <= periods]
         due = [(interval, first) for interval, first in intervals if first <= periods]
         if rare or not due:
@@ -75,16 +75,16 @@ class Stops:
         return Stop(ceil(first + (periods - first) // interval * interval))
 
 
-def intervals_of(loop: FollowedLoop, pace: Pace) -> list[tuple[float, int]]:
-    """For each periodic condition, the periods between two of its turns, and those until the next."""
-    sides = loop.marks[-1].conditions
-    periodic = (pair for pair in _changes(loop, pace) if probes.CONDITIONS[pair[0]].operator == "%")
-    return [(sides[number].right / pace.slopes[number].left, first) for number, first in periodic]
+def intervals_of(loop: FollowedLoop, drift: Drift) -> list[tuple[float, int]]:
+    """For each periodic condition, the periods between two of its iterations, and those until the next."""
+    sides = loop.snapshots[-1].conditions
+    periodic = (pair for pair in _changes(loop, drift) if probes.CONDITIONS[pair[0]].operator == "%")
+    return [(sides[number].right / drift.slopes[number].left, first) for number, first in periodic]
 
 
-def _changes(loop: FollowedLoop, pace: Pace) -> Iterator[tuple[int, int]]:
+def _changes(loop: FollowedLoop, drift: Drift) -> Iterator[tuple[int, int]]:
     """Each condition that will change, and in how many periods."""
-    conditions = loop.marks[-1].conditions
-    for number in sorted(pace.slopes.keys() & conditions.keys()):
-        if periods := periods_until_change(number, conditions[number], pace.slopes[number]):
+    conditions = loop.snapshots[-1].conditions
+    for number in sorted(drift.slopes.keys() & conditions.keys()):
+        if periods := periods_until_change(number, conditions[number], drift.slopes[number]):
             yield number, periods

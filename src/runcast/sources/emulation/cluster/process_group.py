@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed import device_mesh, distributed_c10d
 
-from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.patching import Inert, always, around, assign, nothing, on_import
 
 _BACKEND = "fake"
@@ -21,7 +21,13 @@ def _in_memory(store: Any, *args: Any, **kwargs: Any) -> None:
     dist.HashStore.__init__(store)
 
 
-def stand_in_for_groups(runtime: Runtime) -> None:
+def stand_in_for_groups(gpu: EmulatedGpu) -> None:
+    _fake_groups(gpu)
+    _adapt_parallel_libraries(gpu)
+    assign(torch.multiprocessing, spawn=_spawn_rank_0, start_processes=_spawn_rank_0)
+
+
+def _fake_groups(gpu: EmulatedGpu) -> None:
     asked = {"backend": "nccl"}
 
     def create(common: Any, options: Any) -> Any:
@@ -34,12 +40,12 @@ def stand_in_for_groups(runtime: Runtime) -> None:
     def init_process_group(original: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         size = max(given.get("world_size") or -1, 0) or int(os.environ.get("WORLD_SIZE", 1))
-        if size > runtime.job.gpus:
-            runtime.refuse(f"{size:,} processes. Give --gpus {size}")
+        if size > gpu.job.gpus:
+            gpu.refuse(f"{size:,} processes. Give --gpus {size}")
         if given.get("backend") == "gloo" and size > 1:
-            runtime.note("The script asks for gloo. Its collectives are priced as NCCL's, which are faster.")
+            gpu.note("The script asks for gloo. Its collectives are priced as NCCL's, which are faster.")
         asked["backend"] = given.get("backend") or "nccl"
-        runtime.world_size = size
+        gpu.world_size = size
         original(_BACKEND, store=dist.HashStore(), rank=0, world_size=size)
 
     @around(distributed_c10d, "_new_process_group_helper")
@@ -66,6 +72,8 @@ def stand_in_for_groups(runtime: Runtime) -> None:
     assign(dist, TCPStore=type("TCPStore", (dist.HashStore,), {"__init__": _in_memory}))
     assign(dist.ProcessGroup, barrier=Inert, set_timeout=nothing)
 
+
+def _adapt_parallel_libraries(gpu: EmulatedGpu) -> None:
     @on_import("torch.distributed._functional_collectives")
     def wait_at_once(module: Any) -> None:
         """The lowering overlaps a collective until its result is read, so no wrapper has to put off the wait."""
@@ -78,12 +86,11 @@ def stand_in_for_groups(runtime: Runtime) -> None:
     @on_import("torch.distributed.pipelining.stage")
     def refuse_pipelines(module: Any) -> None:
         def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-            runtime.refuse("pipeline parallelism, whose ranks differ from rank 0. `runcast predict --pp` prices that")
+            gpu.refuse("pipeline parallelism, whose ranks differ from rank 0. `runcast predict --pp` prices that")
 
         module._PipelineStageBase.__init__ = refuse
 
-    def spawn(fn: Any, args: Any = (), *rest: Any, **options: Any) -> Any:
-        fn(0, *args)
-        return Inert()
 
-    assign(torch.multiprocessing, spawn=spawn, start_processes=spawn)
+def _spawn_rank_0(fn: Any, args: Any = (), *rest: Any, **options: Any) -> Any:
+    fn(0, *args)
+    return Inert()

@@ -9,9 +9,9 @@ from torch._C._distributed_c10d import FakeWork
 from torch._ops import OpOverload
 
 from runcast.sources.emulation.cluster.recorded_layout import Sharding
-from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU, is_stand_in, place_of, put
-from runcast.sources.tracing.weightless.meta_execution import give_twin, is_small
+from runcast.sources.tracing.weightless.meta_execution import give_shadow_values, is_small
 from runcast.sources.workloads.tensors import tensors_in
 
 # By a part of the operator's name without its underscores. The first that matches counts.
@@ -24,9 +24,9 @@ _SPREADS = ("all_gather", "gather")
 
 
 class Collectives:
-    def __init__(self, runtime: Runtime, sharding: Sharding) -> None:
+    def __init__(self, gpu: EmulatedGpu, sharding: Sharding) -> None:
         self._sharding = sharding
-        self._runtime, self._recorder = runtime, runtime.recorder
+        self._gpu, self._recorder = gpu, gpu.recorder
         self._ranks: dict[str, list[int]] = {}
         handlers = self._recorder.handlers
         handlers["c10d"] = self._in_place
@@ -39,13 +39,13 @@ class Collectives:
             return
         if group.group_name not in self._ranks:
             self._ranks[group.group_name] = sorted(dist.get_process_group_ranks(group))
-        ranks, stream = self._ranks[group.group_name], self._runtime.streams.current
+        ranks, stream = self._ranks[group.group_name], self._gpu.streams.current
         args = {"kind": kind, "input": list(inputs), "ranks": len(ranks), "stride": ranks[1] - ranks[0]}
         args["blocking"] = blocking and not stream.stream_id
         if stream.stream_id and stream.reached:
             args["lead"] = self._recorder.position() - stream.reached
         if kind == "send":
-            self._runtime.note("Each rank is taken to send and compute what rank 0 does, and never to wait for a peer.")
+            self._gpu.note("Each rank is taken to send and compute what rank 0 does, and never to wait for a peer.")
         self._sharding.observe(kind, len(ranks), inputs, self._recorder.phase)
         self._recorder.record_logical("collective", args, outputs)
 
@@ -58,7 +58,9 @@ class Collectives:
             self._fill(kind, group.size(), inputs, outputs, sums)
             self.record(kind, group, inputs, outputs, blocking=not args.get("async_op", False))
         work, returned = FakeWork().boxed(), len(operator._schema.returns)
-        return (next(iter(args.values())), work) if returned == 2 else work if returned else None
+        if returned == 2:
+            return next(iter(args.values())), work
+        return work if returned else None
 
     def _functional(self, operator: OpOverload, args: dict[str, Any]) -> Any:
         source = args.get("tensors", next(iter(args.values())))
@@ -88,11 +90,11 @@ class Collectives:
                 continue
             block = self._recorder.storages.find(output, made=True)
             if values is None or not values.numel() or not is_small(output.shape, output.dtype):
-                block.twin = None
-            elif block.twin is not None:
+                block.shadow_values = None
+            elif block.shadow_values is not None:
                 self._recorder.plausible(output).copy_(values)
             elif output.nbytes == block.size_bytes:
-                give_twin(block, output, values, copy=True)
+                give_shadow_values(block, output, values, copy=True)
 
 
 def _kind_of(operator: OpOverload) -> str | None:

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from runcast.sources.emulation.cluster.recorded_collectives import Collectives
-from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU
 from runcast.sources.emulation.patching import Inert, assign, nothing
 
@@ -17,8 +17,8 @@ _BUCKET_MIB = 25
 
 
 class _Reducer(Inert):
-    def __init__(self, runtime: Runtime, collectives: Collectives, group: Any, bucket_bytes: float) -> None:
-        self._runtime, self._collectives, self._group, self._bucket_bytes = runtime, collectives, group, bucket_bytes
+    def __init__(self, gpu: EmulatedGpu, collectives: Collectives, group: Any, bucket_bytes: float) -> None:
+        self._gpu, self._collectives, self._group, self._bucket_bytes = gpu, collectives, group, bucket_bytes
         self._bucket: list[torch.Tensor] = []
         self._filled_bytes = 0
         self._queued = False
@@ -49,7 +49,13 @@ class _Reducer(Inert):
         self._queued = False
 
 
-def stand_in_for_replicas(runtime: Runtime, collectives: Collectives) -> None:
+def stand_in_for_replicas(gpu: EmulatedGpu, collectives: Collectives) -> None:
+    _stand_in_for_ddp(gpu, collectives)
+    _stand_in_for_sync_batch_norm(collectives)
+    _stand_in_for_data_parallel(gpu)
+
+
+def _stand_in_for_ddp(gpu: EmulatedGpu, collectives: Collectives) -> None:
     def initialize(self: Any, module: nn.Module, device_ids: Any = None, *args: Any, **options: Any) -> None:
         nn.Module.__init__(self)
         mesh = options.get("device_mesh")
@@ -57,17 +63,17 @@ def stand_in_for_replicas(runtime: Runtime, collectives: Collectives) -> None:
             mesh.get_group(0) if mesh else options.get("process_group") or dist.distributed_c10d._get_default_group()
         )
         trained = [each for each in module.parameters() if each.requires_grad]
-        reducer = _Reducer(runtime, collectives, group, (options.get("bucket_cap_mb") or _BUCKET_MIB) * 2**20)
+        reducer = _Reducer(gpu, collectives, group, (options.get("bucket_cap_mb") or _BUCKET_MIB) * 2**20)
         assign(self, module=module, device_ids=device_ids, process_group=group, reducer=reducer, logger=Inert())
-        assign(self, device=runtime.device, output_device=runtime.device, device_type=GPU, broadcast_buffers=True)
+        assign(self, device=gpu.device, output_device=gpu.device, device_type=GPU, broadcast_buffers=True)
         assign(self, require_backward_grad_sync=True, require_forward_param_sync=True, static_graph=False)
         assign(self, find_unused_parameters=bool(options.get("find_unused_parameters")))
         for parameter in trained:
             parameter.register_post_accumulate_grad_hook(reducer.take)
         if not options.get("gradient_as_bucket_view"):
             size_bytes = sum(getattr(each, "_local_tensor", each).nbytes for each in trained)
-            self._buckets = torch.empty(size_bytes // 4, dtype=torch.float32, device=runtime.device)
-            runtime.recorder.storages.claim(self._buckets, "gradient")
+            self._buckets = torch.empty(size_bytes // 4, dtype=torch.float32, device=gpu.device)
+            gpu.recorder.storages.claim(self._buckets, "gradient")
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
@@ -81,13 +87,15 @@ def stand_in_for_replicas(runtime: Runtime, collectives: Collectives) -> None:
         if name in ("fp16_compress_hook", "bf16_compress_hook"):
             self.reducer.dtype = torch.bfloat16
         elif name != "allreduce_hook":
-            runtime.note(f"The communication hook {name} is not run. Gradients are priced as a plain all-reduce.")
+            gpu.note(f"The communication hook {name} is not run. Gradients are priced as a plain all-reduce.")
 
     ddp = DistributedDataParallel
     assign(ddp, __init__=initialize, forward=forward, register_comm_hook=register_comm_hook, train=nn.Module.train)
     assign(ddp, join=Inert, _set_static_graph=nothing, _set_ddp_runtime_logging_sample_rate=nothing)
     assign(ddp, __getstate__=nn.Module.__getstate__, __setstate__=nn.Module.__setstate__)
 
+
+def _stand_in_for_sync_batch_norm(collectives: Collectives) -> None:
     def normalize(self: Any, input: torch.Tensor) -> torch.Tensor:
         """The ranks pool each channel's statistics, and later those of its gradient."""
         output = nn.modules.batchnorm._BatchNorm.forward(self, input)
@@ -101,9 +109,11 @@ def stand_in_for_replicas(runtime: Runtime, collectives: Collectives) -> None:
 
     assign(nn.SyncBatchNorm, forward=normalize)
 
+
+def _stand_in_for_data_parallel(gpu: EmulatedGpu) -> None:
     def on_one_gpu(self: Any, *args: Any, **kwargs: Any) -> Any:
         if len(self.device_ids) > 1:
-            runtime.refuse("nn.DataParallel over several GPUs. Give --gpus 1, or use DistributedDataParallel")
+            gpu.refuse("nn.DataParallel over several GPUs. Give --gpus 1, or use DistributedDataParallel")
         args, kwargs = tree_map_only(torch.Tensor, lambda each: each.cuda(), (args, kwargs))
         return self.module(*args, **kwargs)
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch._dynamo import OptimizedModule, trace_rules
 
-from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.patching import always, around, assign, nothing
 
 
@@ -40,7 +40,7 @@ class CompiledRegions:
 
         return marked
 
-    def install(self, runtime: Runtime) -> None:
+    def install(self, gpu: EmulatedGpu) -> None:
         @around(torch, "compile")
         def compile(original: Any, model: Any = None, **options: Any) -> Any:
             if model is None:
@@ -48,10 +48,8 @@ class CompiledRegions:
             if options.get("disable"):
                 return model
             if options.get("mode") in ("reduce-overhead", "max-autotune"):
-                runtime.uses_cuda_graphs = True
-                runtime.note(
-                    "torch.compile's CUDA graphs are not counted, so a step that the host bounds will be faster."
-                )
+                gpu.uses_cuda_graphs = True
+                gpu.note("torch.compile's CUDA graphs are not counted, so a step that the host bounds will be faster.")
             fuses = options.get("backend") not in ("eager", "aot_eager")
             if not isinstance(model, nn.Module):
                 return self._marked(model, fuses)

@@ -26,7 +26,7 @@ _FIXED_PROPERTIES = {
 _CURIOUS = ("torch", "triton", "bitsandbytes")
 
 
-class Runtime:
+class EmulatedGpu:
     def __init__(self, job: ScriptJob, recorder: DeviceRecorder, refuse: Callable[[str], NoReturn]) -> None:
         """`refuse` ends the run, given what the script needs."""
         self.job, self.recorder, self.refuse = job, recorder, refuse
@@ -79,11 +79,11 @@ class Runtime:
         self._mix_precision()
 
     def _describe_device(self) -> None:
-        runtime, fact = self, self.fact
+        gpu, fact = self, self.fact
 
         class Properties:
             def __getattr__(self, name: str) -> Any:
-                if name not in runtime.job.gpu and name not in _FIXED_PROPERTIES:
+                if name not in gpu.job.gpu and name not in _FIXED_PROPERTIES:
                     raise AttributeError(f"the stand-in for a GPU's properties has no {name}")
                 return _FIXED_PROPERTIES[name] if name in _FIXED_PROPERTIES else fact(name)
 

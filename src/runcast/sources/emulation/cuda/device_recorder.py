@@ -28,7 +28,7 @@ from runcast.sources.tracing.recorder.modules import in_backward
 from runcast.sources.tracing.recorder.real import Guard
 from runcast.sources.tracing.recorder.schemas import Schema, schema_of
 from runcast.sources.tracing.recorder.storages import Allocation, Storages
-from runcast.sources.tracing.weightless.meta_execution import Weightless, give_twin, is_small, twin_view
+from runcast.sources.tracing.weightless.meta_execution import Weightless, give_shadow_values, is_small, shadow_view
 from runcast.sources.workloads.tensors import tensors_in
 from runcast.sources.workloads.weightless import SMALL_FLOATS
 
@@ -102,7 +102,8 @@ class DeviceRecorder(Recorder):
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if schema.is_view:
             viewed = args[0] if args and isinstance(args[0], torch.Tensor) and not self.muted else None
-            self._views += viewed is not None and (bool(self.modules.stack) or place_of(viewed) == GPU)
+            if viewed is not None and (self.modules.stack or place_of(viewed) == GPU):
+                self._views += 1
             return func(*args, **kwargs)
         self.began_seconds = perf_counter()
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
@@ -117,7 +118,7 @@ class DeviceRecorder(Recorder):
         if place == GPU:
             return super().__torch_dispatch__(func, (), args, kwargs)
         if len(schema.mutated) == 1 and "out" not in kwargs and is_stand_in(args[0]) and schema.mutated == ("self",):
-            self._elsewhere.storages.find(args[0]).twin = None
+            self._elsewhere.storages.find(args[0]).shadow_values = None
             return args[0]  # an initialiser, as a rule
         result = self._elsewhere.__torch_dispatch__(func, (), args, kwargs)
         for tensor in () if schema.mutated else tensors_in(result):
@@ -167,12 +168,12 @@ class DeviceRecorder(Recorder):
             block.role = "input" if fresh else block.role
             self.uploaded_bytes += result.nbytes
         small = result.numel() <= _STEERING_ELEMENTS if is_weight else is_small(result.shape, result.dtype)
-        if values is not None and block.twin is not None:
+        if values is not None and block.shadow_values is not None:
             self.plausible(result).copy_(values)
         elif values is not None and small and result.nbytes == block.size_bytes:
-            give_twin(block, result, values.detach().expand(result.shape), copy=True)
+            give_shadow_values(block, result, values.detach().expand(result.shape), copy=True)
         else:
-            block.twin = None
+            block.shadow_values = None
         if self.on_record is not None:
             self.on_record(None)
 
@@ -192,10 +193,12 @@ class DeviceRecorder(Recorder):
         return (self if place_of(tensor) == GPU else self._elsewhere).storages.find(tensor)
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """On the CPU, sharing their memory with the tensor. None where they depend on the weights."""
+        """A CPU tensor that shares the tensor's known values, or None where they depend on the weights."""
         if not is_stand_in(tensor):
             return tensor
-        return None if (twin := self._block(tensor).twin) is None else twin_view(twin, tensor)
+        return (
+            None if (shadow_values := self._block(tensor).shadow_values) is None else shadow_view(shadow_values, tensor)
+        )
 
     def plausible(self, tensor: torch.Tensor) -> torch.Tensor:
         if (values := self.values_of(tensor)) is not None:

@@ -10,7 +10,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_map_only
 
-from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import (
     CPU,
     GPU,
@@ -36,12 +36,13 @@ _LEGACY_TYPES = {
 }
 
 
-def patch_tensors(runtime: Runtime) -> None:
-    _tell_places(runtime)
-    _move(runtime)
-    _make(runtime)
-    _read(runtime)
-    _hold_memory(runtime)
+def patch_tensors(gpu: EmulatedGpu) -> None:
+    _tell_places(gpu)
+    _move(gpu)
+    _swap_data()
+    _make(gpu)
+    _read(gpu)
+    _hold_memory(gpu)
     lazy = vars(torch.nn.parameter)["UninitializedTensorMixin"]
     lazy._allowed_methods += [torch.Tensor.to, torch.Tensor.untyped_storage, torch._has_compatible_shallow_copy_type]
     assign(torch.nn.RNNBase, flatten_parameters=nothing)
@@ -49,7 +50,7 @@ def patch_tensors(runtime: Runtime) -> None:
     @around(threading.Thread, "_bootstrap_inner")
     def in_thread(original: Any, thread: threading.Thread) -> None:
         """A prefetching thread moves tensors too."""
-        torch._C._push_on_torch_dispatch_stack(runtime.recorder)
+        torch._C._push_on_torch_dispatch_stack(gpu.recorder)
         original(thread)
 
 
@@ -57,13 +58,13 @@ def _as_device(device: Any) -> torch.device:
     return torch.device(GPU, device) if isinstance(device, int) else torch.device(device)
 
 
-def _tell_places(runtime: Runtime) -> None:
+def _tell_places(gpu: EmulatedGpu) -> None:
     def claiming(name: str, claim: Callable[[str], Any]) -> property:
         real = _BASE[name].__get__
         return property(lambda self: real(self) if THREAD.candid or not is_stand_in(self) else claim(place_of(self)))
 
     def device(place: str) -> torch.device:
-        return runtime.device if place == GPU else CPU if place == HOST else META
+        return gpu.device if place == GPU else CPU if place == HOST else META
 
     assign(
         torch.Tensor,
@@ -71,7 +72,7 @@ def _tell_places(runtime: Runtime) -> None:
         is_cuda=claiming("is_cuda", GPU.__eq__),
         is_cpu=claiming("is_cpu", HOST.__eq__),
         is_meta=claiming("is_meta", NOWHERE.__eq__),
-        get_device=lambda self: runtime.device.index if place_of(self) == GPU else -1,
+        get_device=lambda self: gpu.device.index if place_of(self) == GPU else -1,
         pin_memory=lambda self, *args, **kwargs: self,
         is_pinned=lambda self, *args, **kwargs: place_of(self) == HOST,
         record_stream=nothing,
@@ -88,7 +89,7 @@ def _tell_places(runtime: Runtime) -> None:
         return original(*args, **kwargs | ({"device": META} if on_gpu else {}))
 
 
-def _move(runtime: Runtime) -> None:
+def _move(gpu: EmulatedGpu) -> None:
     @around(torch.Tensor, "to")
     def to(original: Any, self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         given = kwargs.get("device", args[0] if args else None)
@@ -96,13 +97,13 @@ def _move(runtime: Runtime) -> None:
             return original(self, *args, **kwargs)
         like = isinstance(given, torch.Tensor)
         device = given.device if like else _as_device(given)
-        names = ("dtype", "non_blocking", "copy")[like:]
+        names = ("non_blocking", "copy") if like else ("dtype", "non_blocking", "copy")
         options = dict(zip(names, args[1:], strict=False)) | {key: kwargs[key] for key in kwargs.keys() - {"device"}}
         options["dtype"] = given.dtype if like else options.get("dtype") or self.dtype
         if device.type == GPU:
-            device = runtime.named(device)
+            device = gpu.named(device)
             if self.layout not in (torch.strided, torch.jagged):
-                runtime.refuse("sparse tensors on the GPU")
+                gpu.refuse("sparse tensors on the GPU")
         if device.type == place_of(self):
             return original(self, **options)
         if device.type == NOWHERE:
@@ -116,6 +117,19 @@ def _move(runtime: Runtime) -> None:
     def cpu(self: torch.Tensor, **options: Any) -> torch.Tensor:
         return self.to(CPU, **options)
 
+    @around(torch.Tensor, "type")
+    def typed(original: Any, self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if dtype is None:
+            return original(self).replace(".meta.", ".cuda." if place_of(self) == GPU else ".")
+        name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{getattr(dtype, '__name__', '')}"
+        if kind := _LEGACY_TYPES.get(name.rpartition(".")[2].removesuffix("Tensor")):
+            return self.to(GPU if ".cuda." in name else CPU, kind)
+        return original(self, dtype, *args, **kwargs)
+
+    assign(torch.Tensor, cuda=cuda, cpu=cpu, type_as=lambda self, other: self.to(other))
+
+
+def _swap_data() -> None:
     def set_data(self: torch.Tensor, value: torch.Tensor) -> None:
         """A parameter stays the same object when it moves, so that ties and optimizers hold."""
         if is_stand_in(self) and not is_stand_in(value):
@@ -130,21 +144,11 @@ def _move(runtime: Runtime) -> None:
         plain = (type(each).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ for each in (one, other))
         return bool(original(one, other) or (all(plain) and one.layout is other.layout is torch.strided))
 
-    @around(torch.Tensor, "type")
-    def typed(original: Any, self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if dtype is None:
-            return original(self).replace(".meta.", ".cuda." if place_of(self) == GPU else ".")
-        name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{getattr(dtype, '__name__', '')}"
-        if kind := _LEGACY_TYPES.get(name.rpartition(".")[2].removesuffix("Tensor")):
-            return self.to(GPU if ".cuda." in name else CPU, kind)
-        return original(self, dtype, *args, **kwargs)
-
-    assign(torch.Tensor, cuda=cuda, cpu=cpu, type_as=lambda self, other: self.to(other))
     assign(torch.Tensor, data=property(_BASE["data"].__get__, set_data))
 
 
 class _LegacyType(type):
-    """Such as `torch.cuda.FloatTensor`."""
+    """The metaclass of torch's old tensor types, such as `torch.cuda.FloatTensor`."""
 
     dtype: torch.dtype
 
@@ -155,10 +159,10 @@ class _LegacyType(type):
         return isinstance(value, torch.Tensor) and value.dtype == cls.dtype and place_of(value) == GPU
 
 
-def _make(runtime: Runtime) -> None:
+def _make(gpu: EmulatedGpu) -> None:
     @around(torch, "tensor", "as_tensor", "asarray")
     def from_data(original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        """These bypass the dispatcher, so they are made on the CPU and then moved."""
+        """Makes a tensor on the CPU and then moves it, since these functions bypass the dispatcher."""
         if THREAD.candid:
             return original(data, *args, **kwargs)
         kwargs |= dict(zip(("dtype", "device"), args, strict=False))
@@ -206,13 +210,13 @@ def _make(runtime: Runtime) -> None:
         setattr(torch.cuda, f"{name}Tensor", _LegacyType(f"{name}Tensor", (), members))
 
 
-def _read(runtime: Runtime) -> None:
-    recorder = runtime.recorder
+def _read(gpu: EmulatedGpu) -> None:
+    recorder = gpu.recorder
 
     def real(tensor: torch.Tensor) -> torch.Tensor:
         if not is_stand_in(tensor):
             return tensor
-        runtime.on_read(tensor.numel())
+        gpu.on_read(tensor.numel())
         if place_of(tensor) == GPU and not recorder.muted:
             recorder.record_logical("read_on_host", {"input": local_part(tensor)}, [])
         with natively():
@@ -225,7 +229,7 @@ def _read(runtime: Runtime) -> None:
     @around(torch.Tensor, "__repr__")
     def show(original: Any, self: torch.Tensor, **kwargs: Any) -> Any:
         if is_stand_in(self) and self.numel() <= 2**16 and not THREAD.candid and place_of(self) != NOWHERE:
-            return original(real(self))[:-1] + (f", device='{runtime.device}')" if self.is_cuda else ")")
+            return original(real(self))[:-1] + (f", device='{gpu.device}')" if self.is_cuda else ")")
         if not is_stand_in(self):
             return original(self, **kwargs)
         with natively():
@@ -251,7 +255,7 @@ def _read(runtime: Runtime) -> None:
 _share = torch.Tensor.share_memory_
 
 
-def _hold_memory(runtime: Runtime) -> None:
+def _hold_memory(gpu: EmulatedGpu) -> None:
     def address(storage: torch.UntypedStorage) -> int:
         return int(
             vars(storage).get("runcast_address") or vars(storage).setdefault("runcast_address", next(_ADDRESSES))
@@ -272,7 +276,7 @@ def _hold_memory(runtime: Runtime) -> None:
         """FSDP frees and refills its gathered weights in place."""
         original(self, size_bytes)
         if self.device == META and getattr(self, "runcast_place", GPU) == GPU:
-            runtime.recorder.storages.renew(self, "weight")
+            gpu.recorder.storages.renew(self, "weight")
         return self
 
     assign(torch.UntypedStorage, is_pinned=always(False), pin_memory=lambda self, *args: self)

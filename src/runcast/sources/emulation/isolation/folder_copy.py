@@ -45,7 +45,7 @@ def copy_folder(source: Path, target: Path) -> list[Path]:
 
 
 def _names_in(folder: Path, *, most: int) -> list[str] | None:
-    """None if there are more than `most`, or if the folder cannot be listed."""
+    """The names in a folder, or None if there are more than `most` or the folder cannot be listed."""
     names = []
     try:
         with os.scandir(folder) as entries:

@@ -23,7 +23,7 @@ _CONNECT_SECONDS = 10
 class HubGateway(ThreadingHTTPServer):
     def __init__(self, listener: socket.socket) -> None:
         """Serves in the background, until the process ends."""
-        super().__init__(listener.getsockname(), _Request, bind_and_activate=False)
+        super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
         self.hub_url = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
@@ -41,7 +41,7 @@ class HubGateway(ThreadingHTTPServer):
         """The connection is just dropped. The hub's client takes that for being offline, and uses its cache."""
 
 
-class _Request(BaseHTTPRequestHandler):
+class _Handler(BaseHTTPRequestHandler):
     server: HubGateway
 
     def do_GET(self) -> None:

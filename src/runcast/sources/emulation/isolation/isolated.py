@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from runcast.base.errors import RuncastError
-from runcast.sources.emulation.isolation.request import Ending, Request
+from runcast.sources.emulation.isolation.request import Ending, IsolationRequest
 from runcast.sources.emulation.isolation.scratch import remove_scratch
 
 _START_KEEPER = "from runcast.sources.emulation.isolation.keeper import main; main()"
@@ -41,7 +41,7 @@ class Isolation:
     def run(self, command: list[str], environment: dict[str, str], paths: Iterable[str], stdout: int | None) -> Ending:
         """`paths` are words that may name where the command writes, such as its arguments."""
         reading, writing = os.pipe()
-        request = Request(
+        request = IsolationRequest(
             command=command,
             scratch=str(self.scratch),
             work_folders=_work_folders(paths),

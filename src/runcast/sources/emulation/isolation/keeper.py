@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 from runcast.sources.emulation.isolation.namespaces import NotIsolated, run_in_namespaces
-from runcast.sources.emulation.isolation.request import Ending, Request, wait_for_lifeline
+from runcast.sources.emulation.isolation.request import Ending, IsolationRequest, wait_for_lifeline
 from runcast.sources.emulation.isolation.scratch import remove_scratch
 from runcast.sources.emulation.isolation.weak import run_in_copy
 
 
 def main() -> None:
-    request = Request(**json.loads(sys.argv[1]))
+    request = IsolationRequest(**json.loads(sys.argv[1]))
     # A batch system sends these to every process of a job. A handler, unlike SIG_IGN, does not pass to the script.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda number, frame: None)
@@ -28,7 +28,7 @@ def main() -> None:
     os._exit(0)
 
 
-def _run(request: Request) -> Ending:
+def _run(request: IsolationRequest) -> Ending:
     try:
         return run_in_namespaces(request)
     except NotIsolated as reason:

@@ -14,7 +14,7 @@ _WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0b1_1111_1111 << 4, 1
 
 
 def forbid_writes(*, outside: Iterable[str]) -> bool:
-    """For this thread, and all the threads and processes that it starts. Returns whether the kernel can do that."""
+    """Forbids this thread, and all that it starts, to write elsewhere. Returns whether the kernel can do that."""
     if sys.platform != "linux":
         return False
     try:

@@ -16,7 +16,12 @@ from typing import Any, NoReturn
 from runcast.sources.emulation.isolation import syscalls
 from runcast.sources.emulation.isolation.overlay import enter_overlay
 from runcast.sources.emulation.isolation.private_network import Refusals, close_network
-from runcast.sources.emulation.isolation.request import Ending, Request, environment_behind_gateway, run_command
+from runcast.sources.emulation.isolation.request import (
+    Ending,
+    IsolationRequest,
+    environment_behind_gateway,
+    run_command,
+)
 
 _DROP_CAPABILITY, _ADMINISTER_SYSTEM = 24, 21
 _MESSAGE_BYTES = 2**16
@@ -26,7 +31,7 @@ class NotIsolated(Exception):
     """The kernel refused, and the command was not started."""
 
 
-def run_in_namespaces(request: Request) -> Ending:
+def run_in_namespaces(request: IsolationRequest) -> Ending:
     if sys.platform != "linux":
         raise NotIsolated("only Linux has the namespaces for it")
     channel, inner_channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -57,7 +62,7 @@ def run_in_namespaces(request: Request) -> Ending:
 
 
 def _live_and_exit(
-    work: Callable[[Request, socket.socket], None], request: Request, channel: socket.socket
+    work: Callable[[IsolationRequest, socket.socket], None], request: IsolationRequest, channel: socket.socket
 ) -> NoReturn:
     """A forked process must never return into the keeper's code."""
     try:
@@ -68,7 +73,7 @@ def _live_and_exit(
         os._exit(0)
 
 
-def _make_namespaces(request: Request, channel: socket.socket) -> None:
+def _make_namespaces(request: IsolationRequest, channel: socket.socket) -> None:
     kinds = syscalls.NEW_USERS | syscalls.NEW_MOUNTS | syscalls.NEW_PROCESSES | syscalls.NEW_IPC
     kinds |= syscalls.NEW_HOST_NAME
     if not request.allow_network:
@@ -82,7 +87,7 @@ def _make_namespaces(request: Request, channel: socket.socket) -> None:
     os.waitpid(first_process, 0)
 
 
-def _start_command(request: Request, channel: socket.socket) -> None:
+def _start_command(request: IsolationRequest, channel: socket.socket) -> None:
     environment = dict(os.environ)
     sockets: list[socket.socket] = []
     if not request.allow_network:

@@ -164,7 +164,7 @@ class _View:
             self.show(Path("/dev/shm"))
 
     def _show_processes(self) -> None:
-        """It is read-only, since root could otherwise change the kernel's settings there."""
+        """Mounts /proc read-only, since root could otherwise change the kernel's settings there."""
         place = str(self.place_of(Path("/proc")))
         try:
             syscalls.mount("proc", place, "proc", flags=syscalls.READ_ONLY)

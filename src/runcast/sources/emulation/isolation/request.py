@@ -10,7 +10,7 @@ from threading import Thread
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class IsolationRequest:
     command: list[str]
     scratch: str
     work_folders: list[str]  # where the script is likely to write, with the working folder first
@@ -27,7 +27,7 @@ class Ending:
     not_isolated_because: str = ""
 
 
-def run_command(request: Request, environment: dict[str, str], working_folder: str | None = None) -> int:
+def run_command(request: IsolationRequest, environment: dict[str, str], working_folder: str | None = None) -> int:
     """Run it until it ends or the lifeline is cut, and then end the workers that it left behind."""
     process = subprocess.Popen(request.command, env=environment, cwd=working_folder, start_new_session=True)
 
@@ -45,7 +45,7 @@ def run_command(request: Request, environment: dict[str, str], working_folder: s
     return status
 
 
-def wait_for_lifeline(request: Request) -> None:
+def wait_for_lifeline(request: IsolationRequest) -> None:
     watch = select.poll()
     watch.register(request.lifeline, select.POLLIN)
     watch.poll()

@@ -35,7 +35,7 @@ def mount(source: str, target: str, kind: str | None = None, *, flags: int = 0, 
 
 
 def bind_read_only(source: str, target: str) -> None:
-    """With all that is mounted below it."""
+    """Shows `source`, with all that is mounted below it, read-only at `target`."""
     mount(source, target, flags=BIND | RECURSIVE)
     attributes = struct.pack("=4Q", READ_ONLY, 0, 0, 0)
     call("syscall", _MOUNT_SETATTR, _WORKING_FOLDER, target, _AT_RECURSIVE, attributes, len(attributes))

@@ -8,7 +8,12 @@ from typing import Any
 
 from runcast.sources.emulation.isolation.folder_copy import copy_folder
 from runcast.sources.emulation.isolation.landlock import forbid_writes
-from runcast.sources.emulation.isolation.request import Ending, Request, environment_behind_gateway, run_command
+from runcast.sources.emulation.isolation.request import (
+    Ending,
+    IsolationRequest,
+    environment_behind_gateway,
+    run_command,
+)
 
 WEAK_VARIABLE = "RUNCAST_WEAK_ISOLATION"
 _REFUSED_FILE = "refused-hosts.txt"
@@ -28,7 +33,7 @@ _FILE_EVENTS = ("os.chmod", "os.chown", "os.chflags", "os.utime", "os.truncate",
 _PROGRAM_EVENTS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 
 
-def run_in_copy(request: Request) -> Ending:
+def run_in_copy(request: IsolationRequest) -> Ending:
     from runcast.sources.emulation.isolation.hub_gateway import HubGateway
 
     scratch = Path(request.scratch)

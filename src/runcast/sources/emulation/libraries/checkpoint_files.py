@@ -33,6 +33,14 @@ class Unfetched(dict[str, Any]):
 
 
 def stand_in_for_checkpoints(scratch: Path) -> None:
+    _load_without_weights()
+    _skip_pretrained_weights(scratch)
+    _skip_sharded_checkpoints()
+    on_import("safetensors.torch")(_stand_in_for_safetensors)
+    on_import("huggingface_hub.hf_api")(_skip_hub_uploads)
+
+
+def _load_without_weights() -> None:
     @around(torch, "load")
     def load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if _is_placeholder(f):
@@ -46,8 +54,10 @@ def stand_in_for_checkpoints(scratch: Path) -> None:
             return storage
 
         loaded = _without_weights(original(f, on_host, *args, **kwargs))
-        named = isinstance(map_location, str | torch.device)
-        place = map_location if named else GPU if map_location is None and GPU in origins else HOST
+        if isinstance(map_location, str | torch.device):
+            place = map_location
+        else:
+            place = GPU if map_location is None and GPU in origins else HOST
         if isinstance(loaded, nn.Module):
             return loaded.to(place)
         return loaded if place == HOST else tree_map_only(torch.Tensor, lambda each: each.to(place), loaded)
@@ -57,6 +67,8 @@ def stand_in_for_checkpoints(scratch: Path) -> None:
         unfetched = isinstance(state_dict, Unfetched)
         return _IncompatibleKeys([], []) if unfetched else original(module, state_dict, *args, **kwargs)
 
+
+def _skip_pretrained_weights(scratch: Path) -> None:
     @on_import("torch.hub")
     def torch_hub(module: Any) -> None:
         assign(module, load_state_dict_from_url=lambda *args, **kwargs: Unfetched())
@@ -64,31 +76,6 @@ def stand_in_for_checkpoints(scratch: Path) -> None:
     @on_import("timm.models._builder")
     def timm(module: Any) -> None:
         assign(module, load_pretrained=nothing, load_custom_pretrained=nothing)
-
-    @on_import("torch.distributed.checkpoint.state_dict_saver")
-    def sharded_saving(module: Any) -> None:
-        assign(module, save=_save_sharded, save_state_dict=_save_sharded, async_save=_save_sharded)
-
-    @on_import("torch.distributed.checkpoint.state_dict_loader")
-    def sharded_loading(module: Any) -> None:
-        assign(module, load=nothing, load_state_dict=nothing)
-
-    @on_import("safetensors.torch")
-    def safetensors(module: Any) -> None:
-        @around(module, "load_file")
-        def load_file(original: Any, filename: Any, device: Any = "cpu", **options: Any) -> Any:
-            if _is_placeholder(filename):
-                return Unfetched()
-            return {name: each.to(device) for name, each in _without_weights(original(filename, **options)).items()}
-
-        @around(module, "save_file")
-        def save_file(original: Any, tensors: Any, filename: Any, metadata: Any = None, **options: Any) -> None:
-            if any(map(is_stand_in, tensors.values())):
-                _write_hollow(tensors, filename, metadata, {kind: name for name, kind in module._TYPES.items()})
-            else:
-                original(tensors, filename, metadata, **options)
-
-        around(module, "load_model")(lambda original, model, filename, *args, **kwargs: ([], []))
 
     @on_import("huggingface_hub.file_download")
     def hub_file(module: Any) -> None:
@@ -99,13 +86,40 @@ def stand_in_for_checkpoints(scratch: Path) -> None:
                 return str(placeholder)
             return original(repo_id, filename, **kwargs)
 
-    @on_import("huggingface_hub.hf_api")
-    def hub_uploads(module: Any) -> None:
-        for name in filter(_HUB_CHANGES.match, dir(module.HfApi)):
-            answer = always(Inert())
-            setattr(module.HfApi, name, answer)
-            if hasattr(module, name):
-                setattr(module, name, answer)
+
+def _skip_sharded_checkpoints() -> None:
+    @on_import("torch.distributed.checkpoint.state_dict_saver")
+    def sharded_saving(module: Any) -> None:
+        assign(module, save=_save_sharded, save_state_dict=_save_sharded, async_save=_save_sharded)
+
+    @on_import("torch.distributed.checkpoint.state_dict_loader")
+    def sharded_loading(module: Any) -> None:
+        assign(module, load=nothing, load_state_dict=nothing)
+
+
+def _stand_in_for_safetensors(module: Any) -> None:
+    @around(module, "load_file")
+    def load_file(original: Any, filename: Any, device: Any = "cpu", **options: Any) -> Any:
+        if _is_placeholder(filename):
+            return Unfetched()
+        return {name: each.to(device) for name, each in _without_weights(original(filename, **options)).items()}
+
+    @around(module, "save_file")
+    def save_file(original: Any, tensors: Any, filename: Any, metadata: Any = None, **options: Any) -> None:
+        if any(map(is_stand_in, tensors.values())):
+            _write_hollow(tensors, filename, metadata, {kind: name for name, kind in module._TYPES.items()})
+        else:
+            original(tensors, filename, metadata, **options)
+
+    around(module, "load_model")(lambda original, model, filename, *args, **kwargs: ([], []))
+
+
+def _skip_hub_uploads(module: Any) -> None:
+    for name in filter(_HUB_CHANGES.match, dir(module.HfApi)):
+        answer = always(Inert())
+        setattr(module.HfApi, name, answer)
+        if hasattr(module, name):
+            setattr(module, name, answer)
 
 
 def _save_sharded(state_dict: Any, storage_writer: Any = None, *args: Any, **options: Any) -> Inert:

@@ -20,6 +20,11 @@ _FEW_SAMPLES = 4
 
 
 def time_loaders(watch: Watch) -> None:
+    _load_in_process()
+    _time_batches(watch)
+
+
+def _load_in_process() -> None:
     def in_process(original: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         workers = loader.num_workers
         if workers and loader.worker_init_fn is not None:
@@ -43,6 +48,8 @@ def time_loaders(watch: Watch) -> None:
     def stateful(module: Any) -> None:
         around(module.StatefulDataLoader, "_get_iterator")(in_process)
 
+
+def _time_batches(watch: Watch) -> None:
     slow_datasets: set[int] = set()
 
     @around(dataloader._BaseDataLoaderIter, "__next__")
@@ -82,7 +89,7 @@ def _from_a_few_samples(fetcher: Any, indices: Sequence[Any]) -> Any:
 
 
 def _passed_over(load: Any, original: Any, iterator: Any) -> Any:
-    """Only the sampler moves on. Whatever wraps the loader gets the same batch each time."""
+    """Skips a batch by moving only the sampler on. Whatever wraps the loader gets the same batch each time."""
     if iterator._dataset_kind != dataloader._DatasetKind.Map or not hasattr(iterator, "runcast_spare"):
         iterator.runcast_spare = load(original, iterator)
     else:

@@ -20,7 +20,7 @@ _MOST_CALLS = 24
 _DEFAULT_NEW_TOKENS = 20
 
 
-class _Request(NamedTuple):
+class _GenerateCall(NamedTuple):
     tokens: int  # in all of its sequences, when it ends
     new_tokens: int
     model: nn.Module
@@ -31,7 +31,7 @@ class _Request(NamedTuple):
 class Generations:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
-        self.requests: list[_Request] = []
+        self.requests: list[_GenerateCall] = []
 
         @on_import("transformers.generation.utils")
         def divert(module: Any) -> None:
@@ -58,7 +58,7 @@ class Generations:
         inputs = map_tensors(lambda each: each.cpu(), inputs)
         casts = torch.is_autocast_enabled("cpu") and model.dtype == torch.float32
         dtype = f"amp-{'bf16' if torch.get_autocast_dtype('cpu') == torch.bfloat16 else 'fp16'}" if casts else None
-        self.requests.append(_Request(len(prompt) * (prompt.shape[1] + new), new, model, inputs, dtype))
+        self.requests.append(_GenerateCall(len(prompt) * (prompt.shape[1] + new), new, model, inputs, dtype))
         if len(self.requests) == _MOST_CALLS and not watch.optimizers and not watch.may_train():
             watch.finish("enough")
         kept = kept.repeat_interleave(setting("num_return_sequences") or 1, dim=0)
@@ -70,7 +70,7 @@ class Generations:
         return torch.cat([kept, tokens], dim=1)
 
     def trace(self) -> Trace:
-        """Of the largest call. The script's own recording must have been closed."""
+        """The trace of the largest call of generate(). The script's own recording must have been closed."""
         from runcast.sources.tracing.workload_trace import trace_workload
         from runcast.sources.workloads.loading import load_workload
 

@@ -1,6 +1,7 @@
 """TorchScript, torch.export and ONNX. No graph is made under emulation, so a file only names what it stands for."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
@@ -43,7 +44,10 @@ def stand_in_for_exports() -> None:
         return model
 
     assign(torch.jit, save=save, freeze=unchanged, optimize_for_inference=unchanged)
+    _stand_in_for_other_formats(save, load)
 
+
+def _stand_in_for_other_formats(save: Callable[..., None], load: Callable[..., Any]) -> None:
     @on_import("torch.onnx")
     def onnx(module: Any) -> None:
         def export(model: Any, args: Any = (), f: Any = None, *more: Any, **options: Any) -> Inert:

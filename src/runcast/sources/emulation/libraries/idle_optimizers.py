@@ -8,13 +8,17 @@ from torch.optim import adam, sgd
 from runcast.sources.emulation.patching import around, assign, nothing, on_import
 from runcast.sources.tracing.live import LiveRecording
 from runcast.sources.tracing.logical.optimizing import kind_of
+from runcast.sources.tracing.recorder.dispatch_mode import Recorder
 from runcast.sources.tracing.recorder.storages import local_part
 from runcast.trace.optimizer_kinds import OPTIMIZER_KINDS
 
 
 def stand_in_for_optimizers(live: LiveRecording) -> None:
-    recorder = live.recorder
+    _skip_torch_arithmetic(live.recorder)
+    _stand_in_for_bitsandbytes(live)
 
+
+def _skip_torch_arithmetic(recorder: Recorder) -> None:
     @around(adam, "adam")
     def update_adam(original: Any, *args: Any, **kwargs: Any) -> None:
         if not recorder.muted:
@@ -29,6 +33,8 @@ def stand_in_for_optimizers(live: LiveRecording) -> None:
                 torch.empty_like(new) if old is None else old for new, old in zip(gradients, buffers, strict=True)
             ]
 
+
+def _stand_in_for_bitsandbytes(live: LiveRecording) -> None:
     @on_import("bitsandbytes.optim.optimizer")
     def replace_kernels(module: Any) -> None:
         def step(self: Any, closure: Any = None) -> Any:
@@ -47,12 +53,16 @@ def stand_in_for_optimizers(live: LiveRecording) -> None:
         if not any(each.__name__ == "Optimizer8bit" for each in type(optimizer).__mro__):
             return kind_of(optimizer)
         if optimizer.optimizer_name not in ("adam", "momentum"):
-            recorder.notes[f"bitsandbytes' {optimizer.optimizer_name} is priced as its AdamW."] = None
+            live.recorder.notes[f"bitsandbytes' {optimizer.optimizer_name} is priced as its AdamW."] = None
         return _bitsandbytes_kind(optimizer)
 
     live.kind_of = kind
 
 
 def _bitsandbytes_kind(optimizer: Any) -> str:
-    name = f"{'paged-' * bool(optimizer.is_paged)}adamw{'-8bit' * (optimizer.args.optim_bits == 8)}"
-    return "sgd-momentum" if optimizer.optimizer_name == "momentum" else "adamw-fused" if name == "adamw" else name
+    if optimizer.optimizer_name == "momentum":
+        return "sgd-momentum"
+    eight_bit = optimizer.args.optim_bits == 8
+    if optimizer.is_paged:
+        return "paged-adamw-8bit" if eight_bit else "paged-adamw"
+    return "adamw-8bit" if eight_bit else "adamw-fused"

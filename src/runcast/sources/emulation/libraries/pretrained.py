@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.libraries.quantized import quantize
 from runcast.sources.emulation.patching import around, assign, nothing, on_import
 
@@ -32,27 +32,27 @@ def _dtype(*choices: Any) -> torch.dtype:
     return getattr(torch, chosen) if isinstance(chosen, str) else chosen
 
 
-def _place(runtime: Runtime, model: nn.Module, device_map: Any, *, quantized: bool) -> None:
+def _place(gpu: EmulatedGpu, model: nn.Module, device_map: Any, *, quantized: bool) -> None:
     if device_map is None and not quantized:
         return
     places = set(map(str, device_map.values())) if isinstance(device_map, dict) else {str(device_map or 0)}
     spreads = places <= {"auto", "balanced", "balanced_low_0", "sequential"}
-    if len(places) > 1 or (spreads and runtime.job.node_gpus > 1):
-        runtime.refuse("a device_map that spreads one model over several devices. Give --gpus 1 to try it on one")
+    if len(places) > 1 or (spreads and gpu.job.node_gpus > 1):
+        gpu.refuse("a device_map that spreads one model over several devices. Give --gpus 1 to try it on one")
     place = "cuda" if spreads else places.pop()
     model.to(int(place) if place.isdigit() else place)
     if device_map is not None:
-        assign(model, hf_device_map={"": "cpu" if place == "cpu" else runtime.device.index})
+        assign(model, hf_device_map={"": "cpu" if place == "cpu" else gpu.device.index})
 
 
-def _attention(runtime: Runtime, asked: Any) -> Any:
+def _attention(gpu: EmulatedGpu, asked: Any) -> Any:
     if isinstance(asked, str) and "flash" in asked:
-        runtime.note(f"{asked} is priced as torch's fused attention, which unlike it also works through any padding.")
+        gpu.note(f"{asked} is priced as torch's fused attention, which unlike it also works through any padding.")
         return "sdpa"
     return asked
 
 
-def stand_in_for_pretrained(runtime: Runtime) -> None:
+def stand_in_for_pretrained(gpu: EmulatedGpu) -> None:
     @on_import("transformers.modeling_utils")
     def transformers(module: Any) -> None:
         base = module.PreTrainedModel
@@ -60,11 +60,11 @@ def stand_in_for_pretrained(runtime: Runtime) -> None:
         @around(base, "from_pretrained")
         def from_pretrained(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
             name = args[0] if args else kwargs.pop("pretrained_model_name_or_path")
-            return _transformers_model(runtime, cls, name, args[1:], kwargs, inspect.signature(original))
+            return _transformers_model(gpu, cls, name, args[1:], kwargs, inspect.signature(original))
 
         @around(base, "_check_and_adjust_attn_implementation")
         def adjust(original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
-            return original(model, _attention(runtime, attn_implementation), *args, **kwargs)
+            return original(model, _attention(gpu, attn_implementation), *args, **kwargs)
 
         def save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
             model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
@@ -80,8 +80,8 @@ def stand_in_for_pretrained(runtime: Runtime) -> None:
             config = cls.load_config(pretrained_model_name_or_path, **where)
             with _default_dtype(_dtype(kwargs.get("torch_dtype"), kwargs.get("dtype"))):
                 model = cls.from_config(config, **{key: kwargs[key] for key in kwargs.keys() & config.keys()})
-            quantized = quantize(runtime, model, kwargs.get("quantization_config") or config.get("quantization_config"))
-            _place(runtime, model, kwargs.get("device_map"), quantized=quantized)
+            quantized = quantize(gpu, model, kwargs.get("quantization_config") or config.get("quantization_config"))
+            _place(gpu, model, kwargs.get("device_map"), quantized=quantized)
             model.register_to_config(_name_or_path=str(pretrained_model_name_or_path))
             return model.eval()
 
@@ -96,12 +96,12 @@ def stand_in_for_pretrained(runtime: Runtime) -> None:
 
 
 def _transformers_model(
-    runtime: Runtime, cls: Any, name: Any, args: Any, kwargs: dict[str, Any], signature: inspect.Signature
+    gpu: EmulatedGpu, cls: Any, name: Any, args: Any, kwargs: dict[str, Any], signature: inspect.Signature
 ) -> Any:
     where = {key: kwargs[key] for key in _WHERE if kwargs.get(key) is not None}
     loading = {key: kwargs.pop(key, None) for key in (*signature.parameters, *_LOADING)}
     if loading["tp_plan"] or loading["distributed_config"] or loading["gguf_file"]:
-        runtime.refuse("from_pretrained with tp_plan, distributed_config or gguf_file")
+        gpu.refuse("from_pretrained with tp_plan, distributed_config or gguf_file")
     if isinstance(config := loading["config"], str | os.PathLike | None):
         config, kwargs = cls.config_class.from_pretrained(config or name, return_unused_kwargs=True, **where, **kwargs)
     config = copy.deepcopy(config)
@@ -118,7 +118,7 @@ def _transformers_model(
         )
     model.tie_weights()
     scheme = loading["quantization_config"] or getattr(config, "quantization_config", None)
-    _place(runtime, model, loading["device_map"], quantized=quantize(runtime, model, scheme))
+    _place(gpu, model, loading["device_map"], quantized=quantize(gpu, model, scheme))
     if loading["generation_config"] is not None:
         model.generation_config = copy.deepcopy(loading["generation_config"])
     elif model.can_generate() and name is not None:

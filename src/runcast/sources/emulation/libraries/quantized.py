@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.steps.models import FORMAT_MARK
 from runcast.sources.workloads.checkpoints import scheme_of, stored_formats
 
@@ -15,14 +15,14 @@ class Params4bit(nn.Parameter):
     """peft knows by this name which parameters it must not widen to fp32."""
 
 
-def quantize(runtime: Runtime, model: nn.Module, config: Any) -> bool:
+def quantize(gpu: EmulatedGpu, model: nn.Module, config: Any) -> bool:
     """Returns whether `config` asks for any quantisation."""
     if not config:
         return False
     scheme = scheme_of({"quantization_config": config if isinstance(config, dict) else config.to_dict()})
     method = getattr(scheme.get("quant_method"), "value", scheme.get("quant_method"))
     if not (formats := stored_formats(scheme | {"quant_method": method}, model)):
-        runtime.refuse(f"the quantisation {method}")
+        gpu.refuse(f"the quantisation {method}")
     computes_in = (
         getattr(torch, str(scheme.get("bnb_4bit_compute_dtype")), None) if scheme.get("load_in_4bit") else None
     )

@@ -64,7 +64,7 @@ def shares_of_job(
 
 
 def _is_exception(steps: Sequence[_Seen], at: int, landings: set[int]) -> bool:
-    """The turns that are skipped to are often special: an epoch's short last batch, or a periodic extra pass."""
+    """The iterations that are skipped to are often special: an epoch's short last batch, or a periodic extra pass."""
     if at == 0 or steps[at].kind == steps[at - 1].kind:
         return False
     is_last = at + 1 == len(steps)

@@ -18,7 +18,7 @@ def peak_bytes(segment: Segment) -> int:
 
 
 def idle_calls(watch: Watch, steps: Sequence[FoundStep]) -> list[ModelCall]:
-    """Those of no step. After the last one, a call with gradients may have begun another."""
+    """The model calls that belong to no step. After the last step, a call with gradients may have begun another."""
     taken, end = {at for step in steps for at in step.positions}, steps[-1].positions[-1]
     whole = (call for call in watch.live.calls if watch.start <= call.start < call.end)
     return [call for call in whole if call.start not in taken and not (call.learns and call.start > end)]

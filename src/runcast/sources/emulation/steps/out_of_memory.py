@@ -25,7 +25,10 @@ class MemoryLimit:
         self._most_bytes = self.guarded_bytes = 0
 
     def is_exceeded(self) -> bool:
-        """To be called after every operator. It is never so for code that would only die of it."""
+        """Whether to raise an out-of-memory error now. Call it after every operator.
+
+        It is never so for code that would only die of the error.
+        """
         held = self._storages.made_bytes
         if held > self._most_bytes:
             is_guarded = held <= self._limit_bytes < inf and _catches_out_of_memory(self._code)

@@ -32,9 +32,9 @@ class Repeats:
 
     def is_new_batch(self, args: Any, kwargs: Any) -> bool:
         """Whether none of a call's inputs comes from an earlier call, as a generated token or a denoised image does."""
-        for _, reads, writes in self._recorder.flows(self._followed):
-            if not self._derived.isdisjoint(reads):
-                self._derived.update(writes)
+        for op in self._recorder.ops_since(self._followed):
+            if not self._derived.isdisjoint(op.reads):
+                self._derived.update(op.writes)
         return self._derived.isdisjoint(map(self._block, tensors_in((args, kwargs))))
 
     def call(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, *, is_new: bool) -> Any:

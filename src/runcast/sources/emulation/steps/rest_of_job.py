@@ -22,7 +22,7 @@ _MOST_OPS = 60_000
 _MOST_OPS_WITHOUT_A_STEP = 20_000
 _STEPS_TO_SERVE = 3  # the largest batch, as a trainer may have fetched others already
 _STEPS_FOR_GROWTH = 4
-_MOST_UNMARKED_STEPS = 4  # with no turn of a followed loop: some library runs them
+_MOST_UNFOLLOWED_STEPS = 4  # with no iteration of a followed loop: some library runs them
 _PATIENT_CHECKS = 4
 _WARM_UP_STEPS = 100  # a loop of fewer may be followed by the real one
 
@@ -78,7 +78,7 @@ class RestOfJob:
             self.trainer, self.setting = running_trainer(), length_in_settings(self._code)
 
     def needs_more_steps(self) -> bool:
-        """To tell a leak from a value that is kept once."""
+        """Whether more steps must run to tell a leak from a value that is kept once."""
         return len(self.log.sizes) < _STEPS_FOR_GROWTH and has_just_grown(self.log.kept)
 
     def can_look(self) -> bool:
@@ -89,7 +89,7 @@ class RestOfJob:
 
     def _follows_the_steps(self) -> bool:
         steps = self.log.run_by(self._recorder.position())
-        return steps - self.log.run_by(self.ahead.marked_position) < _MOST_UNMARKED_STEPS
+        return steps - self.log.run_by(self.ahead.snapshot_position) < _MOST_UNFOLLOWED_STEPS
 
     def begin(self, step_ops: int, seconds: float) -> None:
         most_ops = max(_MOST_OPS, 5 * step_ops // 2) if self.ahead.has_hints else _MOST_OPS
@@ -132,7 +132,10 @@ class RestOfJob:
         return position > min(self._most_position, last_pass + self._idle_ops)
 
     def has_stalled(self) -> bool:
-        """To be called every `CHECK_SECONDS`. What a script does once it has trained is seldom worth waiting for."""
+        """Whether to stop waiting for the script. Call it every `CHECK_SECONDS`.
+
+        What a script does once it has trained is seldom worth waiting for.
+        """
         position, self._checked_position = self._checked_position, self._recorder.position()
         self._idle_checks = self._idle_checks + 1 if position == self._checked_position else 0
         has_trained = self.ahead.is_winding_down or self.log.taken_by(position) > _WARM_UP_STEPS

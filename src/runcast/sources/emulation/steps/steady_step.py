@@ -27,7 +27,7 @@ _NOTICEABLE = 1.01  # times the step's peak
 
 
 class SteadyStep:
-    """That of the first steps. `add_later_steps` brings in what ran while looking ahead."""
+    """The step that stands for a script's job, from its first steps. `add_later_steps` brings in the rest."""
 
     def __init__(self, watch: Watch, why: str) -> None:
         """`why` is "ended" if the script ran to its end, "enough" if it was stopped, or "timeout"."""
@@ -40,16 +40,8 @@ class SteadyStep:
         self.steps_seen, self.end_position = len(steps), len(segment.ops)
         logged = watch.rest.log.run_by(steps[-1].positions[-1] + 1)
         self.logged_per_step = 1.0 if watch.live.updates else max(1.0, logged / len(steps))
-        kinds = [kind_of_step(segment, step) for step in steps]
-        first = 1 if self.trains and len(steps) > 1 else 0
         self._variation = ""
-        if varying := len({shapes for shapes, _ in kinds}) > 1 or len(set(kinds[first:])) > 1:
-            chosen = steps[0 if why == "ended" and watch.repeats.first_skip is None else first :]
-            if len(chosen) > 1:
-                self._variation = f"The steps differ. The time is the mean of {len(chosen)}"
-        else:  # the usual one, without whatever the script does now and then
-            usual = Counter(len(step.positions) for step in reversed(steps[first:])).most_common(1)[0][0]
-            chosen = [step for step in steps[first:] if len(step.positions) == usual][-1:]
+        chosen, varying = self._timed_steps(segment, why)
         if self.trains and all(step.evaluations for step in steps):
             self._notes.append(
                 "Each step also calls a model whose result no gradient depends on. That is not in its time."
@@ -62,6 +54,21 @@ class SteadyStep:
         self._loading_seconds = median(loading) if loading else None
         self._choose(segment, [(step, 1) for step in chosen])
         self._trace = self._assembled()
+
+    def _timed_steps(self, segment: Segment, why: str) -> tuple[list[FoundStep], bool]:
+        """The steps whose mean is the job's, and whether the steps differ. The first of a training is a warm-up."""
+        steps = self._steps
+        kinds = [kind_of_step(segment, step) for step in steps]
+        first = 1 if self.trains and len(steps) > 1 else 0
+        varying = len({shapes for shapes, _ in kinds}) > 1 or len(set(kinds[first:])) > 1
+        if not varying:  # the usual one, without whatever the script does now and then
+            usual = Counter(len(step.positions) for step in reversed(steps[first:])).most_common(1)[0][0]
+            return [step for step in steps[first:] if len(step.positions) == usual][-1:], False
+        saw_all = why == "ended" and self._watch.repeats.first_skip is None
+        chosen = steps[:] if saw_all else steps[first:]
+        if len(chosen) > 1:
+            self._variation = f"The steps differ. The time is the mean of {len(chosen)}"
+        return chosen, True
 
     @property
     def evaluated(self) -> bool:
@@ -113,8 +120,8 @@ class SteadyStep:
 
     def _choose(self, segment: Segment, shares: Sequence[tuple[FoundStep, int]]) -> None:
         """Each step comes with how many times it counts."""
-        passes = ((each, share) for step, share in shares for each in _passes(segment, step))
-        self._segments = [replace(each, steps=each.steps * share) for each, share in passes]
+        parts = ((each, share) for step, share in shares for each in _micro_batches(segment, step))
+        self._segments = [replace(each, steps=each.steps * share) for each, share in parts]
         steps = ((_with_trained_tokens(segment, _with_packed_tokens(segment, step)), share) for step, share in shares)
         self._chosen = [step for step, share in steps for _ in range(share)]
 
@@ -130,9 +137,9 @@ class SteadyStep:
         if torch.backends.cudnn.conv.fp32_precision != "tf32":  # type: ignore[attr-defined]
             segments = _without_cudnn_tf32(segments)
         trace = watch.live.trace_of(segments, chosen, self.parameters)
-        devices = watch.runtime.world_size
-        if devices < watch.runtime.job.gpus:
-            notes.append(f"The script uses {devices:,} of the {watch.runtime.job.gpus:,} GPUs, and is priced so.")
+        devices = watch.gpu.world_size
+        if devices < watch.gpu.job.gpus:
+            notes.append(f"The script uses {devices:,} of the {watch.gpu.job.gpus:,} GPUs, and is priced so.")
         loop = loop_of(chosen)
         loop = replace(
             loop,
@@ -141,10 +148,10 @@ class SteadyStep:
             loading_seconds=self._loading_seconds,
             framework=watch.framework,
         )
-        if not self.trains and (turns := _turns(watch, chosen)) > 1:
+        if not self.trains and (calls := _calls_per_step(watch, chosen)) > 1:
             made = " Each counts as one new token." if loop.tokens else ""
-            notes.append(f"A step calls the model {turns:,.0f} times, each on what it gave before.{made}")
-            loop = replace(loop, tokens=loop.samples * turns if loop.tokens else 0)
+            notes.append(f"A step calls the model {calls:,.0f} times, each on what it gave before.{made}")
+            loop = replace(loop, tokens=loop.samples * calls if loop.tokens else 0)
         options = _options(trace.options, segments, self.parameters)
         return replace(trace, options=options, loop=loop, notes=(*notes, *trace.notes), probe=None)
 
@@ -170,7 +177,7 @@ def _steps(watch: Watch, segment: Segment, notes: list[str], why: str) -> list[F
         if why == "timeout" and len(live.calls) > 1 and not (steps := steps[:-1]):
             raise RuncastError("it never finished its first batch")
         steps = [step for step in steps if step.positions[-1] < end] or steps[:1]
-        steps = steps[: watch.runtime.job.steps or _MOST_CALLS]
+        steps = steps[: watch.gpu.job.steps or _MOST_CALLS]
         notes.append("The script trains nothing, so a step is what it runs on one batch.")
     elif len(steps) > 2 and watch.generations:
         steps = _with_rollouts(steps, watch.generations, notes)
@@ -179,7 +186,7 @@ def _steps(watch: Watch, segment: Segment, notes: list[str], why: str) -> list[F
     return [step for step in kept if step.positions]
 
 
-def _turns(watch: Watch, steps: Sequence[FoundStep]) -> float:
+def _calls_per_step(watch: Watch, steps: Sequence[FoundStep]) -> float:
     """How often a step calls the model that takes its batch."""
     spans = [(step.batches[0].path, range(step.positions[0], step.positions[-1])) for step in steps if step.batches]
     calls = (call.path == path and call.start in span for path, span in spans for call in watch.live.calls)
@@ -187,7 +194,10 @@ def _turns(watch: Watch, steps: Sequence[FoundStep]) -> float:
 
 
 def _with_rollouts(steps: list[FoundStep], generations: Sequence[range], notes: list[str]) -> list[FoundStep]:
-    """Generated text reaches the loss by way of the host, where the flow of data cannot be followed."""
+    """Adds generation to the steps, if every one of them generates.
+
+    Generated text reaches the loss by way of the host, where the flow of data cannot be followed.
+    """
     spans = [range(before.positions[-1], step.positions[-1]) for before, step in pairwise(steps)]
     rollouts = [[at for each in generations if each.start in span for at in each] for span in spans]
     if not all(rollouts):
@@ -201,15 +211,15 @@ def _with_rollouts(steps: list[FoundStep], generations: Sequence[range], notes: 
 
 
 def _saves(segment: Segment, at: int) -> bool:
-    """Whether it copies a weight out for a checkpoint."""
+    """Whether the op at this position copies a weight out for a checkpoint."""
     op = segment.ops[at]
     leaves = op.call.name == "read_on_host" or op.call.args.get("kind") == "offload"
     lasting = any(segment.storages[index].role in ("weight", "buffer", "optimizer") for index in op.reads)
     return leaves and lasting and not op.module and op.phase == "forward"
 
 
-def _passes(whole: Segment, step: FoundStep) -> Iterator[Segment]:
-    """A segment for each accumulated pass, as the lowering expects. Equal ones share it."""
+def _micro_batches(whole: Segment, step: FoundStep) -> Iterator[Segment]:
+    """A segment for each micro-batch, as the lowering expects. Equal ones share it."""
     segment = selected(whole, step.positions)
     last = max((at for at, op in enumerate(segment.ops) if op.phase == "backward"), default=len(segment.ops))
     # Clipping and the like belong to the update, and so does all of one that was written by hand.
@@ -220,8 +230,8 @@ def _passes(whole: Segment, step: FoundStep) -> Iterator[Segment]:
         for each in segment.storages
     ]
     segment = Segment(ops, tuple(storages))
-    turns = [at for at in range(1, last) if ops[at - 1].phase == "backward" and ops[at].phase == "forward"]
-    cuts = turns if last < len(ops) and len(turns) == step.passes - 1 else []
+    starts = [at for at in range(1, last) if ops[at - 1].phase == "backward" and ops[at].phase == "forward"]
+    cuts = starts if last < len(ops) and len(starts) == step.num_micro_batches - 1 else []
     spans = [range(start, end) for start, end in pairwise([0, *cuts, len(ops)])]
     for _, equal in groupby(spans, lambda span: [op.call for op in ops[span.start : span.stop]]):
         same = list(equal)
@@ -270,9 +280,10 @@ def _options(options: Options, segments: Sequence[Segment], parameters: Sequence
     if options.storage_dtype == "fp32":
         matmul = torch.backends.cuda.matmul
         tf32 = matmul.fp32_precision == "tf32" and macs["fp32"] >= 0.02 * macs.total()
-        options = replace(
-            options, dtype="tf32" if tf32 else f"amp-{main}" if main in ("fp16", "bf16") else options.dtype
-        )
+        if tf32:
+            options = replace(options, dtype="tf32")
+        elif main in ("fp16", "bf16"):
+            options = replace(options, dtype=f"amp-{main}")
     if formats := Counter(each.quantized for each in parameters if each.quantized):
         rank = min((min(each.shape) for each in parameters if each.trainable and len(each.shape) == 2), default=1)
         options = replace(

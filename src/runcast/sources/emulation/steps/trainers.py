@@ -60,7 +60,7 @@ class RunningTrainer(NamedTuple):
         return any(map(UNFREEZES.search, words))
 
     def stop(self) -> None:
-        """After this step, and an evaluation if it has one."""
+        """Asks the trainer to stop after this step, and after an evaluation if it has one."""
         if self._lightning is not None:
             self._lightning.should_stop, self._lightning.check_val_every_n_epoch = True, 1
             self._lightning.fit_loop.min_epochs = self._lightning.fit_loop.epoch_loop.min_steps = None
@@ -70,7 +70,7 @@ class RunningTrainer(NamedTuple):
 
     @property
     def _control(self) -> Any:
-        """That of transformers."""
+        """The `TrainerControl` of transformers' trainer, or None for any other."""
         return _follow(self.owner, "control") if self.path == "state.max_steps" else None
 
     @property
@@ -97,7 +97,7 @@ def _trainers() -> Iterator[RunningTrainer]:
 
 
 def length_in_settings(code: UserCode) -> StepCount | None:
-    """For steps that run in a loop of some other library."""
+    """The job's steps as the script's settings name them, for steps that run in a loop of some other library."""
     return next((found for frame in code.frames() for found in _settings(frame)), None)
 
 

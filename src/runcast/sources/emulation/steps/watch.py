@@ -22,7 +22,7 @@ from runcast.sources.emulation.ahead.rewriting import rewrite_on_load
 from runcast.sources.emulation.ahead.source_facts import nodes_of
 from runcast.sources.emulation.ahead.step_log import StepLog
 from runcast.sources.emulation.cluster.recorded_layout import Sharding
-from runcast.sources.emulation.cuda.device_queries import Runtime
+from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU, HOST, THREAD, is_stand_in, place_of
 from runcast.sources.emulation.patching import around
 from runcast.sources.emulation.steps.models import Families
@@ -56,15 +56,15 @@ _TRAINING_WORDS = re.compile(r"backward|optim|(?<!pre)train|^fit$", re.IGNORECAS
 
 @cache
 def _mentions_training(file: str) -> bool:
-    """In its code, and not just in a comment or a string."""
+    """Whether a file names training in its code, and not just in a comment or a string."""
     names = (getattr(node, field, None) for node in nodes_of(file) for field in ("id", "attr"))
     return any(_TRAINING_WORDS.search(name) for name in names if name)
 
 
 class Watch:
-    def __init__(self, runtime: Runtime, code: UserCode, finish: Callable[[str], NoReturn]) -> None:
+    def __init__(self, gpu: EmulatedGpu, code: UserCode, finish: Callable[[str], NoReturn]) -> None:
         """`finish` is told why: "enough", "timeout", "host" or "memory"."""
-        self.runtime, self.recorder, self._code, self.finish = runtime, runtime.recorder, code, finish
+        self.gpu, self.recorder, self._code, self.finish = gpu, gpu.recorder, code, finish
         self.live = LiveRecording(self.recorder)
         self.repeats = Repeats(self.recorder)
         self.before_looking: Callable[[], None] = lambda: None  # the first steps are recorded, and more is to run
@@ -73,7 +73,7 @@ class Watch:
         self.generations: list[range] = []  # the ops of each generate() that really ran
         self.setup_highs: list[tuple[int, str]] = []
         self.rest = RestOfJob(self.recorder, self.live, code, StepLog(self._logged_ends), self.pass_ends)
-        self.memory_limit = MemoryLimit(self.recorder.storages, code, runtime.job.memory_limit_bytes)
+        self.memory_limit = MemoryLimit(self.recorder.storages, code, gpu.job.memory_limit_bytes)
         self.framework = "pytorch"
         self.sharding = Sharding()
         self.loading_seconds = [0.0]  # of each step
@@ -102,7 +102,7 @@ class Watch:
         self.rest.install()
         self.recorder.modules.outermost = Families().outermost
         self.recorder.on_record, self.live.on_update = self._on_record, self._on_update
-        self.runtime.on_replay, self.runtime.on_read = self._on_replay, self._on_read
+        self.gpu.on_replay, self.gpu.on_read = self._on_replay, self._on_read
         around(nn.Module, "__call__")(self._call)
         around(torch.autograd, "_engine_run_backward")(self._backward)
 
@@ -113,7 +113,7 @@ class Watch:
 
         register_optimizer_step_pre_hook(lambda optimizer, *_: self._stepped.add(id(optimizer)))
         signal.signal(signal.SIGALRM, self._on_alarm)
-        self.allow(self.runtime.job.timeout_seconds)
+        self.allow(self.gpu.job.timeout_seconds)
 
     def allow(self, seconds: float) -> None:
         if self.rest.is_looking and not self.closed:
@@ -129,22 +129,22 @@ class Watch:
         elif self.rest.has_stalled():
             self.finish("enough")
         else:
-            self.allow(self.runtime.job.timeout_seconds)
+            self.allow(self.gpu.job.timeout_seconds)
 
     def _on_first_steps(self, steps: int) -> None:
-        """They are enough for an answer. What follows can only add to it."""
+        """Finishes or starts to look ahead, now that the steps are enough for an answer."""
         step_ops = (self.recorder.position() - self.start) // max(1, steps)
         if not self.rest.can_look() or (not self.pass_ends and step_ops > _ALIKE.ops):
             self.finish("enough")
         self.rest.has_an_answer = True
         self.before_looking()
-        self.rest.begin(step_ops, self.runtime.job.timeout_seconds)
-        self.allow(self.runtime.job.timeout_seconds)
+        self.rest.begin(step_ops, self.gpu.job.timeout_seconds)
+        self.allow(self.gpu.job.timeout_seconds)
 
     def _run_out_of_memory(self) -> NoReturn:
         """All that the script has tried so far is forgotten, unless it was only evaluating."""
         error, recorder = self.memory_limit.error(), self.recorder
-        self.runtime.asked.add("total_memory")
+        self.gpu.asked.add("total_memory")
         if len(self.memory_limit.error_lines) > _MOST_MEMORY_ERRORS:
             self.finish("memory")
         if self._is_evaluating():
@@ -161,7 +161,7 @@ class Watch:
         self.loading_seconds, self.setup_highs, self.repeats.first_skip = [0.0], [], None
         self._start, self._pending_size, self._cycle_optimizers = None, 0, 0
         recorder.storages.lasting_since = -1
-        self.allow(self.runtime.job.timeout_seconds)
+        self.allow(self.gpu.job.timeout_seconds)
         raise error
 
     def _is_evaluating(self) -> bool:
@@ -169,13 +169,13 @@ class Watch:
         return bool(self.pass_ends and self.recorder.modules.stack) and is_forward and not torch.is_grad_enabled()
 
     def _on_replay(self) -> None:
-        """None of the script's code runs in it, so there is no more to see."""
+        """Ends the run at a CUDA graph's replay, in which none of the script's code runs."""
         if len(self._shapes) > 1:
             self.finish("enough")
-        self.runtime.refuse("a CUDA graph that is replayed before two whole steps have run without it")
+        self.gpu.refuse("a CUDA graph that is replayed before two whole steps have run without it")
 
     def _on_read(self, elements: int) -> None:
-        """All the logits of an evaluation, say. Making up so many would fill this machine's memory."""
+        """Stops looking ahead at a huge read, such as all the logits. Making those up would fill the memory."""
         if self.rest.is_looking and elements > _MOST_ELEMENTS_READ:
             self.finish("enough")
 
@@ -213,7 +213,7 @@ class Watch:
         self.ran_on_host |= place_of(weight) == HOST
         self._begin(recorder.position())
         if threading.current_thread() is not threading.main_thread() and place_of(weight) == GPU:
-            self.runtime.refuse("a model that runs outside the main thread")
+            self.gpu.refuse("a model that runs outside the main thread")
         if self.rest.is_looking:
             self._look_at_later_call()
             return original(module, *args, **kwargs)
@@ -233,17 +233,17 @@ class Watch:
             self.live.let_go()
 
     def _look_at_evaluation(self) -> None:
-        """A long one after the first steps is not sat through, once it has shown its memory."""
+        """Cuts a long evaluation after the first steps short, once it has shown its memory."""
         ends = cycle_ends(self.live.updates)
-        if len(ends) > 1 and not self.runtime.job.steps and self.pass_ends[-1] < ends[-1] and not self.generations:
+        if len(ends) > 1 and not self.gpu.job.steps and self.pass_ends[-1] < ends[-1] and not self.generations:
             longest = max(end - start for start, end in pairwise(ends))
             if self.recorder.position() - ends[-1] > max(4 * longest, 3 * _ALIKE.ops):
                 self._on_first_steps(len(ends))
 
     def _look_at_inference(self, module: nn.Module) -> None:
-        """At each new batch. A script that shows no sign of training is not followed to its end."""
+        """Decides at each new batch whether to stop a script that shows no sign of training."""
         done, self._batches[id(module)] = self._batches[id(module)], self._batches[id(module)] + 1
-        wanted = self.runtime.job.steps or (1 if self.recorder.position() > _VARYING.ops / 4 else _VARYING.steps)
+        wanted = self.gpu.job.steps or (1 if self.recorder.position() > _VARYING.ops / 4 else _VARYING.steps)
         gc.collect()
         if done >= wanted and not self.optimizers and not self.may_train():
             self._on_first_steps(done)
@@ -255,7 +255,7 @@ class Watch:
         if in_backward():
             return original(outputs, *args, **kwargs)
         if os.getpid() != self._process:
-            self.runtime.refuse("training in a process that it starts itself. Launch as torchrun or mp.spawn does")
+            self.gpu.refuse("training in a process that it starts itself. Launch as torchrun or mp.spawn does")
         places = {place_of(each) for each in outputs if isinstance(each, torch.Tensor)}
         if places == {HOST} and not any(call.input and call.input.size_bytes for call in self.live.calls):
             self.ran_on_host = True
@@ -263,7 +263,7 @@ class Watch:
         start = self.recorder.position()
         self._begin(0)
         result = original(outputs, *args, **kwargs)
-        made = [each for call, *_ in self.recorder.flows(start) for each in call.outputs]
+        made = [each for op in self.recorder.ops_since(start) for each in op.call.outputs]
         self._pending_shapes.update(each.shape for each in made)
         self._pending_size += sum(each.elements for each in made)
         if kwargs.get("accumulate_grad", True) or not self.optimizers:
@@ -276,25 +276,25 @@ class Watch:
         if passes == 1:
             self.framework = running_framework()
         if passes <= _PATIENT_PASSES:
-            self.allow(self.runtime.job.timeout_seconds)
+            self.allow(self.gpu.job.timeout_seconds)
         if not self.optimizers and not self.live.updates:
             self._log_step()
         if self.rest.is_looking:
             if self.rest.is_over(after_a_pass=True):
                 self.finish("enough")
             return
-        if (
-            self.live.updates
-            or passes < 3
-            or (passes & (passes - 1) and passes != 3)
-            or (self.optimizers and passes < 16)
-        ):
+        if self.live.updates or not self._is_time_to_look_for_updates(passes):
             return
         ends = updates_by_hand(self.recorder.segment(), unfinished=True)
         self._last_seconds = perf_counter()
-        enough = len(ends) > (self.runtime.job.steps or 1 if self.recorder.position() > _VARYING.ops else 8)
+        enough = len(ends) > (self.gpu.job.steps or 1 if self.recorder.position() > _VARYING.ops else 8)
         if enough or (not self.optimizers and passes >= _MOST_PASSES and len(ends) != 1):
             self._on_first_steps(passes)
+
+    def _is_time_to_look_for_updates(self, passes: int) -> bool:
+        """Finding updates that were written by hand takes the whole recording, so it is tried ever more seldom."""
+        fewest = 16 if self.optimizers else 3
+        return passes >= fewest and (passes == 3 or passes.bit_count() == 1)
 
     def _log_step(self) -> None:
         self.rest.add_step(frozenset(self._pending_shapes), self._pending_size)
@@ -302,10 +302,10 @@ class Watch:
         self._pending_size = 0
 
     def _on_update(self) -> None:
-        updates, job = self.live.updates, self.runtime.job
+        updates, job = self.live.updates, self.gpu.job
         stepped = (group for each in self.optimizers if id(each) in self._stepped for group in each.param_groups)
         if any(is_stand_in(each) and place_of(each) == HOST for group in stepped for each in group["params"]):
-            self.runtime.refuse("an optimizer that runs on the host. `runcast predict --offload optimizer` prices that")
+            self.gpu.refuse("an optimizer that runs on the host. `runcast predict --offload optimizer` prices that")
         ends = cycle_ends(updates)
         if ends[-1] != updates[-1].end or not self._pending_shapes:
             return

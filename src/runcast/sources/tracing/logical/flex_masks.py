@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from runcast.sources.tracing.recorder.dispatch_mode import Recorder
 from runcast.sources.tracing.recorder.storages import on_meta
-from runcast.sources.tracing.weightless.meta_execution import twin_view
+from runcast.sources.tracing.weightless.meta_execution import shadow_view
 from runcast.sources.workloads.tensors import map_arguments
 
 _SAMPLES = 128
@@ -25,9 +25,9 @@ class _OnValues(TorchDispatchMode):
     def _values(self, tensor: torch.Tensor) -> torch.Tensor:
         if not on_meta(tensor):
             return tensor.cpu()
-        if (twin := self._storages.find(tensor).twin) is None:
+        if (shadow_values := self._storages.find(tensor).shadow_values) is None:
             raise LookupError("the mask depends on the weights")
-        return twin_view(twin, tensor)
+        return shadow_view(shadow_values, tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = map_arguments(self._values, (args, kwargs or {}))

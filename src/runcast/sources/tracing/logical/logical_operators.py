@@ -41,7 +41,7 @@ def logical_operators(*, weight_free: bool) -> Iterator[None]:
 
 
 def _listener(*tensors: torch.Tensor) -> Recorder | None:
-    """None where the operator is better recorded in parts."""
+    """The recorder that is to see an operator on these tensors whole, or None where its parts are better."""
     unusual = any(
         tensor.is_nested or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) for tensor in tensors
     )

@@ -12,7 +12,7 @@ from runcast.trace.optimizer_kinds import OPTIMIZER_KINDS
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> str | None:
-    """None for an optimizer that has to be recorded operator by operator."""
+    """The optimizer's name in `OPTIMIZER_KINDS`, or None if it has to be recorded operator by operator."""
     step = inspect.unwrap(type(optimizer).step)
     return next((name for name, kind in OPTIMIZERS.items() if _runs_as(optimizer, kind, step)), None)
 

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 BATCH, TOKENS = 0, 1
 
-Stamp = tuple[int, int, int]  # on a storage: kind, stride, extent
+
+class Stamp(NamedTuple):
+    """Through a storage, the index of `kind` takes `extent` values, one every `stride` elements."""
+
+    kind: int
+    stride: int
+    extent: int
 
 
 class Mark(NamedTuple):
@@ -38,7 +44,7 @@ _SCATTERS = ("index_put", "_index_put_impl", "index_add", "index_copy", "scatter
 
 
 def stamps_of(marks: Sequence[Mark], strides: Sequence[int]) -> tuple[Stamp, ...]:
-    return tuple((mark.kind, strides[mark.axis] * mark.inner, mark.extent) for mark in marks if strides[mark.axis])
+    return tuple(Stamp(mark.kind, strides[mark.axis] * mark.inner, mark.extent) for mark in marks if strides[mark.axis])
 
 
 def marks_of(stamps: Sequence[Stamp], shape: Sequence[int], strides: Sequence[int]) -> tuple[Mark, ...]:
@@ -112,39 +118,72 @@ def output_marks(
     sources = [operand for group in operands.values() for operand in group if operand.marks]
     if not rank or not sources or name in (*_ONLY_SHAPED_BY_ARGUMENTS, *_WEIGHT_GRADIENTS, *_HISTOGRAMS):
         return ()
-    found: list[Mark] = []
     if name in _FACTORS:
         left, right = (operands[factor][0] for factor in _FACTORS[name])
-        found += _shifted([mark for mark in left.marks if mark.axis != len(left.shape) - 1], rank - len(left.shape))
-        found += _shifted([mark for mark in right.marks if mark.axis != len(right.shape) - 2], rank - len(right.shape))
-    elif name in ("attention_backward", "recurrent_backward", "rms_norm_backward"):
-        wanted = zip((each for group in operands.values() for each in group), args["needs"], strict=True)
-        found += [operand for operand, needed in wanted if needed][nth].marks
-    elif name.endswith("_backward") and (nth or not args.get("output_mask", (True,))[0]):
-        return ()  # the gradients of a convolution's or a norm's weights
-    elif name in _ATTENTION:
-        found += operands["query"][0].marks
-        found += [mark for source in sources for mark in source.marks if mark.kind == BATCH and mark.axis == 0]
+        found = _after_product(left, right, rank)
+    elif name.endswith("_backward") and (of_gradient := _of_gradient(name, operands, args, nth)) is not None:
+        found = of_gradient
+    elif name == "attention":
+        leading = (mark for source in sources for mark in source.marks if mark.kind == BATCH and mark.axis == 0)
+        found = [*operands["query"][0].marks, *leading]
     elif name == "recurrent":
-        batch_axis = 1 if nth in range(1, 1 + len(operands["state"])) else 0
-        kept = operands["input"][0].marks
-        found += [mark._replace(axis=batch_axis) for mark in kept if mark.kind == BATCH] if batch_axis else kept
-    elif name == "embedding":
-        found += operands["indices"][0].marks
-    elif name in ("index", "index_select") and (picked := _picked(name, operands, args, shape)) is not None:
-        found += picked
-    elif name in _SCATTERS and operands["self"][0].marks:
-        found += operands["self"][0].marks
+        found = _after_recurrence(operands, nth)
+    elif (indexed := _after_indexing(name, operands, args, shape)) is not None:
+        found = indexed
     elif name in ("nonzero", "masked_select"):
-        found += [Mark(mark.kind, 0, max(shape[0], 1), 1) for mark in sources[0].marks]
+        found = [Mark(mark.kind, 0, max(shape[0], 1), 1) for mark in sources[0].marks]
     elif name == "stack":
-        found += [mark._replace(axis=mark.axis + (mark.axis >= args["dim"] % rank)) for mark in sources[0].marks]
+        found = _after_new_axis(sources[0], args["dim"] % rank)
     elif "keepdim" in args and "dim" in args:
-        found += _after_reduction(sources[0], args["dim"], args["keepdim"])
+        found = _after_reduction(sources[0], args["dim"], args["keepdim"])
     else:
+        found = []
         for source in sources:
             found += _carried(source, shape, aligned=tag == "pointwise" or len(source.shape) == rank)
     return _distinct(found, shape, pairs=name in (*_FACTORS, "cat") or tag == "pointwise")
+
+
+def _after_product(left: Marked, right: Marked, rank: int) -> list[Mark]:
+    """Each factor hands on the marks of all its axes but the one that is summed over."""
+    from_left = [mark for mark in left.marks if mark.axis != len(left.shape) - 1]
+    from_right = [mark for mark in right.marks if mark.axis != len(right.shape) - 2]
+    return [*_shifted(from_left, rank - len(left.shape)), *_shifted(from_right, rank - len(right.shape))]
+
+
+def _of_gradient(
+    name: str, operands: Mapping[str, Sequence[Marked]], args: Mapping[str, Any], nth: int
+) -> list[Mark] | None:
+    """The marks of a backward operator's `nth` output, or None where the rules of the forward pass apply."""
+    if name in ("attention_backward", "recurrent_backward", "rms_norm_backward"):
+        wanted = zip((each for group in operands.values() for each in group), args["needs"], strict=True)
+        return list([operand for operand, needed in wanted if needed][nth].marks)
+    if nth or not args.get("output_mask", (True,))[0]:
+        return []  # the gradients of a convolution's or a norm's weights
+    return None
+
+
+def _after_recurrence(operands: Mapping[str, Sequence[Marked]], nth: int) -> list[Mark]:
+    marks = operands["input"][0].marks
+    if 1 <= nth <= len(operands["state"]):  # a last state is [layers, batch, hidden]
+        return [mark._replace(axis=1) for mark in marks if mark.kind == BATCH]
+    return list(marks)
+
+
+def _after_indexing(
+    name: str, operands: Mapping[str, Sequence[Marked]], args: Mapping[str, Any], shape: tuple[int, ...]
+) -> list[Mark] | None:
+    """The marks of a lookup's or a scatter's result. It is None for other operators, and where no rule fits."""
+    if name == "embedding":
+        return list(operands["indices"][0].marks)
+    if name in ("index", "index_select"):
+        return _picked(name, operands, args, shape)
+    if name in _SCATTERS and operands["self"][0].marks:
+        return list(operands["self"][0].marks)
+    return None
+
+
+def _after_new_axis(source: Marked, axis: int) -> list[Mark]:
+    return [mark._replace(axis=mark.axis + 1) if mark.axis >= axis else mark for mark in source.marks]
 
 
 def _picked(
@@ -173,7 +212,7 @@ def _after_reduction(source: Marked, dim: Any, keepdim: bool) -> list[Mark]:
 
 
 def _carried(source: Marked, shape: tuple[int, ...], *, aligned: bool) -> list[Mark]:
-    """By position where the ranks line up, else to the first free axis of the same size."""
+    """Moves an operand's marks to a result: by position if `aligned`, else to the first free axis of that size."""
     if aligned:
         offset = len(shape) - len(source.shape)
         return [

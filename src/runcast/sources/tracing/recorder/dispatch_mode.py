@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from runcast.base.timing.clocks import Clock
 from runcast.sources.tracing.recorder import custom
-from runcast.sources.tracing.recorder.axes import BATCH
+from runcast.sources.tracing.recorder.axes import BATCH, Stamp
 from runcast.sources.tracing.recorder.describing import Described, Describer, Operand, opaque_operand
 from runcast.sources.tracing.recorder.modules import ModuleTracker, in_backward
 from runcast.sources.tracing.recorder.packed import packed_weights
@@ -21,7 +21,7 @@ from runcast.sources.tracing.recorder.storages import Allocation, Storages, dtyp
 from runcast.sources.workloads.tensors import tensors_in
 from runcast.trace.trace import Call, Op, Parameter, Segment
 
-_TURNING = ("unsqueeze", "t", "transpose", "select", "unbind", "split", "squeeze")
+_AXIS_VIEWS = ("unsqueeze", "t", "transpose", "select", "unbind", "split", "squeeze")
 
 
 class Invocation(NamedTuple):
@@ -37,6 +37,29 @@ class Invocation(NamedTuple):
 
     def run(self) -> Any:
         return self.operator(*self.args, **self.kwargs)
+
+
+class ScriptPlace(NamedTuple):
+    """Where in a script an operator runs."""
+
+    compiled: bool = False
+    stream: int = 0
+    line: str = ""
+
+
+class RecordedOp(NamedTuple):
+    """An `Op` while it is being traced, when its memory has no indices yet and its clock has not been read."""
+
+    call: Call
+    module: str
+    phase: str
+    reads: list[Allocation]
+    writes: list[Allocation]
+    views: int
+    module_calls: int
+    recomputed: bool
+    clock_marks: tuple[Any, Any] | None
+    place: ScriptPlace
 
 
 class Executor(Protocol):
@@ -64,19 +87,19 @@ class Recorder(TorchDispatchMode):
         self.phase = "forward"  # outside the backward pass
         self.muted = False
         self.hid_batch = False
-        self.setting: Callable[[], tuple[bool, int, str]] = lambda: (False, 0, "")  # an op's last three fields
+        self.script_place: Callable[[], ScriptPlace] = ScriptPlace
         self.notes: dict[str, None] = {}
         self.packed_parameters: list[Parameter] = []
         self.on_record: Callable[[Any], None] | None = None
         self._describer = describer or Describer()
         self._described: dict[Any, Described] = {}
         self._packed: dict[int, tuple[Any, list[Operand], list[Allocation]]] = {}
-        self._events: list[tuple[Any, ...]] = []
+        self._ops: list[RecordedOp] = []
         self._views = 0
 
     def position(self) -> int:
         """The index that the next op will have."""
-        return len(self._events)
+        return len(self._ops)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -96,8 +119,8 @@ class Recorder(TorchDispatchMode):
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if schema.is_view:
             self._views += 1
-            if schema.name in _TURNING and not self.hid_batch:
-                self.hid_batch = self._turns_lone_batch(schema.name, args)
+            if schema.name in _AXIS_VIEWS and not self.hid_batch:
+                self.hid_batch = self._hides_lone_batch(schema.name, args)
             return func(*args, **kwargs)
 
         tensors: list[torch.Tensor] = []
@@ -131,14 +154,14 @@ class Recorder(TorchDispatchMode):
         self._record(key, describe, blocks, outputs, marks)
         return result
 
-    def _turns_lone_batch(self, name: str, args: tuple[Any, ...]) -> bool:
-        """At a batch of 1, strides cannot tell what a view of the first axis does with the samples."""
+    def _hides_lone_batch(self, name: str, args: tuple[Any, ...]) -> bool:
+        """Whether this is a view of the first axis at a batch of 1, where strides cannot follow the samples."""
         tensor, axes = args[0], args[2:] if name == "split" else args[1 : 3 if name == "transpose" else 2]
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape[:1] != (1,):
             return False
         if (axes and 0 not in axes) or in_backward() or not (self.modules.stack or self.phase == "forward"):
             return False
-        return any(kind == BATCH and extent == 1 for kind, _, extent in self.storages.find(tensor).stamps)
+        return any(stamp.kind == BATCH and stamp.extent == 1 for stamp in self.storages.find(tensor).stamps)
 
     def record_logical(
         self,
@@ -150,11 +173,11 @@ class Recorder(TorchDispatchMode):
     ) -> None:
         """Record an operator whose parts ran muted."""
         blocks: list[Allocation] = []
-        if name == "recurrent" and any(stamp[0] == BATCH for stamp in self.storages.find(args["input"]).stamps):
+        if name == "recurrent" and any(stamp.kind == BATCH for stamp in self.storages.find(args["input"]).stamps):
             for state in (each for each in args["state"] if each.ndim == 3):  # made from sizes, as a rule
                 block = self.storages.find(state)
                 if block.role == "activation" and not block.stamps:
-                    block.stamps = ((BATCH, state.stride(1), state.shape[1]),)
+                    block.stamps = (Stamp(BATCH, state.stride(1), state.shape[1]),)
         frozen = {argument: self._freeze(value, [], blocks) for argument, value in args.items()}
 
         def describe(results: Sequence[Operand], phase: str) -> Described:
@@ -181,8 +204,10 @@ class Recorder(TorchDispatchMode):
         for block, stamps in zip(writes, described.stamps, strict=True):
             if not block.stamps and block.role == "activation":
                 block.stamps = stamps
-        counts = (self._views, self.modules.calls, recomputed)
-        self._events.append((described.call, module, phase, reads, writes, counts, marks, self.setting()))
+        views, module_calls, place = self._views, self.modules.calls, self.script_place()
+        self._ops.append(
+            RecordedOp(described.call, module, phase, reads, writes, views, module_calls, recomputed, marks, place)
+        )
         self._views = self.modules.calls = 0
         if self.on_record is not None:
             self.on_record(described.call)
@@ -238,30 +263,37 @@ class Recorder(TorchDispatchMode):
             self.muted = muted
 
     def line_at(self, position: int) -> str:
-        """That of the script, for the op at this position. Empty if there is none yet."""
-        return str(self._events[position][-1][-1]) if position < len(self._events) else ""
+        """The script's line for the op at this position. It is empty if there is no such op yet."""
+        return self._ops[position].place.line if position < len(self._ops) else ""
 
-    def flows(self, start: int) -> Iterator[tuple[Call, list[Allocation], list[Allocation]]]:
-        """Each op from this position on, with the memory that it reads and writes."""
-        return ((event[0], event[3], event[4]) for event in self._events[start:])
+    def ops_since(self, position: int) -> list[RecordedOp]:
+        return self._ops[position:]
 
     def segment(self) -> Segment:
         """What has been recorded since the last `start_segment`."""
         storages = self.storages.table(with_tokens=self.phase != "decode")
-        position, clock = attrgetter("index"), self.clock
+        index, clock = attrgetter("index"), self.clock
         ops = tuple(
-            Op._make(
-                (
-                    *(call, module, phase, tuple(map(position, reads)), tuple(map(position, writes))),
-                    *(*counts, None, clock.seconds(*marks) if clock and marks else None, *setting),
-                )
+            Op(
+                call=op.call,
+                module=op.module,
+                phase=op.phase,
+                reads=tuple(map(index, op.reads)),
+                writes=tuple(map(index, op.writes)),
+                views=op.views,
+                module_calls=op.module_calls,
+                recomputed=op.recomputed,
+                seconds=clock.seconds(*op.clock_marks) if clock and op.clock_marks else None,
+                compiled=op.place.compiled,
+                stream=op.place.stream,
+                line=op.place.line,
             )
-            for call, module, phase, reads, writes, counts, marks, setting in self._events
+            for op in self._ops
         )
         return Segment(ops, storages)
 
     def start_segment(self) -> None:
-        self._events.clear()
+        self._ops.clear()
         self.storages.start_segment()
 
 

@@ -3,6 +3,7 @@
 import re
 import warnings
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, count
@@ -15,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 
 class ModuleTracker:
-    """Its hooks are global, so the model itself never carries one.
+    """Follows which module is running. Its hooks are global, so the model itself never carries one.
 
     `root` gives the paths. Any other model that is called from outside the known ones is adopted under a name of
     its own, so no root is needed.
@@ -31,7 +32,7 @@ class ModuleTracker:
         self.calls = 0
         self.on_enter: Callable[[nn.Module, str, tuple[Any, ...]], None] | None = None
         self.on_return: Callable[[Any], None] | None = None  # of a call that no other module made
-        self._turns: dict[tuple[int, str], int] = {}
+        self._shared_calls: Counter[tuple[int, str]] = Counter()  # by a shared module's id and its caller
         # Autograd numbers its nodes in order of creation, so these tell the module that made any node.
         self._node_starts: list[int] = [0]
         self._node_paths: list[str] = [""]
@@ -91,12 +92,13 @@ class ModuleTracker:
                 self.on_return(output)
 
     def _shared_path(self, module: nn.Module, paths: list[str]) -> str:
-        """Its place under the caller. If it has several there, they take turns, as in a Sequential."""
+        """The path of a shared module under its caller. Several there are used in order, as in a Sequential."""
         caller = self.stack[-1][1] if self.stack else ""
         below = [path for path in paths if not caller or path.startswith(f"{caller}.")] or paths
         nearest = [path for path in below if path.count(".") == min(each.count(".") for each in below)]
-        turn = self._turns[id(module), caller] = self._turns.get((id(module), caller), -1) + 1
-        return nearest[turn % len(nearest)]
+        earlier_calls = self._shared_calls[id(module), caller]
+        self._shared_calls[id(module), caller] += 1
+        return nearest[earlier_calls % len(nearest)]
 
     def _moved(self, path: str) -> None:
         if not in_backward():

@@ -63,7 +63,7 @@ class Guard:
 
 
 class OverBudget(BaseException):
-    """Not an `Exception`, so that no handler in the model can catch it."""
+    """A real run has cost too much. This is not an `Exception`, so that no handler in the model can catch it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,7 +35,7 @@ class Schema:
 
 
 def operator_name(qualified: str) -> str:
-    """Without aten's prefix, and without the underscore of an in-place variant."""
+    """An operator's name without aten's prefix, and without the underscore of an in-place variant."""
     name = qualified.removeprefix("aten::")
     return name if name.endswith("__") else name.removesuffix("_")
 
@@ -74,8 +74,8 @@ def schema_of(operator: OpOverload) -> Schema:
 
 
 def _functional_tags(operator: OpOverload, name: str) -> set[str]:
-    """An in-place variant often lacks the tag that its functional twin has."""
+    """An in-place variant often lacks the tag that its functional variant has."""
     if operator.namespace != "aten" or operator._opname == name:
         return set()
-    twin = getattr(getattr(torch.ops.aten, name, None), operator._overloadname, None)
-    return {tag.name for tag in twin.tags} if twin else set()
+    functional = getattr(getattr(torch.ops.aten, name, None), operator._overloadname, None)
+    return {tag.name for tag in functional.tags} if functional else set()

@@ -49,7 +49,7 @@ class Allocation:
     name: str = ""
     stamps: tuple[Stamp, ...] = ()
     foreign: bool = False  # it existed before the trace, so its contents are someone else's
-    twin: torch.UntypedStorage | None = None  # the values of a meta storage, where they are known
+    shadow_values: torch.UntypedStorage | None = None  # the values of a meta storage, where they are known
     guessed: int = 0  # what kind of guess those values rest on, if any: see `weightless.guesses.Guess`
     watcher: Any = None
     index: int = -1  # in the last table that was made
@@ -99,7 +99,7 @@ class Storages:
         return list(takewhile(lambda block: block.born >= position, reversed(self._blocks)))
 
     def discard(self, block: Allocation) -> None:
-        """It is taken never to have needed any memory."""
+        """Takes the block never to have needed any memory."""
         if block.freed is None and not block.foreign:
             self.made_bytes -= block.size_bytes
         block.size_bytes = 0
@@ -132,7 +132,7 @@ class Storages:
         block.watcher = weakref.ref(owner, lambda _: self._forget(key, block))
 
     def _forget(self, key: int, block: Allocation) -> None:
-        block.freed, block.twin, block.watcher = max(self._now() - 1, block.born), None, None
+        block.freed, block.shadow_values, block.watcher = max(self._now() - 1, block.born), None, None
         self.made_bytes -= 0 if block.foreign else block.size_bytes
         self._live.pop(key, None)
 
@@ -142,10 +142,17 @@ class Storages:
         names = {dtype: dtype_name(dtype) for dtype in {block.dtype for block in self._blocks}}
 
         def storage(block: Allocation) -> Storage:
-            kinds = [stamp[0] for stamp in block.stamps]
-            freed = end if block.freed is None else min(block.freed, end)
-            powers = (kinds.count(BATCH), kinds.count(TOKENS) * with_tokens)
-            return Storage(block.size_bytes, names[block.dtype], block.role, block.born, freed, *powers, block.name)
+            kinds = [stamp.kind for stamp in block.stamps]
+            return Storage(
+                size_bytes=block.size_bytes,
+                dtype=names[block.dtype],
+                role=block.role,
+                born=block.born,
+                freed=end if block.freed is None else min(block.freed, end),
+                batch_power=kinds.count(BATCH),
+                token_power=kinds.count(TOKENS) if with_tokens else 0,
+                name=block.name,
+            )
 
         for index, block in enumerate(self._blocks):
             block.index = index
@@ -158,5 +165,5 @@ class Storages:
 
     def close(self) -> None:
         for block in self._blocks:
-            block.twin = block.watcher = None
+            block.shadow_values = block.watcher = None
         self._live.clear()

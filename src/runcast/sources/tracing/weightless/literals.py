@@ -10,15 +10,16 @@ import torch
 from runcast.sources.tracing.recorder.dispatch_mode import current_recorder
 
 
-def _through_the_cpu(make: Callable[..., torch.Tensor], is_method: bool) -> Callable[..., torch.Tensor]:
+def _through_the_cpu(make: Callable[..., torch.Tensor], data_at: int) -> Callable[..., torch.Tensor]:
+    """`data_at` is the position of the argument that holds the values."""
+
     def made(*args: Any, **kwargs: Any) -> torch.Tensor:
-        if args[is_method:] and isinstance(data := args[is_method], list) and current_recorder():
+        data = args[data_at] if len(args) > data_at else None
+        if isinstance(data, list) and current_recorder():
             listed = [each.cpu() if isinstance(each, torch.Tensor) and each.is_meta else each for each in data]
-            args = (*args[:is_method], listed, *args[is_method + 1 :])
+            args = (*args[:data_at], listed, *args[data_at + 1 :])
         result = make(*args, **kwargs)
-        if not result.is_meta or isinstance(args[is_method] if args[is_method:] else None, torch.Tensor):
-            return result
-        if current_recorder() is None:
+        if not result.is_meta or isinstance(data, torch.Tensor) or current_recorder() is None:
             return result
         return make(*args, **kwargs | {"device": "cpu"}).to("meta")
 
@@ -38,7 +39,8 @@ def keeping_literals() -> Iterator[None]:
     ask for those of a tensor."""
     with ExitStack() as stack:
         for owner, name in ((torch, "tensor"), (torch, "as_tensor"), (torch.Tensor, "new_tensor")):
-            stack.enter_context(patch.object(owner, name, _through_the_cpu(getattr(owner, name), owner is not torch)))
+            data_at = 0 if owner is torch else 1  # a method has its tensor first
+            stack.enter_context(patch.object(owner, name, _through_the_cpu(getattr(owner, name), data_at)))
         for name in ("numpy", "__format__"):
             stack.enter_context(patch.object(torch.Tensor, name, _on_the_cpu(getattr(torch.Tensor, name))))
         yield

@@ -1,7 +1,7 @@
 """Running operators on the meta device, while small tensors keep real values on the CPU.
 
-Models read values for control flow: masks, positions, routing, the end of generation. So a meta storage may have a
-twin on the CPU that holds its values, and an operator whose inputs are all known also runs on those. Where a value
+Models read values for control flow: masks, positions, routing, the end of generation. So a meta storage may have
+shadow values on the CPU, and an operator whose inputs are all known also runs on those. Where a value
 that depends on the weights is read, a plausible one is made up, and the trace says so.
 """
 
@@ -32,24 +32,24 @@ _NO_SHAPE_RULE = ("no fake impl", "as opposed to FakeTensors")  # the latter has
 
 
 def is_small(shape: Sequence[int], dtype: torch.dtype) -> bool:
-    """Whether such a tensor gets a twin."""
+    """Whether such a tensor gets shadow values."""
     if dtype.is_floating_point or dtype.is_complex:
         return prod(shape) <= _FLOAT_ELEMENTS
     return prod(shape) <= _MASK_ELEMENTS if len(shape) > 3 else prod(shape) * dtype.itemsize <= _INDEX_BYTES
 
 
-def give_twin(block: Allocation, tensor: torch.Tensor, values: torch.Tensor, *, copy: bool = False) -> None:
+def give_shadow_values(block: Allocation, tensor: torch.Tensor, values: torch.Tensor, *, copy: bool = False) -> None:
     """`tensor` is the meta tensor that fills `block`."""
     if copy or values.stride() != tensor.stride() or values.storage_offset() or values.dtype != tensor.dtype:
         storage = torch.zeros(block.size_bytes, dtype=torch.uint8).untyped_storage()
         once = tuple(slice(None if stride else 1) for stride in tensor.stride())
-        twin_view(storage, tensor)[once].copy_(values[once])
-        block.twin = storage
+        shadow_view(storage, tensor)[once].copy_(values[once])
+        block.shadow_values = storage
     else:
-        block.twin = values.untyped_storage()
+        block.shadow_values = values.untyped_storage()
 
 
-def twin_view(storage: torch.UntypedStorage, tensor: torch.Tensor) -> torch.Tensor:
+def shadow_view(storage: torch.UntypedStorage, tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=_CPU).set_(
         storage, tensor.storage_offset(), tensor.shape, tensor.stride()
     )
@@ -69,22 +69,12 @@ class Weightless:
         self._guard.protect(invocation)
         if schema.reads_values and (schema.name != "index" or any(map(_is_mask, tensors[1:]))):
             return self._from_values(invocation, recorder)
-        # 1 and 1.0 are equal as keys, but promote an integer tensor differently.
-        key = (invocation.key, *map(type, invocation.args))
-        if (shapes := self._shapes.get(key)) is None:
-            try:
-                shapes = infer(invocation)
-            except (NotImplementedError, RuntimeError) as error:
-                if not isinstance(error, NotImplementedError) and not any(
-                    words in str(error) for words in _NO_SHAPE_RULE
-                ):
-                    raise
-                shapes = _UNKNOWABLE
-            self._shapes[key] = shapes
+        shapes = self._output_shapes(invocation)
         if shapes is _UNKNOWABLE:
             return self._from_values(invocation, recorder)
         known = all(
-            block.twin is not None or not t.is_meta for t, block in zip(tensors, invocation.blocks, strict=False)
+            block.shadow_values is not None or not t.is_meta
+            for t, block in zip(tensors, invocation.blocks, strict=False)
         )
         if schema.mutated:
             return self._in_place(invocation, recorder, shapes, known)
@@ -92,7 +82,29 @@ class Weightless:
         device = invocation.kwargs.get("device")
         if schema.name == "_to_copy" and device == _CPU and tensors[0].is_meta and _size(outputs) <= _INDEX_BYTES:
             return self._from_values(invocation, recorder)
+        return self._new_tensors(invocation, recorder, shapes, outputs, known)
 
+    def _output_shapes(self, invocation: Invocation) -> Any:
+        """The operator's results as operands, or `_UNKNOWABLE` if they cannot be told from its inputs' shapes."""
+        # 1 and 1.0 are equal as keys, but promote an integer tensor differently.
+        key = (invocation.key, *map(type, invocation.args))
+        if (shapes := self._shapes.get(key)) is None:
+            try:
+                shapes = infer(invocation)
+            except NotImplementedError:
+                shapes = _UNKNOWABLE
+            except RuntimeError as error:
+                if not any(words in str(error) for words in _NO_SHAPE_RULE):
+                    raise
+                shapes = _UNKNOWABLE
+            self._shapes[key] = shapes
+        return shapes
+
+    def _new_tensors(
+        self, invocation: Invocation, recorder: Recorder, shapes: Any, outputs: list[Operand], known: bool
+    ) -> Any:
+        """Makes the results, with shadow values where they are small and their inputs are `known` or can be guessed."""
+        schema, tensors, device = invocation.schema, invocation.tensors, invocation.kwargs.get("device")
         values = None
         guessed = _guessed(invocation)
         if guessed and schema.name in guesses.THRESHOLDS and tensors[0].is_floating_point():
@@ -112,7 +124,7 @@ class Weightless:
         if values is not None:
             for tensor, value in zip(tensors_in(result), values, strict=False):
                 block = recorder.storages.find(tensor, made=True)
-                give_twin(block, tensor, value.zero_() if "empty" in schema.name else value)
+                give_shadow_values(block, tensor, value.zero_() if "empty" in schema.name else value)
                 block.guessed = guessed
         return result
 
@@ -135,7 +147,11 @@ class Weightless:
         block = recorder.storages.find(tensor)
         # Work on the elements that pass a threshold must not count as none.
         takes_all = block.guessed == Guess.THRESHOLD and operator in guesses.SELECTORS and _is_mask(tensor)
-        values = guesses.constant(tensor, operator) if block.twin is None else twin_view(block.twin, tensor)
+        values = (
+            guesses.constant(tensor, operator)
+            if block.shadow_values is None
+            else shadow_view(block.shadow_values, tensor)
+        )
         return torch.ones_like(values) if takes_all and not values.any() else values
 
     def _on_values(self, invocation: Invocation, recorder: Recorder) -> Any:
@@ -164,15 +180,19 @@ class Weightless:
         guessed = max(Guess(not known), _guessed(invocation))
         for target in targets:
             block = recorder.storages.find(target)
-            block.twin, block.guessed = block.twin if known else None, guessed
-        return build(shapes) if not aliased else targets[0] if len(returned) == 1 else tuple(targets)
+            block.shadow_values, block.guessed = block.shadow_values if known else None, guessed
+        if not aliased:
+            return build(shapes)
+        return targets[0] if len(returned) == 1 else tuple(targets)
 
     def _from_values(self, invocation: Invocation, recorder: Recorder) -> Any:
-        """For an operator whose result cannot be told from shapes."""
+        """Runs an operator whose result cannot be told from shapes, on known or made-up values."""
         schema, tensors = invocation.schema, invocation.tensors
-        unknown = [t.is_meta and block.twin is None for t, block in zip(tensors, invocation.blocks, strict=False)]
+        unknown = [
+            t.is_meta and block.shadow_values is None for t, block in zip(tensors, invocation.blocks, strict=False)
+        ]
         # Of these operators' inputs, the first gives only data, and the others give the shape.
-        skip = schema.name in ("index", "masked_select", "_pack_padded_sequence", "_ctc_loss")
+        skip = 1 if schema.name in ("index", "masked_select", "_pack_padded_sequence", "_ctc_loss") else 0
         if any(unknown[skip:]) or any(block.guessed for block in invocation.blocks[skip:]):
             self._note_guess(recorder)
             if schema.name in guesses.SELECTORS:
@@ -193,7 +213,7 @@ class Weightless:
             tensor = meta_like(value)
             block = recorder.storages.find(tensor, made=True)
             if not (guessed and value.is_floating_point()):
-                give_twin(block, tensor, value)
+                give_shadow_values(block, tensor, value)
             block.guessed = guessed
             return tensor
 
