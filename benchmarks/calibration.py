@@ -30,10 +30,10 @@ from runcast.measure.collecting import choose_where, rows_from, run_tasks
 from runcast.measure.operators.in_place import running_tasks
 from runcast.measure.recordings import IN_MODEL, Measurement, read_recordings, write_recording
 from runcast.runtimes.lower import lower
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.sources.tracing.workload_trace import trace_workload
 from runcast.step.costs.calibrated.stored import kernel_table, measured_on
-from runcast.step.costs.pricing import cost_model_for
+from runcast.step.costs.choosing import cost_model_for
 from runcast.trace.summary import Summary
 from runcast.trace.trace import Trace
 from runcast.views.terminal.console import show, table
@@ -81,7 +81,7 @@ def measure(tasks: list[dict[str, Any]], turns: Iterator[Turn], count: int, thre
 
 def without_own_kernels(device: Device, trace: Trace) -> Device:
     """A calibration meets a few of any model's kernels by chance. They must not help it here."""
-    own = set(lower(trace, cost_model_for(device).targeting(Setup())).kernels)
+    own = set(lower(trace, cost_model_for(device).targeting(Target())).kernels)
     others = {kernel: seconds for kernel, seconds in measured_on(device).items() if kernel not in own}
     return replace(device, calibration={**(device.calibration or {}), **kernel_table(others)})
 

@@ -20,7 +20,7 @@ import runcast
 from runcast.base.units import format_bytes
 from runcast.runtimes.lower import lower
 from runcast.runtimes.peak import total_bytes
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.sources.workloads.loading import load_workload
 from runcast.sources.workloads.stepping import running
 from runcast.trace.summary import trace_of
@@ -113,7 +113,7 @@ def real_peak_bytes(name: str, options: dict[str, Any]) -> int:
 def predicted_peak_bytes(name: str, options: dict[str, Any]) -> int:
     trace = trace_of(runcast.profile(*arguments(name), weight_free=True, **options))
     avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return total_bytes(lower(trace, Setup(cpu=True, threads=torch.get_num_threads(), avx512=avx512)).memory)
+    return total_bytes(lower(trace, Target(cpu=True, threads=torch.get_num_threads(), avx512=avx512)).memory)
 
 
 def main() -> int:

@@ -3,7 +3,7 @@
     python benchmarks/serving_accuracy.py ../shared/data/serving [--fit] [--cache FOLDER] [--rows FILE]
 
 Each layout, which is a model with its tp and pp, is predicted by a fit that saw none of its rows in any table. --fit
-also writes the fit on all rows to src/runcast/jobs/serving/engine_fit.json. Exits with 1 if a target is missed.
+also writes the fit on all rows to src/runcast/runtimes/serving_fit.json. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from serving_suite.left_out import fit_and_leave_out
 from serving_suite.runs import read_runs
 from serving_suite.targets import COLUMNS, intervals_of, report
 
-from runcast.jobs.serving import engines
+from runcast.runtimes.serving_fit import SHIPPED, shipped_fit
 
 
 def main() -> int:
@@ -30,10 +30,10 @@ def main() -> int:
     arguments = parser.parse_args()
     with TemporaryDirectory() as folder:
         runs = list(read_runs(arguments.data, arguments.cache or Path(folder)))
-    fit, outcomes = fit_and_leave_out(runs, engines.shipped_fit(), by_model=arguments.by_model)
+    fit, outcomes = fit_and_leave_out(runs, shipped_fit(), by_model=arguments.by_model)
     if arguments.fit:
-        text = json.dumps({**fit, "intervals": intervals_of(outcomes)}, indent=1)
-        Path(engines.__file__).with_name("engine_fit.json").write_text(text + "\n", encoding="utf-8")
+        text = json.dumps({"values": fit.values, "intervals": intervals_of(outcomes)}, indent=1)
+        SHIPPED.write_text(text + "\n", encoding="utf-8")
     if arguments.rows:
         rows = [
             {"table": run.table, **run.row, **{f"predicted_{name}": predicted[name] for name in COLUMNS}}

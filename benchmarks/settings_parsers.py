@@ -22,11 +22,10 @@ from typing import Any
 from unittest.mock import patch
 
 import runcast
-from runcast.base.options import take
-from runcast.jobs.planning.framework_settings import settings_for, trainers
+from runcast.jobs.parsing import parse_jobs
+from runcast.jobs.planning.framework_settings import settings_for
+from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.layout import Layout
-from runcast.runtimes.setup import Setup
-from runcast.trace.summary import trace_of
 
 LAYERS, BATCH, SEQ = 32, 2, 4096
 DENSE = {"model_type": "llama", "num_hidden_layers": LAYERS, "max_position_embeddings": SEQ, "dtype": "bfloat16"}
@@ -129,18 +128,19 @@ PARSERS = {
 
 
 def cases(framework: str, folder: Path) -> Iterator[tuple[str, Layout, bool]]:
-    trainer = trainers()[framework]
+    trainer = FRAMEWORKS[framework].trainer
     for config, workload in [*product([DENSE], WORKLOADS), (MIXTURE, {})]:
         (folder / "config.json").write_text(json.dumps(config))
-        trace = trace_of(runcast.profile(folder, mode="train", task="causal-lm", batch=BATCH, seq=SEQ, **workload))
+        profile = runcast.profile(folder, mode="train", task="causal-lm", batch=BATCH, seq=SEQ, **workload)
         for axes, recipe in product(LAYOUTS, RECIPES):
             if ("ep" in axes and config is DENSE) or not axes.keys() <= {"dp", "virtual_stages", *trainer.axes}:
                 continue
             if "tp" in axes and "lora_rank" in workload and not trainer.splits_adapters:
                 continue
             for shard in sorted({*trainer.shards} - {"hybrid"}) if axes else ["none"]:
-                setup = take(Setup, {"framework": framework, "accumulate": 8, "shard": shard, **axes, **recipe})
-                yield settings_for(setup, trace, BATCH), setup.layout, config is MIXTURE
+                options = {"framework": framework, "accumulate": 8, "shard": shard, **axes, **recipe}
+                (job,) = parse_jobs(profile, "h100-sxm", options)
+                yield settings_for(job, BATCH), job.layout, config is MIXTURE
 
 
 def main() -> int:
@@ -157,7 +157,7 @@ def main() -> int:
                 print(f"{settings}\nREFUSED: {error!r}\n")
             else:
                 accepted += 1
-    print(f"{trainers()[framework].title}: {accepted} accepted, {refused} refused")
+    print(f"{FRAMEWORKS[framework].trainer.title}: {accepted} accepted, {refused} refused")
     return 1 if refused else 0
 
 

@@ -32,7 +32,7 @@ from runcast.runtimes.caching_allocator import FITTED
 from runcast.runtimes.peak import total_bytes
 from runcast.step.costs.datasheet.evidence import PARALLEL_TRAINING
 from runcast.step.costs.datasheet.parameters import SHIPPED, default_parameters, write_parameters
-from runcast.step.estimate import training_situation
+from runcast.step.step import training_situation
 from runcast.views.terminal.console import note, show, show_json, table
 
 PEERS = ("calculon_ms", "llm_analysis_ms", "simumax_ms")
@@ -71,7 +71,7 @@ def scores_of(
 
     def inside(run: TrainingRun) -> bool:
         known = intervals[run.fold]
-        low, high = known.get(training_situation(run.lowered.setup), known[PARALLEL_TRAINING])
+        low, high = known.get(training_situation(run.lowered.target), known[PARALLEL_TRAINING])
         return low <= run.seconds / seconds[run] <= high
 
     scores = {}

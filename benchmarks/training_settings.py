@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import runcast
+from runcast.jobs.parsing import parse_jobs
 from runcast.jobs.planning.framework_settings import settings_for
-from runcast.runtimes.setup import Setup
-from runcast.trace.summary import trace_of
 from runcast.views.terminal.console import show, table
 
 DEVICE, TOLERANCE = "h100-sxm", 0.05
@@ -106,8 +105,8 @@ def compare(framework: str, case: dict[str, Any], folder: Path) -> tuple[Any, An
     workload = {name: question.pop(name) for name in ("batch", "seq", "optimizer") if name in question}
     profile = runcast.profile(folder, mode="train", **workload)
     planned = runcast.predict(profile, on=DEVICE, framework=framework, **question)
-    setup = Setup(engine=planned.engine, layout=planned.layout, recipe=planned.recipe)
-    settings = shlex.split(settings_for(setup, trace_of(profile), planned.batch), comments=True)
+    (job,) = parse_jobs(profile, DEVICE, {"framework": framework, **question})
+    settings = shlex.split(settings_for(job, planned.batch), comments=True)
     return planned, RUNNERS[framework](folder, settings, case["seq"], planned.layout.devices)
 
 

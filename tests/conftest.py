@@ -1,7 +1,6 @@
 import json
 import os
 from collections import Counter
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,11 +9,10 @@ import pytest
 from hypothesis import settings
 
 import runcast
-from runcast.base.options import take
 from runcast.cli.main import main
+from runcast.jobs.parsing import parse_jobs
 from runcast.runtimes.lower import lower
-from runcast.runtimes.setup import Setup
-from runcast.trace.summary import trace_of
+from runcast.runtimes.target import Target
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -98,10 +96,11 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def launches():
-    """launches(profile, kind, **setup) counts the kernels of that type in the first step, or in `step`."""
+    """launches(profile, kind, **options) counts the kernels of that type in the first step, or in `step`."""
 
-    def count(profile, kind, step=0, **setup):
-        lowered = lower(trace_of(profile), replace(take(Setup, setup), **setup))
+    def count(profile, kind, step=0, cpu=False, **options):
+        (job,) = parse_jobs(profile, "h100-sxm", options)
+        lowered = lower(job.trace, Target(job.runtime, job.layout, cpu=cpu))
         schedule = lowered.schedules[step]
         numbers = [*schedule.kernel, *(number for overlap in schedule.overlaps for number in overlap.kernel)]
         return Counter(kernel for number in numbers if isinstance(kernel := lowered.kernels[number], kind))

@@ -19,9 +19,10 @@ from runcast.fit.runs import Run, observe_runs
 from runcast.fit.solver import fit
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.cluster import cluster_of
+from runcast.runtimes.choosing import runtime_for
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import Lowered, lower
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.step.costs.datasheet.parameters import Parameters
 from runcast.trace.summary import trace_of
 
@@ -90,7 +91,7 @@ def prepare(cases: Sequence[Case], cache: Path, jobs: int) -> dict[Case, Prepare
         found = {}
         for case in {key(case): case for case in alike}.values():
             profile = profile_of(cache, case.workload, case.batch)
-            result = lower(trace_of(profile), Setup(engine=case.engine, layout=Layout(tp=case.tp)))
+            result = lower(trace_of(profile), Target(runtime_for(case.engine), Layout(tp=case.tp)))
             work = np.array([(row.macs, row.bytes_moved) for row in profile.operators.values()], float)
             found[key(case)] = Prepared(replace(result, lifetimes=()), work)
         return found

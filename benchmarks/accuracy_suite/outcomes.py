@@ -9,7 +9,7 @@ from runcast.fit.observations import Observations, evaluate
 from runcast.hardware.catalogue import find_device
 from runcast.step.costs.datasheet.evidence import interval_key
 from runcast.step.costs.datasheet.parameters import Parameters
-from runcast.step.estimate import situation_of
+from runcast.step.step import situation_of
 
 from .cases import Case
 from .fits import Fits, Prepared, observe
@@ -49,7 +49,7 @@ def predict_all(prepared: dict[Case, Prepared], fits: Fits) -> list[Outcome]:
         for case, seconds, host in zip(cases, result.seconds, result.host_seconds, strict=True):
             if method != FAMILY_OUT or case.fold == left_out:
                 lowered, operators = prepared[case]
-                situation = situation_of(lowered.setup, dict(case.workload.options).get("mode", ""), host / seconds)
+                situation = situation_of(lowered.target, dict(case.workload.options).get("mode", ""), host / seconds)
                 baseline = case.published_seconds or roofline_seconds(operators, case)
                 key = interval_key(seen.device, situation, parameters)
                 yield Outcome(case, method, str(left_out), seconds + case.copy_seconds, key, baseline)

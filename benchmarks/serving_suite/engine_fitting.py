@@ -12,11 +12,10 @@ from math import log2
 import numpy as np
 from scipy.optimize import least_squares
 
-from runcast.hardware.catalogue import find_device
-from runcast.jobs.serving.engines import EngineFit
 from runcast.jobs.serving.replica import model_on
 from runcast.jobs.serving.step_costs import LAUNCH_OVERLAP, StepCosts
 from runcast.jobs.serving.step_tables import STEP_PARTS, StepTables
+from runcast.runtimes.serving_fit import ServingFit
 from runcast.step.costs.cost_model import Array
 from serving_suite.runs import MeasuredRun
 
@@ -56,7 +55,7 @@ class Sketch:
     predicted: Array  # FIGURES
 
 
-def sketch(run: MeasuredRun, fit: EngineFit, units: dict[StepTables, list[StepCosts]]) -> Sketch | None:
+def sketch(run: MeasuredRun, fit: ServingFit, units: dict[StepTables, list[StepCosts]]) -> Sketch | None:
     if (simulation := run.simulate(fit)) is None or simulation._run is None:
         return None
     replica, _, served = simulation._run
@@ -65,7 +64,9 @@ def sketch(run: MeasuredRun, fit: EngineFit, units: dict[StepTables, list[StepCo
     if costs.tables not in units:
         nothing = dict.fromkeys(PRIORS, 0.0)
         engines = (replace(costs.engine, fitted=nothing | {name: 1.0}) for name in KERNELS)
-        units[costs.tables] = [StepCosts(costs.tables, each, coupled=costs.coupled) for each in engines]
+        units[costs.tables] = [
+            StepCosts(costs.tables, each, dp_attention_size=costs.dp_attention_size) for each in engines
+        ]
     arrival, first, finish, prompt, output = np.array(
         [(each.arrival, each.first_token, each.finish, each.prompt, each.output) for each in served.requests]
     ).T
@@ -88,17 +89,20 @@ def sketch(run: MeasuredRun, fit: EngineFit, units: dict[StepTables, list[StepCo
         mean = np.average(seconds[members], weights=(end - start)[members])
         typical.append(members[np.abs(seconds[members] - mean).argmin()])
     steps = [log[number] for number in typical]
-    rows = [(each.decoding + sum(tokens for tokens, _ in each.chunks)) / costs.coupled for each in steps]
+    rows = [(each.decoding + sum(tokens for tokens, _ in each.chunks)) / costs.dp_attention_size for each in steps]
     grouped = np.array([shares[:, members].sum(axis=1) for members in groups.values()]).T
     front = np.array([1e-3, 1e-6 * prompt.mean()])
     front /= front @ (fitted["request_ms"], fitted["prompt_token_us"])
     return Sketch(
         run,
-        costs.engine.label,
+        costs.engine.facts.label,
         parts=np.array([[unit.seconds(*each[3:6]) for unit in units[costs.tables]] for each in steps]),
-        requests=np.array([(each.decoding + len(each.chunks)) / costs.coupled for each in steps]),
+        requests=np.array([(each.decoding + len(each.chunks)) / costs.dp_attention_size for each in steps]),
         launches=np.array(
-            [not costs.engine.replays(n, each.context, bool(each.chunks)) for n, each in zip(rows, steps, strict=True)]
+            [
+                not costs.engine.facts.replays(n, each.context, bool(each.chunks))
+                for n, each in zip(rows, steps, strict=True)
+            ]
         )
         * costs.tables.launching
         * 1e6,
@@ -201,11 +205,11 @@ class Problem:
         }
 
 
-def fit_memory(runs: Sequence[MeasuredRun], fit: EngineFit) -> dict[str, float]:
+def fit_memory(runs: Sequence[MeasuredRun], fit: ServingFit) -> dict[str, float]:
     """From the caches' reported sizes."""
 
     def errors(values: Array) -> list[float]:
-        trial = {**fit, "values": {**fit["values"], "": fit["values"][""] | dict(zip(MEMORY, values, strict=True))}}
+        trial = ServingFit({**fit.values, "": fit.values[""] | dict(zip(MEMORY, values, strict=True))}, fit.intervals)
         tokens = [
             (run.predicted(trial)["kv_cache_tokens"] or 0) / (run.measured("kv_cache_tokens") or 1) for run in runs
         ]
@@ -222,10 +226,7 @@ def fit_memory(runs: Sequence[MeasuredRun], fit: EngineFit) -> dict[str, float]:
 def _fit_graphs(runs: Sequence[MeasuredRun]) -> dict[str, float]:
     """The CUDA graphs' reported memory, as a line in the layers of one device."""
     reported = [run for run in runs if run.measured("cuda_graphs_gib")]
-    layers = [
-        model_on(run.trace, find_device(run.row["device"]), run.deployment.tp).layers / run.deployment.pp
-        for run in reported
-    ]
+    layers = [model_on(run.job, run.job.layout.tp).layers / run.job.layout.pp for run in reported]
     if len(set(layers)) < 2:
         return {}
     slope, start = np.polyfit(layers, [run.measured("cuda_graphs_gib") for run in reported], 1)

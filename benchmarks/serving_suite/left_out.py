@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runcast.jobs.serving.engines import EngineFit
+from runcast.runtimes.serving_fit import ServingFit
 from serving_suite.engine_fitting import Problem, fit_memory, sketch
 from serving_suite.runs import MeasuredRun
 
@@ -16,8 +16,8 @@ class Outcome(NamedTuple):
 
 
 def fit_and_leave_out(
-    runs: Sequence[MeasuredRun], start: EngineFit, *, by_model: bool = False
-) -> tuple[EngineFit, list[Outcome]]:
+    runs: Sequence[MeasuredRun], start: ServingFit, *, by_model: bool = False
+) -> tuple[ServingFit, list[Outcome]]:
     """`start` only decides which requests share which step. Every fit sets out from the priors."""
 
     def group(run: MeasuredRun) -> object:
@@ -29,10 +29,10 @@ def fit_and_leave_out(
     sketches = [each for run in runs if not (run in caches or run.unexplained) and (each := sketch(run, start, units))]
     problem = Problem(sketches)
 
-    def fit_without(left_out: object) -> EngineFit:
+    def fit_without(left_out: object) -> ServingFit:
         used = np.array([group(each.run) != left_out for each in sketches])
         values = problem.fitted(problem.solve(used))
-        fit = {**start, "values": values | {"": start["values"][""] | values[""]}}
+        fit = ServingFit(values | {"": start.values[""] | values[""]}, start.intervals)
         kept = [run for run in caches if group(run) != left_out]
         return fit if len(kept) == len(caches) else _with_shared(fit, fit_memory(kept, fit))
 
@@ -40,5 +40,5 @@ def fit_and_leave_out(
     return fit_without(None), [Outcome(run, run.predicted(fits[group(run)])) for run in runs]
 
 
-def _with_shared(fit: EngineFit, values: Mapping[str, float]) -> EngineFit:
-    return {**fit, "values": {**fit["values"], "": {**fit["values"][""], **values}}}
+def _with_shared(fit: ServingFit, values: Mapping[str, float]) -> ServingFit:
+    return ServingFit({**fit.values, "": {**fit.values[""], **values}}, fit.intervals)

@@ -3,23 +3,20 @@
 import csv
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from tables.serving_rows import FIELDS, Predictor, cells, settings
 
 import runcast
-from runcast.base.options import take
-from runcast.hardware.catalogue import find_device
-from runcast.jobs.serving.deployment import Deployment
-from runcast.jobs.serving.engines import EngineFit, shipped_fit
 from runcast.jobs.serving.fleet import run_load
-from runcast.jobs.serving.replica import engine_of, replica_of
+from runcast.jobs.serving.replica import replica_of
 from runcast.jobs.serving.simulation import summarise
-from runcast.jobs.serving.traffic import Load, Targets, Traffic
-from runcast.jobs.simulate import served_trace
-from runcast.trace.trace import Trace
+from runcast.jobs.serving.traffic import Targets, Traffic
+from runcast.jobs.simulate import parse_serving_jobs
+from runcast.runtimes.serving_fit import ServingFit
+from runcast.step.job import Job
 
 # Unflagged rows that their stated settings cannot explain. They are scored, but nothing is fitted on them.
 _UNEXPLAINED = (
@@ -38,8 +35,7 @@ _SMALL_CACHE, _SMALL_CACHE_TOKENS = {"table": "dstack", "device": "h100-sxm"}, 7
 class MeasuredRun:
     table: str
     row: dict[str, str]
-    trace: Trace
-    deployment: Deployment
+    job: Job
     traffic: Traffic
 
     @property
@@ -49,7 +45,7 @@ class MeasuredRun:
 
     @cached_property
     def engine(self) -> str:
-        return engine_of(self.deployment, find_device(self.row["device"]), shipped_fit()).label
+        return self.job.engine.facts.label
 
     @property
     def unexplained(self) -> bool:
@@ -61,16 +57,16 @@ class MeasuredRun:
     def measured(self, column: str) -> float | None:
         return float(self.row[column]) if self.row.get(column) else None
 
-    def simulate(self, fit: EngineFit) -> runcast.Simulation | None:
+    def simulate(self, fit: ServingFit) -> runcast.Simulation | None:
         """As `runcast.simulate` does, but for its search for the highest rate. None if it cannot run."""
         try:
-            replica = replica_of(self.trace, find_device(self.row["device"]), self.deployment, fit)
+            replica = replica_of(replace(self.job, serving_fit=fit))
             served = run_load(replica, self.traffic)
         except runcast.RuncastError:
             return None
-        return summarise(replica, self.traffic, served, Targets(), None, None)
+        return summarise(replica, self.traffic, served, Targets(), None)
 
-    def predicted(self, fit: EngineFit) -> dict[str, float | None]:
+    def predicted(self, fit: ServingFit) -> dict[str, float | None]:
         simulation = self.simulate(fit)
         return cells(simulation) if simulation else dict.fromkeys(FIELDS)
 
@@ -83,5 +79,5 @@ def read_runs(folder: Path, cache: Path) -> Iterator[MeasuredRun]:
             for row in csv.DictReader(file):
                 if not row.get("flag"):
                     profile = predictor.profile(row["model"], row["dtype"], row["quantize"])
-                    trace, traffic = served_trace(profile, take(Load, predictor.load(row)), {})
-                    yield MeasuredRun(path.parent.name, row, trace, take(Deployment, settings(row)), traffic)
+                    (job,), traffic = parse_serving_jobs(profile, row["device"], settings(row) | predictor.load(row))
+                    yield MeasuredRun(path.parent.name, row, job, traffic)

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 import runcast
-from runcast.jobs.serving.engines import GENERATIONS
+from runcast.runtimes.known import tensorrt_llm
 
 Row = Mapping[str, str]
 
@@ -31,7 +31,6 @@ _COUNTS = {
     **{"max_batched_tokens": "max_num_batched_tokens", "max_sequences": "max_num_seqs"},
 }
 _LENGTHS = ("input_tokens", "output_tokens")
-_TENSORRT_LLM_BUDGET = GENERATIONS["tensorrt-llm"][0]["max_num_batched_tokens"]
 
 
 def cells(simulation: runcast.Simulation) -> dict[str, float | None]:
@@ -105,6 +104,6 @@ def settings(row: Row) -> dict[str, Any]:
     if row["engine"] == "vllm" and row.get("max_batched_tokens"):  # a budget of its own means chunks in any version
         values["enable_chunked_prefill"] = True
     longest = round(float(row.get("input_max") or row.get("input_tokens") or 0))
-    if row["engine"] == "tensorrt-llm" and longest > values.get("max_num_batched_tokens", _TENSORRT_LLM_BUDGET):
+    if row["engine"] == "tensorrt-llm" and longest > values.get("max_num_batched_tokens", tensorrt_llm.MAX_NUM_TOKENS):
         values["max_num_batched_tokens"] = longest  # it ran, so its budget held its prompts
     return values

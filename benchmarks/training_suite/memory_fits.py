@@ -16,7 +16,7 @@ _BELIEVED, _DOUBT = np.array([0.2, 1, 0.5]), 2  # each may well be several times
 
 
 def reserved_bytes(run: TrainingRun, allocator: Allocator) -> int:
-    family = run.lowered.setup.recipe.family
+    family = run.lowered.target.runtime.framework
     return allocator.reserved_bytes(run.memory, run.cache_causes, family, run.cluster.device.memory_bytes)
 
 
@@ -49,6 +49,6 @@ def fit_allocator(runs: Sequence[TrainingRun]) -> Allocator:
     wrong = np.array([sum(not judges_rightly(run, Allocator(share, {})) for run in runs) for share in _SHARES])
     groups = {"any": [run for run in runs if _measured_bytes(run)]}
     for run in groups["any"]:
-        groups.setdefault(run.lowered.setup.recipe.family, []).append(run)
+        groups.setdefault(run.lowered.target.runtime.framework, []).append(run)
     share = round(float(np.median(_SHARES[wrong == wrong.min()])), 3)
     return Allocator(share, {name: _cached(alike) for name, alike in groups.items()})

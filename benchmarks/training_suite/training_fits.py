@@ -23,7 +23,7 @@ from runcast.runtimes.recipe import Recipe
 from runcast.step.costs.datasheet.datasheet_model import KernelTable
 from runcast.step.costs.datasheet.evidence import NEW_GPU, PARALLEL_TRAINING
 from runcast.step.costs.datasheet.parameters import TRAINING_TRAITS, Parameters, training_traits
-from runcast.step.estimate import training_situation
+from runcast.step.step import training_situation
 
 from .training_runs import TrainingRun, size_of
 
@@ -48,13 +48,15 @@ def observe(runs: Sequence[TrainingRun]) -> WholeModels:
     counts = Counter((run.table, size_of(run.row)) for run in timed)
     groups: dict[object, list[TrainingRun]] = {}
     for run in timed:
-        groups.setdefault((run.cluster.device.name, run.cluster.tiers, run.lowered.setup.recipe.traits), []).append(run)
+        groups.setdefault((run.cluster.device.name, run.cluster.tiers, run.lowered.target.runtime.traits), []).append(
+            run
+        )
 
     def timing(run: TrainingRun) -> Run:
         return Run(run.lowered, run.seconds, min(1, _WORTH_OF_A_MODEL / counts[run.table, size_of(run.row)]))
 
     def observed(alike: list[TrainingRun]) -> Observations:
-        traits = alike[0].lowered.setup.recipe.traits + training_traits(alike[0].cluster.device)
+        traits = alike[0].lowered.target.runtime.traits + training_traits(alike[0].cluster.device)
         return observe_runs(alike[0].cluster, [*map(timing, alike)], traits=traits)
 
     return WholeModels([(observed(alike), alike) for alike in groups.values()])
@@ -133,8 +135,8 @@ def training_intervals(
         return [min(low, 1 / _LEAST_MARGIN), max(high, _LEAST_MARGIN)]
 
     found = {PARALLEL_TRAINING: bounds(list(seconds), as_strangers)}
-    for situation in sorted({training_situation(run.lowered.setup) for run in seconds}):
-        own = [run for run in seconds if training_situation(run.lowered.setup) == situation]
+    for situation in sorted({training_situation(run.lowered.target) for run in seconds}):
+        own = [run for run in seconds if training_situation(run.lowered.target) == situation]
         if len(own) >= _LEAST_ROWS and len({size_of(run.row) for run in own}) >= _LEAST_MODELS:
             found[situation] = bounds(own, seconds)
     # On a GPU that ran no whole model, the error of its kernels comes on top.

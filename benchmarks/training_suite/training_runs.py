@@ -15,12 +15,12 @@ from tables.training_rows import Predictor, Row, question_of, workload_of
 from runcast import RuncastError
 from runcast.base.options import take
 from runcast.hardware.catalogue import find_device
-from runcast.hardware.cluster import Cluster, cluster_of
-from runcast.jobs.prediction.question import Question
+from runcast.hardware.cluster import Cluster, Wiring, cluster_of
+from runcast.jobs.parsing import parse_jobs
 from runcast.runtimes.caching_allocator import cache_causes
 from runcast.runtimes.lower import Lowered, lower
 from runcast.runtimes.peak import Memory
-from runcast.trace.summary import trace_of
+from runcast.step.pricing import target_of
 
 FOLDS = 4
 
@@ -73,7 +73,7 @@ def read_runs(data: Path, tables: list[str], cache: Path, jobs: int) -> tuple[li
                 failures.append(f"{table}, line {line}: {result}")
                 continue
             asked = question_of(row)
-            cluster = cluster_of(find_device(asked["on"]), take(Question, asked).wiring)
+            cluster = cluster_of(find_device(asked["on"]), take(Wiring, asked))
             runs.append(TrainingRun(table, row, sizes.index(size_of(row)) % FOLDS, cluster, *result))
     return runs, failures
 
@@ -94,10 +94,10 @@ def _lowered(predictor: Predictor, rows: list[Row]) -> dict[str, tuple | str]:
     found: dict[str, tuple | str] = {}
     for row in rows:
         asked = question_of(row)
-        question = take(Question, asked)
         try:
-            setup = question.cost_model(find_device(asked["on"])).targeting(question.setup)
-            result = lower(trace_of(predictor.profile(row)), setup)
+            (job,) = parse_jobs(predictor.profile(row), asked.pop("on"), asked)
+            job.check()
+            result = lower(job.trace, target_of(job))
             kept = {} if is_timed(row) else {"kernels": (), "schedules": ()}
             found[_key(row)] = replace(result, lifetimes=(), **kept), result.memory, cache_causes(result.lifetimes)
         except RuncastError as error:

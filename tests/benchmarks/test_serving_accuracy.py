@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from runcast.jobs.serving.engines import shipped_fit
+from runcast.runtimes.serving_fit import shipped_fit
 
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}
 ROW = {"device": "h100-sxm", "gpus": 1, "tp": 1, "pp": 1, "ep": 1, "model": "a", "dtype": "bf16", "quantize": ""}

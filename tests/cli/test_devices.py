@@ -4,7 +4,7 @@ import pytest
 
 from runcast.hardware.catalogue import find_device
 from runcast.runtimes.kernels import Matmul
-from runcast.step.costs.pricing import cost_model_for
+from runcast.step.costs.choosing import cost_model_for
 
 # The figures of an RTX 4080.
 SHEET = """

@@ -4,8 +4,8 @@ import pytest
 
 from runcast.hardware.catalogue import find_device
 from runcast.runtimes.kernels import Matmul
+from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.datasheet.parameters import read_parameters
-from runcast.step.costs.pricing import cost_model_for
 
 HEADER = "device,op,dtype,batch,m,n,k,latency_ms,source_split"
 # An RTX 3080 that reaches 14 TFLOPS, where the priors expect about 21.

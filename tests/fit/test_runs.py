@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -8,12 +10,13 @@ from runcast.fit.runs import Run, observe_runs
 from runcast.fit.solver import fit
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.cluster import cluster_of
-from runcast.jobs.prediction.predictor import Predictor
-from runcast.jobs.prediction.question import Question
+from runcast.jobs.parsing import parse_jobs
+from runcast.runtimes.choosing import runtime_for
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import lower
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.step.costs.datasheet.parameters import shipped_parameters, training_traits
+from runcast.step.pricing import price
 from runcast.trace.summary import trace_of
 
 A10 = cluster_of(find_device("a10"))
@@ -28,7 +31,7 @@ def step():
 
 
 def run_of(profile, seconds=1.0, weight=1.0, engine="eager"):
-    return Run(lower(trace_of(profile), Setup(engine=engine)), seconds, weight)
+    return Run(lower(trace_of(profile), Target(runtime_for(engine))), seconds, weight)
 
 
 def test_the_fit_sees_the_times_that_predict_gives_whether_host_or_device_binds(step):
@@ -52,7 +55,7 @@ def test_a_slow_host_is_learned_from_small_batches_and_spares_large_ones(step):
     usual = fit([observe_runs(A10, [run_of(large, runcast.predict(large, on="a10").seconds)])])
 
     def seconds(profile, parameters):
-        return Predictor(trace_of(profile), Question(parameters=parameters)).predict(A10.device).seconds
+        return price(replace(parse_jobs(profile, A10.device, {})[0], parameters=parameters)).seconds()
 
     small_seconds, large_seconds = seconds(step, usual), seconds(large, usual)
     slow = fit(
@@ -65,7 +68,7 @@ def test_a_slow_host_is_learned_from_small_batches_and_spares_large_ones(step):
 @pytest.mark.parametrize("shard", ["none", "fsdp"])
 def test_the_fit_sees_the_collectives_that_run_behind_the_launches(step, shard):
     profile = runcast.profile(step, batch=512)
-    lowered = lower(trace_of(profile), Setup(layout=Layout(dp=16, shard=shard, accumulate=2)))
+    lowered = lower(trace_of(profile), Target(runtime_for(shard=shard), Layout(dp=16, shard=shard, accumulate=2)))
     prediction = runcast.predict(profile, on="a10", dp=16, shard=shard, accumulate=2)
     assert prediction.bound == "link"
     seen = observe_runs(A10, [run_of(profile), Run(lowered, 1.0, 1.0)], traits=training_traits(A10.device))

@@ -6,7 +6,7 @@ from runcast import RuncastError
 from runcast.hardware.catalogue import find_device, shipped_devices
 from runcast.hardware.cluster import Wiring
 from runcast.runtimes.kernels import Collective
-from runcast.step.costs.pricing import cost_model_for
+from runcast.step.costs.choosing import cost_model_for
 
 SIZE = 2**32
 

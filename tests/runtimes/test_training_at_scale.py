@@ -7,12 +7,10 @@ import torch
 
 import runcast
 from runcast import RuncastError
-from runcast.base.options import take
-from runcast.hardware.catalogue import find_device
-from runcast.jobs.prediction.question import Question
+from runcast.jobs.parsing import parse_jobs
 from runcast.runtimes.kernels import Attention, Collective
 from runcast.runtimes.lower import lower
-from runcast.runtimes.setup import Setup
+from runcast.step.pricing import target_of
 from runcast.trace.summary import trace_of
 
 LAYERS, WIDTH, VOCABULARY, SEQ = 8, 2048, 8192, 2048
@@ -42,7 +40,7 @@ def predict(profile, **options):
 
 
 def lowered(profile, **options):
-    return lower(trace_of(profile), take(Setup, options))
+    return lower(trace_of(profile), target_of(parse_jobs(profile, "h100-sxm", options)[0]))
 
 
 def state_bytes(profile, **options):
@@ -149,8 +147,10 @@ def test_each_device_holds_its_own_experts_and_sends_each_token_to_two(traced):
 def test_a_token_is_sent_once_to_each_node_with_one_of_its_experts(traced, gpus_per_node, copies):
     """Two choices among n places differ with a chance of 1 - 1/n. In one node, the places are its eight devices."""
     profile = traced(EXPERTS)
-    question = take(Question, {"dp": 8, "ep": 8, "framework": "automodel", "gpus_per_node": gpus_per_node})
-    kernels = lower(trace_of(profile), question.cost_model(find_device("h100-sxm")).targeting(question.setup)).kernels
+    (job,) = parse_jobs(
+        profile, "h100-sxm", {"dp": 8, "ep": 8, "framework": "automodel", "gpus_per_node": gpus_per_node}
+    )
+    kernels = lower(trace_of(profile), target_of(job)).kernels
     sent = {each.size_bytes for each in kernels if isinstance(each, Collective) and each.kind == "all_to_all"}
     assert sent == {copies * 2 * SEQ * WIDTH * 2}
 

@@ -9,6 +9,7 @@ import pytest
 
 import runcast
 from runcast.base.units import format_money, format_seconds
+from runcast.hardware.catalogue import device_document, find_device
 from runcast.web import answer_queue
 from runcast.web.answer_queue import AnswerQueue, TooBusy
 
@@ -164,7 +165,8 @@ def test_confined_process_opens_no_file_or_connection_of_ours(config):
 
 def test_time_queue_and_rate_are_limited(monkeypatch):
     monkeypatch.setattr(answer_queue, "MAX_PER_MINUTE", 5)
-    question = {"command": "predict", "model": "gpt2", "config": None, "on": [], "options": {}}
+    devices = [device_document(find_device("t4"))]
+    question = {"command": "predict", "model": "gpt2", "config": None, "on": devices, "options": {}}
     with closing(AnswerQueue(personal=False, max_seconds=0.3)) as queue:
         jobs = [queue.ask(question | {"query": number}, "first") for number in range(5)]
         assert queue.ask(question | {"query": 0}, "first") is jobs[0]

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from numbers import Integral, Real
 from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform
@@ -42,6 +42,12 @@ def amount(name: str, value: Any) -> float:
     return value  # type: ignore[return-value]
 
 
+def share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or (value != 0 and amount(name, value) > 1):
+        raise RuncastError(f"{name} must lie between 0 and 1, not {value!r}.")
+    return float(value)
+
+
 class Typed(NamedTuple):
     """How a value is typed in a flag or a form."""
 
@@ -62,6 +68,7 @@ def one_of(*choices: str) -> tuple[object, ...]:
 
 Whole = Annotated[int, checked(positive), Typed("N", int)]
 Amount = Annotated[float, checked(amount), Typed("X", float)]
+Share = Annotated[float, checked(share), Typed("SHARE", float)]
 Size = Annotated[float, checked(amount), Typed("N", parse_count)]
 Money = Annotated[float, checked(amount), Typed("X", parse_money)]
 Rate = Annotated[float, checked(amount), Typed("N", parse_rate)]
@@ -72,11 +79,6 @@ Bytes = Annotated[float, checked(amount), Typed("SIZE", parse_bytes)]
 def option(default: Any, about: str, *, flag: str | None = None) -> Any:
     """A field that users set. Its flag is its name with hyphens, unless `flag` gives another."""
     return dataclasses.field(default=default, metadata={"about": about, "flag": flag})
-
-
-def group(options: type[T]) -> T:
-    """A field that holds another declared class, whose options users give as if they were this one's."""
-    return dataclasses.field(default_factory=options, metadata={"group": options})
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -101,13 +103,8 @@ def declared(cls: type[T]) -> type[T]:
 
 
 def options_of(*classes: Any) -> dict[str, dataclasses.Field[Any]]:
-    """By name, with those of their groups."""
-
-    def walk(cls: Any) -> Iterator[dataclasses.Field[Any]]:
-        for each in dataclasses.fields(cls):
-            yield from walk(each.metadata["group"]) if "group" in each.metadata else [each] * bool(each.metadata)
-
-    return {each.name: each for cls in classes for each in walk(cls)}
+    """By name."""
+    return {each.name: each for cls in classes for each in dataclasses.fields(cls) if each.metadata}
 
 
 def typed(field: dataclasses.Field[Any]) -> Typed | None:
@@ -118,11 +115,7 @@ def typed(field: dataclasses.Field[Any]) -> Typed | None:
 
 def take(cls: type[T], values: dict[str, Any]) -> T:
     """Build it from its own keywords, which are removed from `values`. None stands for an option's default."""
-    own = {
-        each.name: take(each.metadata["group"], values) if "group" in each.metadata else values.pop(each.name, None)
-        for each in dataclasses.fields(cls)  # type: ignore[arg-type]
-        if each.metadata
-    }
+    own = {name: values.pop(name, None) for name in options_of(cls)}
     return cls(**{name: value for name, value in own.items() if value is not None})
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from runcast.base.options import options_of, take, typed
+from runcast.base.options import options_of, typed
 from runcast.sources.workloads.pipeline_presets import PIPELINES
 from runcast.sources.workloads.presets import PRESETS
 from runcast.trace.workload_options import Options
@@ -100,9 +100,6 @@ def flags_of(parameter: str, *classes: Any, without: Iterable[str] = ()) -> Call
             options = {
                 name: kind.parse(text) if (kind := typed(fields[name])) else text for name, text in given.items()
             }
-            # Refused now, before any tracing. A saved profile brings its own mode, so new_tokens is checked later.
-            for cls in classes:
-                take(cls, ({"mode": "generate"} if "new_tokens" in options else {}) | options)
             command(**values, **{parameter: options})
 
         declare_flags(with_options, parameter, {name: _flag(field) for name, field in fields.items()})

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runcast.base.files.documents import read_toml
-from runcast.runtimes.recipe import Recipe, frameworks
+from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.step.costs.datasheet.parameters import Parameters
 
 _WIDEST_FACTOR = 10
@@ -28,7 +28,7 @@ def _prior(name: str, entry: dict[str, Any]) -> Prior:
     most = 1 if name.endswith(("efficiency", "share")) else value * _WIDEST_FACTOR
     known = entry.pop("known", {})
     if factor := known.pop("frameworks", None):
-        known |= {Recipe(framework=each).traits[0]: factor for each in frameworks() if each != "pytorch"}
+        known |= {runtime.traits[0]: factor for name, runtime in FRAMEWORKS.items() if name != "pytorch"}
     return Prior(value, entry.pop("least", least), entry.pop("most", most), known, entry)
 
 

@@ -8,15 +8,13 @@ from typing import Any
 from runcast.base.errors import RuncastError
 from runcast.base.options import options_of, refuse_unknown, take
 from runcast.hardware.own_prices import all_prices, left_out_for_currency, read_prices
+from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.planning.serving_plan import ServingPlan, make_serving_plan
 from runcast.jobs.planning.serving_search import ServingLimits, ServingSearch
-from runcast.jobs.predict import find_devices
-from runcast.jobs.prediction.question import Question
-from runcast.jobs.serving.deployment import Deployment
+from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.serve_command import ServedCheckpoint
-from runcast.jobs.serving.traffic import Load
-from runcast.jobs.simulate import correction_of, served_trace
+from runcast.jobs.simulate import SERVING_OPTIONS, correction_of, parse_serving_jobs
 from runcast.sources.workloads.configs import is_hub_id
 from runcast.sources.workloads.presets import CHECKPOINTS, UNSTRETCHED
 from runcast.trace.trace import Trace
@@ -26,28 +24,29 @@ from runcast.trace.workload_options import Options
 _CHOSEN = ("tp", "pp", "ep", "dp", "prefill_replicas", "concurrency", "num_requests")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".gguf")
 _UNKNOWN = "CHECKPOINT"
-_SHARED = options_of(Limits, Question, Options)
-FOR_A_RATE = tuple(name for name in options_of(Load, Deployment) if name not in (*_CHOSEN, *_SHARED))
+_SHARED = options_of(Limits, *STEP_OPTIONS, Options)
+FOR_A_RATE = tuple(name for name in options_of(*SERVING_OPTIONS) if name not in (*_CHOSEN, *_SHARED))
 
 
 def plan_serving(model: Any, on: str | Sequence[str] | None, given: dict[str, Any]) -> ServingPlan:
     options = {name: value for name, value in given.items() if value is not None}
     prices, measured = read_prices(options.pop("prices", None)), options.pop("measured", None)
-    classes = (Load, Deployment, ServingLimits, Options)
-    if foreign := [name for name in options if name in _CHOSEN or name in _SHARED.keys() - options_of(*classes)]:
+    classes = (*SERVING_OPTIONS, ServingLimits, Options)
+    if foreign := [
+        name for name in options if name in (*_CHOSEN, *NOT_DEPLOYED) or name in _SHARED.keys() - options_of(*classes)
+    ]:
         way_out = " Use simulate for a setup that you have chosen." * (foreign[0] in _CHOSEN)
         raise RuncastError(f"a plan for a rate takes no {foreign[0]}.{way_out}")
     refuse_unknown(options, *classes)
     if str(options.get("engine")).lower() == "serving":
         del options["engine"]
-    load, deployment, limits = take(Load, options), take(Deployment, options), take(ServingLimits, options)
-    devices = find_devices(on if on is not None else list(all_prices(prices)))
-    trace, traffic = served_trace(model, load, options)
-    slowdown, notes = correction_of(trace, deployment, measured)
+    limits = take(ServingLimits, options)
+    devices = on if on is not None else list(all_prices(prices))
+    jobs, traffic = parse_serving_jobs(model, devices, options | {"prices": prices})
+    slowdown, notes = correction_of(jobs[0], measured)
     if on is None:
         notes = (*notes, *left_out_for_currency(prices))
-    search = ServingSearch(trace, traffic, deployment, limits, slowdown)
-    return make_serving_plan(search, devices, all_prices(prices), _checkpoint(trace), notes)
+    return make_serving_plan(ServingSearch(traffic, limits, slowdown), jobs, _checkpoint(jobs[0].trace), notes)
 
 
 def _checkpoint(trace: Trace) -> ServedCheckpoint:

@@ -1,21 +1,17 @@
 """`runcast.predict`"""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any, overload
 
-from runcast.base.errors import RuncastError
-from runcast.base.options import take, with_keywords
-from runcast.hardware.catalogue import all_devices, find_device
+from runcast.base.options import with_keywords
 from runcast.hardware.device import Device
-from runcast.jobs.prediction.predictor import Predictor
-from runcast.jobs.prediction.question import Question
+from runcast.jobs.parsing import STEP_OPTIONS, one_or_all, parse_jobs
+from runcast.jobs.prediction.predictor import predict_job
 from runcast.jobs.prediction.result import Prediction
-from runcast.jobs.profile import profile
 from runcast.results.matching import measured_records
 from runcast.runtimes.layout import Layout
-from runcast.trace.summary import Summary, trace_of
-from runcast.trace.trace import Trace
+from runcast.step.job import Job
 
 
 @overload
@@ -26,7 +22,7 @@ def predict(model: Any, *, on: str | Device, **options: Any) -> Prediction: ...
 def predict(model: Any, *, on: Sequence[str | Device], **options: Any) -> list[Prediction]: ...
 
 
-@with_keywords(Question)
+@with_keywords(*STEP_OPTIONS)
 def predict(model: Any, *, on: str | Device | Sequence[str | Device], **options: Any) -> Prediction | list[Prediction]:
     """Time, memory and cost of a profile, or of anything that `profile` takes, with its options.
 
@@ -34,44 +30,13 @@ def predict(model: Any, *, on: str | Device | Sequence[str | Device], **options:
     of names gives a list, in which such a device has an `error`. Each of `dp` replicas runs the whole batch.
     `measured_seconds` scales from times of the same workload and engine; `{}` ignores a measured profile's own.
     """
-    devices = find_devices(on)
-    question = take(Question, options)
-    predictor = Predictor(trace_of(summary_of(model, options)), question)
-    predictions = [predictor.predict(device) for device in devices]
-    if not isinstance(on, Device) and (not isinstance(on, str) or "," in on or on.strip().lower() == "all"):
-        return predictions
-    if predictions[0].error:
-        raise RuncastError(predictions[0].error)
-    return predictions[0]
+    return one_or_all(on, [predict_job(job).prediction for job in parse_jobs(model, on, options)])
 
 
-def summary_of(model: Any, workload: Mapping[str, Any]) -> Summary:
-    if isinstance(model, Summary) and not workload:
-        return model
-    return profile(model, **workload)
-
-
-def find_devices(names: str | Device | Iterable[str | Device]) -> list[Device]:
-    """Names may be joined by commas, and "all" stands for every known device."""
-    found: dict[str, Device] = {}
-    for item in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
-        if isinstance(item, Device):
-            found[item.name] = item
-            continue
-        if not isinstance(item, str):
-            raise RuncastError(f'devices are given by name, such as "h100-sxm", not as {item!r}.')
-        for name in filter(None, map(str.strip, item.split(","))):
-            found.update(
-                {each.name: each for each in (all_devices() if name.lower() == "all" else [find_device(name)])}
-            )
-    if not found:
-        raise RuncastError("no device was named. Give one such as h100-sxm; `runcast devices` lists them all.")
-    return list(found.values())
-
-
-def stored_timings(trace: Trace, question: Question, devices: Iterable[Device]) -> dict[str, list[dict[str, Any]]]:
-    """Records of the same workload, by device, to show beside the predictions. They time one device as it is."""
-    if question.setup.layout != Layout() or question.clock_mhz:
-        return {}
+def stored_timings(job: Job) -> list[dict[str, Any]]:
+    """Records of the same workload, to show beside its prediction. They time one device as it is."""
+    if job.layout != Layout() or job.terms.clock_mhz:
+        return []
+    trace = job.trace
     params = sum(prod(parameter.shape) for parameter in trace.parameters)
-    return {device.name: measured_records(trace.name, trace.options, device, params=params) for device in devices}
+    return measured_records(trace.name, trace.options, job.device, params=params)

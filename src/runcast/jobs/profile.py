@@ -1,33 +1,24 @@
 """Profiling a model, a saved profile or a stretch of the user's own code."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runcast.base.errors import RuncastError
-from runcast.base.files.documents import read_json
 from runcast.base.files.writing import StrPath, write_text
-from runcast.sources.workloads.naming import Published, find_published, is_factory
-from runcast.sources.workloads.trace_cache import entry_for, read_entry, write_entry
-from runcast.trace.looping import with_loop
-from runcast.trace.rescaling import at_batch
+from runcast.sources.choosing import source_of
+from runcast.sources.inputs import ModelInputs
+from runcast.sources.kinds.saved_profile import CANNOT_RUN
+from runcast.sources.model import ModelSource
+from runcast.sources.workloads.naming import Published
+from runcast.trace.source import Source
 from runcast.trace.summary import Summary, trace_of
-from runcast.trace.trace_file import FORMAT, read_trace, trace_from
+from runcast.trace.trace import Trace
+from runcast.trace.trace_file import read_trace
 from runcast.trace.workload_options import Options
 
 if TYPE_CHECKING:
     from torch import nn
-
-# Turned off by a caller that wants a profile only if it is at hand.
-may_trace: ContextVar[bool] = ContextVar("may_trace", default=True)
-
-
-class NotTraced(Exception):
-    """The profile would need a new trace."""
 
 
 class Profile(Summary):
@@ -64,24 +55,6 @@ def load(path: StrPath) -> Profile:
     return Profile(read_trace(path))
 
 
-def saved_profile(model: object) -> Profile | None:
-    """`model` as a profile, if it is one or is the path of one."""
-    if isinstance(model, Profile):
-        return model
-    if not isinstance(model, str | os.PathLike):
-        return None
-    path = Path(model).expanduser()
-    if not os.path.isfile(path):
-        if path.name.lower().endswith((".json", ".json.gz")):
-            raise RuncastError(f"cannot read {path}: there is no such file.")
-        return None
-    document = read_json(path)
-    is_profile = isinstance(document, dict) and document.get("format") == FORMAT
-    if isinstance(document, dict) and not is_profile and {"macs", "phases"} <= document.keys():
-        raise RuncastError(f"{path} holds a profile's figures but not its trace. Save the profile with -o, not --json.")
-    return Profile(trace_from(document, path)) if is_profile else None
-
-
 def profile(
     model: "nn.Module | Profile | Published | StrPath",
     args: Any = None,
@@ -99,69 +72,25 @@ def profile(
     times it on this machine. `weight_free` forces a trace with or without real tensors. `loss` is a function of the
     output, "cross-entropy", "mse" or "file.py:function".
     """
-    settings = Options.from_dict(options)
-    if (saved := saved_profile(model)) is not None:
-        if args is not None or kwargs or loss or measure:
-            raise RuncastError("a saved profile cannot be run again. Give the model that it was made from.")
-        return _adjusted(saved, settings, {name for name, value in options.items() if value is not None})
-    if measure and weight_free:
-        raise RuncastError("measure runs the model, so it cannot be weight_free.")
-    if loss is not None and settings.mode != "train" and isinstance(loss, str):
-        raise RuncastError(f'loss needs mode "train", but the mode is "{settings.mode}".')
-
-    source: Any = model
-    if isinstance(model, str | os.PathLike) and not is_factory(name := os.fspath(model).strip()):
-        source = find_published(name)
-    runs, own_loss = measure or weight_free is False, isinstance(loss, str) and is_factory(loss)
-    entry, told = None, {"args": args, "kwargs": kwargs or {}, "loss": loss}
-    if isinstance(source, Published) and not (runs or own_loss):
-        if settings.quantize and settings.mode != "train" and not source.is_quantized:  # a what-if on one trace
-            whole = profile(source, args, kwargs, **{name: options[name] for name in options.keys() - {"quantize"}})
-            return _adjusted(whole, Options(quantize=settings.quantize), {"quantize"})
-        entry = entry_for(source, settings, told)
-    if entry and (kept := read_entry(entry)):
-        return Profile(kept)
-    if not may_trace.get():
-        raise NotTraced
-
-    from runcast.sources.tracing.equal_layers import trace_equal_layers
-    from runcast.sources.tracing.workload_trace import trace_workload, with_probe
-    from runcast.sources.workloads.loading import load_workload
-
-    workload = load_workload(source, args, kwargs, options=settings, loss=loss, weights=runs)
+    source = source_of(model, ModelInputs(args, kwargs, loss, weight_free))
+    workload = source.workload(options)
     if measure:
-        from runcast.measure.measured_profile import measure_profile
-
-        return Profile(with_probe(workload, measure_profile(workload)))
-    trace = (None if runs else trace_equal_layers(workload)) or trace_workload(workload, weight_free=weight_free)
-    trace = with_probe(workload, trace, weight_free)
-    if workload.repeat:
-        trace = with_loop(trace, *workload.repeat)
-    if entry:
-        write_entry(entry, trace, map(type, workload.module.modules()))
-    return Profile(trace)
+        return Profile(_measured(source, workload))
+    trace = source.trace(workload)
+    return model if isinstance(model, Profile) and trace is trace_of(model) else Profile(trace)
 
 
-def _adjusted(saved: Profile, asked: Options, given: set[str]) -> Profile:
-    """A saved profile can change its batch and its what-if quantisation. All else is part of what was traced."""
-    trace = trace_of(saved)
-    for name in (field.name for field in fields(Options) if field.name in given - {"batch", "quantize"}):
-        if getattr(asked, name) != getattr(trace.options, name) and name != "trust_remote_code":
-            raise RuncastError(
-                f"the profile of {trace.name} was made with {name} {getattr(trace.options, name)}. "
-                f"For {getattr(asked, name)}, give the model instead of its profile."
-            )
-    if asked.batch is not None:
-        trace = at_batch(trace, asked.batch)
-    if asked.quantize not in (None, trace.options.quantize):
-        if replace(trace.options, quantize=asked.quantize).is_qlora and trace.options.storage_dtype != "fp32":
-            raise RuncastError(
-                f"QLoRA keeps what it does not quantise in fp32, and the profile of {trace.name} has it in "
-                f"{trace.options.dtype}. Give the model instead of its profile."
-            )
-        quantize = None if asked.quantize == "none" else asked.quantize
-        trace = replace(trace, options=replace(trace.options, quantize=quantize), measured=None)
-    return saved if trace is trace_of(saved) else Profile(trace)
+def _measured(source: Source, workload: Options) -> Trace:
+    if not isinstance(source, ModelSource):
+        raise RuncastError(CANNOT_RUN)
+    if source.inputs.weight_free:
+        raise RuncastError("measure runs the model, so it cannot be weight_free.")
+
+    from runcast.measure.measured_profile import measure_profile
+    from runcast.sources.tracing.workload_trace import with_probe
+
+    loaded = source.load(workload, weights=True)
+    return with_probe(loaded, measure_profile(loaded))
 
 
 class Recording:

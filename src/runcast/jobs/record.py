@@ -12,7 +12,6 @@ from runcast.base.files.writing import StrPath, check_output
 from runcast.base.timing.noise import busy_warning
 from runcast.measure.campaign.journal import discard, journal_for, read_outcomes
 from runcast.measure.recordings import IN_MODEL, Measurement, is_csv, read_recordings, write_recording
-from runcast.trace.summary import trace_of
 from runcast.trace.trace_file import call_from
 
 if TYPE_CHECKING:
@@ -53,16 +52,17 @@ def record_model(
     model: str, options: Mapping[str, Any], output: Path, where: "Where", *, seconds: float = DEFAULT_SECONDS
 ) -> Recorded:
     """Operators are timed inside the running model where it can run, and all that this leaves out by themselves."""
-    from runcast.jobs.profile import profile, saved_profile
+    from runcast.jobs.parsing import parse_source
     from runcast.measure.operators.distinct import model_tasks
     from runcast.measure.operators.in_place import running_tasks, why_not_run
 
-    trace = trace_of(profile(model, **options))
+    source, workload = parse_source(model, options)
+    trace = source.trace(workload)
     if not (alone := model_tasks([trace], cpu=where.cpu)):
         raise RuncastError("the model runs no operator that does any work, so there is nothing to record.")
     if not where.cpu or where.scheduler:
         return _record(alone, output, where, seconds, [])
-    if reason := "a saved profile cannot be run" if saved_profile(model) else why_not_run(trace, where.threads):
+    if reason := "a saved profile cannot be run" if source.is_fixed else why_not_run(trace, where.threads):
         recorded = _record(alone, output, where, seconds, [])
         return replace(recorded, notes=(f"Each operator was timed by itself, since {reason}.", *recorded.notes))
 

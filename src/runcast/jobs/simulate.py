@@ -8,24 +8,29 @@ from typing import Any, overload
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.writing import StrPath
-from runcast.base.options import refuse_unknown, take, with_keywords
+from runcast.base.options import options_of, refuse_unknown, take, with_keywords
 from runcast.base.progress import progress
 from runcast.hardware.catalogue import find_device
+from runcast.hardware.cluster import Wiring
 from runcast.hardware.device import Device
-from runcast.hardware.own_prices import Prices, all_prices
-from runcast.jobs.predict import find_devices
-from runcast.jobs.profile import profile, saved_profile
+from runcast.hardware.own_prices import Prices
+from runcast.jobs.parsing import Devices, find_devices, one_or_all, parse_parts
 from runcast.jobs.serving.bench_files import correction, read_bench
-from runcast.jobs.serving.deployment import Deployment
-from runcast.jobs.serving.engines import shipped_fit
+from runcast.jobs.serving.deployment import NOT_DEPLOYED, check_deployment
 from runcast.jobs.serving.replica import replica_of
 from runcast.jobs.serving.served_model import check_servable
 from runcast.jobs.serving.simulation import Simulation, described, simulate_load
 from runcast.jobs.serving.traffic import Load, Targets, Traffic
-from runcast.trace.summary import trace_of
-from runcast.trace.trace import Trace
+from runcast.runtimes.choosing import ServerChoice
+from runcast.runtimes.layout import Layout
+from runcast.runtimes.server_settings import ServerSettings
+from runcast.sources.choosing import source_of
+from runcast.sources.inputs import ModelInputs
+from runcast.step.job import Job
 from runcast.trace.workload_options import Options
 
+# What `simulate` takes beside the workload and the targets, less `NOT_DEPLOYED`.
+SERVING_OPTIONS = (Load, ServerChoice, Layout, ServerSettings, Wiring)
 # The load decides these, or an engine does.
 NOT_SERVED = (
     "batch",
@@ -51,7 +56,7 @@ def simulate(model: Any, *, on: str | Device, **options: Any) -> Simulation: ...
 def simulate(model: Any, *, on: Sequence[str | Device], **options: Any) -> list[Simulation]: ...
 
 
-@with_keywords(Load, Deployment, Targets)
+@with_keywords(*SERVING_OPTIONS, Targets, without=NOT_DEPLOYED)
 def simulate(
     model: Any,
     *,
@@ -66,50 +71,48 @@ def simulate(
     names gives a list, in which such a device has an `error`. `measured` maps a device to a result file of
     `vllm bench serve`, and corrects every step by what that shows.
     """
-    devices, price_list, fit = find_devices(on), all_prices(prices), shipped_fit()
-    refuse_unknown(options, Load, Deployment, Targets, Options)
-    load, deployment, targets = take(Load, options), take(Deployment, options), take(Targets, options)
-    trace, traffic = served_trace(model, load, options)
-    factor, corrected = correction_of(trace, deployment, measured)
-
-    def answer(device: Device) -> Simulation:
-        try:
-            replica = replica_of(trace, device, deployment, fit)
-            replica = replace(replica.slowed(factor), notes=(*corrected, *replica.notes))
-            return simulate_load(replica, traffic, targets, price_list.get(device.name))
-        except RuncastError as error:
-            return Simulation(**described(trace, device.name, deployment), error=str(error))
-
+    refuse_unknown(options, *SERVING_OPTIONS, Targets, Options)
+    targets = take(Targets, options)
+    jobs, traffic = parse_serving_jobs(model, on, options | {"prices": prices})
+    slowdown, notes = correction_of(jobs[0], measured)
     simulations = []
-    with progress("Simulating", len(devices)) as advance:
-        for device in devices:
-            simulations.append(answer(device))
+    with progress("Simulating", len(jobs)) as advance:
+        for job in jobs:
+            try:
+                replica = replica_of(job)
+                replica = replace(replica.slowed(slowdown), notes=(*notes, *replica.notes))
+                simulations.append(simulate_load(replica, traffic, targets))
+            except RuncastError as error:
+                simulations.append(Simulation(**described(job), error=str(error)))
             advance(1)
-    if not isinstance(on, Device) and (not isinstance(on, str) or "," in on or on.strip().lower() == "all"):
-        return simulations
-    if simulations[0].error:
-        raise RuncastError(simulations[0].error)
-    return simulations[0]
+    return one_or_all(on, simulations)
 
 
-def served_trace(model: Any, load: Load, workload: Mapping[str, Any]) -> tuple[Trace, Traffic]:
-    """A few decode steps tell all that an engine needs. A saved profile also brings its lengths, as defaults."""
-    if given := [name for name in NOT_SERVED if workload.get(name) is not None]:
-        raise RuncastError(f"a model under load takes no {given[0]}.")
-    if Options.from_dict({"mode": "generate", **workload}).mode != "generate" and workload.get("mode"):
+def parse_serving_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> tuple[list[Job], Traffic]:
+    """A job for each device, and the load on it. A few decode steps tell all that an engine needs of the model."""
+    devices = find_devices(on)
+    given = {name: value for name, value in options.items() if value is not None}
+    if refused := [name for name in (*NOT_SERVED, *NOT_DEPLOYED) if name in given]:
+        raise RuncastError(f"a model under load takes no {refused[0]}.")
+    load, choice = take(Load, given), take(ServerChoice, given)
+    parts = parse_parts(given | vars(choice))
+    check_deployment(parts["layout"], parts["server"])
+    asked = {name: given[name] for name in options_of(Options) if name in given}
+    if Options.from_dict({"mode": "generate", **asked}).mode != "generate":
         raise RuncastError('a model under load generates. Leave mode out, or make it "generate".')
-    if (saved := saved_profile(model)) is None:
-        traffic = Traffic(load)
-        trace = trace_of(profile(model, **{**workload, **_SHORT_RUN}))
+    source = source_of(model, ModelInputs())
+    if source.is_fixed:  # it brings its lengths, as defaults
+        workload = source.workload(asked)
+        traced = source.trace(workload).options
+        lengths = traced.lengths or (1,)
+        traffic = Traffic(load, round(sum(lengths) / len(lengths)), traced.new_tokens or 1)
     else:
-        trace = trace_of(profile(saved, **workload))
-        lengths = trace.options.lengths or (1,)
-        traffic = Traffic(load, round(sum(lengths) / len(lengths)), trace.options.new_tokens or 1)
-    check_servable(trace)
-    return trace, traffic
+        workload, traffic = source.workload(asked | _SHORT_RUN), Traffic(load)
+    check_servable(source.trace(workload))
+    return [Job(source=source, workload=workload, device=device, **parts) for device in devices], traffic
 
 
-def correction_of(trace: Trace, deployment: Deployment, measured: Measured | None) -> tuple[float, tuple[str, ...]]:
+def correction_of(job: Job, measured: Measured | None) -> tuple[float, tuple[str, ...]]:
     """The factor on every step that those runs show, and a note on each."""
     if not measured:
         return 1.0, ()
@@ -119,13 +122,10 @@ def correction_of(trace: Trace, deployment: Deployment, measured: Measured | Non
         result = read_bench(path)
         if not (name := name or result.gpu or ""):
             raise RuncastError(f"{path} does not say which GPU ran it. Name it, as in --measured l4={path}.")
-        same = (
-            deployment
-            if result.tp is None
-            else replace(deployment, tp=result.tp, pp=1, ep=1, dp=1, prefill_replicas=None)
-        )
-        device = find_device(name)
-        factors.append(correction(replica_of(trace, device, same, shipped_fit()), result))
-        run = f"{result.model_id[:200]} on {device.name} with tp {same.tp}"
+        ran = job.on(find_device(name))
+        if result.tp is not None:
+            ran = ran.changed(tp=result.tp, pp=1, ep=1, dp=1, prefill_replicas=None)
+        factors.append(correction(replica_of(ran), result))
+        run = f"{result.model_id[:200]} on {ran.device.name} with tp {ran.layout.tp}"
         notes.append(f"Corrected by a run of {run}, whose steps took {factors[-1]:.2f} times as long as predicted.")
     return geometric_mean(factors), tuple(notes)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil, prod
-from typing import NamedTuple
 
 from runcast.runtimes.eager_memory_bound import FLOATS, copy_of, needs_dense_input, stream_of
 from runcast.runtimes.kernels import (
@@ -16,6 +15,7 @@ from runcast.runtimes.kernels import (
     Recurrent,
     is_own_kernel,
 )
+from runcast.runtimes.target import Target
 from runcast.trace.counting import work_of
 from runcast.trace.optimizer_kinds import OPTIMIZER_KINDS
 from runcast.trace.trace import Call, Tensor
@@ -30,16 +30,8 @@ _FOREACH = {"adam": _FOREACH_ADAM, "adamw": ((1, 1), *_FOREACH_ADAM), "sgd": ((2
 _FOREACH_MOMENTUM = ((1, 1), (2, 1), (2, 1))
 
 
-class Target(NamedTuple):
-    cpu: bool = False
-    tf32: bool = False  # fp32 matrix products may use TF32
-    fused_optimizer: bool = False
-    threads: int = 1  # of a CPU
-    avx512: bool = False
-
-
 def eager_kernels(call: Call, *, cpu: bool = False, tf32: bool = False) -> tuple[Kernel, ...]:
-    return kernels_of(call, work_of(call), Target(cpu, tf32))
+    return kernels_of(call, work_of(call), Target(cpu=cpu, tf32=tf32))
 
 
 def kernels_of(call: Call, work: Work, target: Target) -> tuple[Kernel, ...]:
@@ -189,7 +181,7 @@ def _plain_attention(part: AttentionPass, query: Tensor, masked: bool, target: T
         yield Matmul(heads, part.queries, part.value_dim, part.keys, dtype)
     yield stream("strided", operands, 2, 4, "_to_copy")
     yield stream("softmax", part.scores, 4 * (1 + backward), 4, "_softmax")
-    if target.fused_optimizer or backward:  # a compiler folds the rest into those
+    if target.runtime.compiled or backward:  # a compiler folds the rest into those
         return
     yield stream("strided", operands // 2, 4, 4, "mul")
     if query.layout != "contiguous":
@@ -215,7 +207,7 @@ def _recurrent(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
 def _optimizer(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
     kind, parameters = OPTIMIZER_KINDS[call.args["kind"]].rule, call.args["params"]
     passes = _FOREACH_MOMENTUM if kind == "sgd" and call.args.get("states") else _FOREACH[kind]
-    if parameters and (target.fused_optimizer or call.args.get("fused")):
+    if parameters and (target.runtime.compiled or call.args.get("fused")):
         elements = sum(tensor.elements for tensor in parameters)
         yield MemoryBoundKernel(
             "optimizer", work.read_bytes, work.written_bytes, elements, parameters[0].dtype, elements, name=kind

@@ -11,8 +11,9 @@ from math import ceil
 from operator import attrgetter
 from typing import NamedTuple
 
-from runcast.runtimes.eager import Target, factors, kernels_of
+from runcast.runtimes.eager import factors, kernels_of
 from runcast.runtimes.kernels import Collective, Kernel, MemoryBoundKernel
+from runcast.runtimes.target import Target
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Call, Op, Segment, Tensor
 from runcast.trace.work import Work

@@ -24,7 +24,7 @@ class Layout:
 
     tp: Whole = option(1, "Tensor parallelism: devices that share each layer.")
     cp: Whole = option(1, "Context parallelism: devices that share each sequence.")
-    dp: Whole = option(1, "Data parallelism: replicas that each run the batch.")
+    dp: Whole = option(1, "Data parallelism: replicas that each run the batch, or that share a load.")
     pp: Whole = option(1, "Pipeline parallelism: stages that each hold some of the layers.")
     ep: Whole = option(1, "Expert parallelism: devices, among those of a stage, that share the experts.")
     virtual_stages: Whole = option(1, "Interleave the pipeline: separate runs of layers on each stage.")

@@ -5,18 +5,18 @@ from functools import lru_cache
 
 from runcast.runtimes.lower import Lowered
 from runcast.runtimes.peak import PARTS, PREFILL_CHUNK_TOKENS
-from runcast.step.estimate import Estimate
+from runcast.step.step import Step
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Trace
 
 
-def caveats(result: Estimate) -> tuple[str, ...]:
-    return (*_of_workload(result.trace, result.lowered), *result.costs.notes)
+def caveats(step: Step) -> tuple[str, ...]:
+    return (*_of_workload(step.trace, step.lowered), *step.costs.notes)
 
 
 @lru_cache(maxsize=8)
 def _of_workload(trace: Trace, lowered: Lowered) -> tuple[str, ...]:
-    return (*trace.notes, *_of_operators(trace, lowered), *lowered.notes, *_of_setup(trace, lowered))
+    return (*trace.notes, *_of_operators(trace, lowered), *lowered.notes, *_of_target(trace, lowered))
 
 
 def _of_operators(trace: Trace, lowered: Lowered) -> Iterator[str]:
@@ -30,18 +30,18 @@ def _of_operators(trace: Trace, lowered: Lowered) -> Iterator[str]:
         yield "Tokens are taken to spread evenly over the experts."
 
 
-def _of_setup(trace: Trace, lowered: Lowered) -> Iterator[str]:
-    setup, options = lowered.setup, trace.options
+def _of_target(trace: Trace, lowered: Lowered) -> Iterator[str]:
+    target, options = lowered.target, trace.options
     if options.quantize and not any(each.quantized == options.quantize for each in trace.parameters):
         yield f"{options.quantize} is a what-if for the linear layers' weights, and not how the checkpoint is stored."
-    if setup.cpu and setup.engine != "eager":
-        yield f"No measurement backs the {setup.engine} engine on a CPU: only the fusion is modelled."
+    if target.cpu and target.runtime.compiled:
+        yield f"No measurement backs the {target.runtime.name} engine on a CPU: only the fusion is modelled."
     if any(segment.chunked_tokens > PREFILL_CHUNK_TOKENS for segment in lowered.lifetimes):
         yield f"Peak memory assumes that the engine prefills {PREFILL_CHUNK_TOKENS:,} tokens at a time."
     first = lowered.lifetimes[0]
     step = first.live_bytes().sum(axis=0).argmax() if options.mode == "train" and first.phases else None
     in_update = step is not None and first.phases[step] == "optimizer" and options.optimizer in ("adam", "adamw")
-    if in_update and not setup.cpu and ((first.born == step) & (first.part == PARTS.index("activations"))).any():
+    if in_update and not target.cpu and ((first.born == step) & (first.part == PARTS.index("activations"))).any():
         yield "The peak is in Adam's step, whose scratch memory is shown under activations. adamw-fused needs none."
-    if setup.layout.devices > 1 and setup.recipe.framework == "pytorch" and options.mode == "train":
+    if target.layout.devices > 1 and target.runtime.framework == "pytorch" and options.mode == "train":
         yield "This is a bare training loop. Name a framework for its defaults and its measured overheads."

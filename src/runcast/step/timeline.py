@@ -74,9 +74,9 @@ class Timeline:
         self._sizes = np.array([len(each[0]) for each in overlaps], np.int64)
         self.runs = np.cumsum(self._sizes) - self._sizes
         self._pipelines = [
-            (step.setup.layout, np.flatnonzero(self.step_of == number))
+            (step.target.layout, np.flatnonzero(self.step_of == number))
             for number, step in enumerate(steps)
-            if step.setup.layout.pp > 1 and step.schedules[0].phase == "train"
+            if step.target.layout.pp > 1 and step.schedules[0].phase == "train"
         ]
         # For each launch: whether it pays its kernel's own host time, and how often it pays the first of HostCosts.
         work = np.concatenate([each.host_work for each in self.schedules], axis=1)

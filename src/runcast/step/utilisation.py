@@ -2,16 +2,32 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import lru_cache
 
 from runcast.hardware.device import Device
 from runcast.runtimes.eager import eager_kernels
 from runcast.runtimes.kernels import Attention, Convolution, Matmul, Recurrent
+from runcast.step.step import Step
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Call, Trace
 
 _MULTIPLYING = (Matmul, Convolution, Attention, Recurrent)
 
 
+def mfu_of(step: Step) -> float | None:
+    """The half of causal attention that is never computed is left out where it would take the MFU past 100%."""
+    trace, device, layout = step.trace, step.job.device, step.job.layout
+    dtype = trace.options.compute_dtype
+    ideal = seconds_at_peak(flops_by_dtype(trace), dtype, device)
+    if ideal is None or not step.seconds():
+        return None
+    available = step.seconds() * layout.devices / (layout.accumulate * layout.dp)
+    if ideal > available:
+        ideal = seconds_at_peak(flops_by_dtype(trace, halve_causal=True), dtype, device) or ideal
+    return ideal / available
+
+
+@lru_cache(maxsize=8)
 def flops_by_dtype(trace: Trace, *, halve_causal: bool = False) -> dict[str, float]:
     """Of the products, convolutions and attention in one pass, by the type that their kernels compute in."""
     totals: dict[str, float] = {}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 from runcast.base.errors import RuncastError
@@ -113,6 +113,12 @@ class Options:
         """A value of None stands for the option's default."""
         refuse_unknown(values, cls)
         return take(cls, dict(values))
+
+    def at_batch(self, batch: int) -> "Options":
+        """A list of prompt lengths is repeated to fill the batch."""
+        if isinstance(self.seq, tuple):
+            return replace(self, batch=batch, seq=tuple(self.seq[request % len(self.seq)] for request in range(batch)))
+        return replace(self, batch=batch)
 
     def to_dict(self) -> dict[str, Any]:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 from runcast.base.units import format_bytes, format_count, format_seconds
 from runcast.runtimes.lower import lower
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.trace.lifetimes import memory_of
 from runcast.trace.summary import Figures, Summary, total, trace_of
 from runcast.trace.trace import PHASES, Trace
@@ -71,7 +71,7 @@ def stored_weights_bytes(trace: Trace) -> int:
         return sum(each.size_bytes for each in trace.segments[0].storages if each.role in ("weight", "buffer"))
     if trace.options.mode == "train":  # where lowering refuses weights that cannot be trained
         trace = replace(trace, options=replace(trace.options, mode="forward"))
-    return lower(trace, Setup()).memory.weights_bytes
+    return lower(trace, Target()).memory.weights_bytes
 
 
 def notes_of(summary: Summary) -> list[str]:

@@ -6,22 +6,20 @@ from typing import Any
 from urllib.parse import urlencode
 
 from runcast.base.errors import RuncastError, did_you_mean
-from runcast.base.options import take
 from runcast.hardware.catalogue import parse_device
 from runcast.hardware.device import Device
-from runcast.jobs.advise import Adviser
+from runcast.jobs.parsing import parse_jobs
 from runcast.jobs.plan import plan
-from runcast.jobs.planning.advice import most_in_need
+from runcast.jobs.planning.advice import advise_on, most_in_need
 from runcast.jobs.planning.ranking import Plan
-from runcast.jobs.predict import predict, summary_of
-from runcast.jobs.prediction.question import Question
+from runcast.jobs.prediction.predictor import predict_job
 from runcast.jobs.simulate import simulate
 from runcast.runtimes.layout import Layout
 from runcast.sources.workloads.configs import HUB_ID, checked_config, hub_config
 from runcast.sources.workloads.naming import Published, find_preset
 from runcast.sources.workloads.ownership import own_process
 from runcast.sources.workloads.presets import PRESETS
-from runcast.trace.summary import trace_of
+from runcast.trace.summary import Summary
 from runcast.views.pages.advice_section import advice_section
 from runcast.views.pages.html import Page
 from runcast.views.pages.plan_page import plan_page
@@ -72,17 +70,15 @@ def _answer(question: Mapping[str, Any]) -> dict[str, Any]:
 def _prediction(
     model: Published, devices: list[Device], options: dict[str, Any], query: dict[str, str]
 ) -> dict[str, Any]:
-    workload = dict(options)
-    question = take(Question, workload)
-    summary = summary_of(model, workload)
-    predictions = predict(summary, on=devices, **{name: options[name] for name in options.keys() - workload.keys()})
-    _refuse_if_none_ran(predictions)
-    contents = _contents(prediction_page(summary, question, devices, predictions))
-    advice = Adviser(model, options, summary).advise(most_in_need(devices, predictions))
+    jobs = parse_jobs(model, devices, options)
+    results = [predict_job(job) for job in jobs]
+    _refuse_if_none_ran([each.prediction for each in results])
+    contents = _contents(prediction_page(results))
+    advice, job = advise_on(most_in_need(results)), jobs[0]
     section = advice_section(advice, lambda change: f"?{urlencode({**query, **change.options}, safe=',/')}")
     contents["sections"].insert(1, astuple(section))
-    if question.setup.layout == Layout() and not question.clock_mhz and "kwargs" not in options:  # as records are
-        contents["workload"] = {"options": trace_of(summary).options.to_dict(), "params": summary.params}
+    if job.layout == Layout() and not job.terms.clock_mhz and "kwargs" not in options:  # as records are
+        contents["workload"] = {"options": job.trace.options.to_dict(), "params": Summary(job.trace).params}
     return contents
 
 

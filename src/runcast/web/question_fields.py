@@ -1,15 +1,16 @@
 """The forms of predict, plan and simulate, from the same declared options as their flags."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.tables import parse_number
 from runcast.base.options import options_of, typed
+from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.planning.limits import Limits
-from runcast.jobs.prediction.question import Question
-from runcast.jobs.serving.deployment import Deployment
-from runcast.jobs.serving.traffic import Load, Targets
+from runcast.jobs.serving.deployment import NOT_DEPLOYED
+from runcast.jobs.serving.traffic import Targets
+from runcast.jobs.simulate import SERVING_OPTIONS
 from runcast.runtimes.layout import Layout
 from runcast.trace.workload_options import Options
 from runcast.web.web_forms import Field
@@ -43,14 +44,15 @@ Declared = dict[str, dataclasses.Field[object]]
 def declared_for(command: str) -> Declared:
     if command == "simulate":
         workload = options_of(Options)
-        found = options_of(Load, Deployment, Targets) | {name: workload[name] for name in ("dtype", "quantize", "task")}
+        found = {name: each for name, each in options_of(*SERVING_OPTIONS, Targets).items() if name not in NOT_DEPLOYED}
+        found |= {name: workload[name] for name in ("dtype", "quantize", "task")}
     elif command == "plan":
         chosen = {*options_of(Layout), "clock_mhz"} - {"accumulate"}
-        served = options_of(Load, Deployment)
-        found = {name: each for name, each in options_of(Options, Limits, Question).items() if name not in chosen}
+        served = options_of(*SERVING_OPTIONS)
+        found = {name: each for name, each in options_of(Options, Limits, *STEP_OPTIONS).items() if name not in chosen}
         found |= {name: served[name] for name in _SERVED_IN_A_PLAN}
     else:
-        found = options_of(Options, Question)
+        found = options_of(Options, *STEP_OPTIONS)
     return {
         name: each
         for name, each in found.items()
@@ -101,18 +103,13 @@ def _field(declared: dataclasses.Field[object], fold: str, command: str) -> Fiel
     if kind is None:
         return dataclasses.replace(field, kind="select", choices=("yes", "no"), blank="default", parse=_switch)
     if (command, name) == ("plan", "engine"):
-        return dataclasses.replace(field, kind="select", choices=(*kind.choices, *_engines()), blank="default")
+        return dataclasses.replace(field, kind="select", choices=kind.choices, blank="default")
     if kind.choices:
         return dataclasses.replace(field, kind="select", choices=[each for each in kind.choices if each != default])
     if kind.parse is int:
         return dataclasses.replace(field, kind="number")
     parse = parse_number if kind.parse is float else kind.parse
     return dataclasses.replace(field, parse=parse, blank=_EXAMPLES.get(kind.metavar, default))
-
-
-def _engines() -> Iterable[str]:
-    kind = typed(options_of(Deployment)["engine"])
-    return kind.choices if kind else ()
 
 
 def _switch(text: str) -> bool:

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 import pytest
 
 import runcast
-from runcast.base.options import take
-from runcast.jobs.planning.framework_settings import settings_for, trainers
-from runcast.runtimes.recipe import frameworks
-from runcast.runtimes.setup import Setup
-from runcast.trace.summary import trace_of
+from runcast.jobs.parsing import parse_jobs
+from runcast.jobs.planning.framework_settings import settings_for
+from runcast.runtimes.catalogue import FRAMEWORKS
+from runcast.runtimes.choosing import runtime_for
+from runcast.runtimes.recipe import Recipe
 from runcast.views.terminal.console import as_text
 from runcast.views.terminal.plan_view import plan_view
 
@@ -37,7 +37,7 @@ def profile(folders):
 
 
 def settings(profile, **question):
-    return settings_for(take(Setup, question), trace_of(profile), 2)
+    return settings_for(parse_jobs(profile, "h100-sxm", question)[0], 2)
 
 
 def value_of(flag, text):
@@ -64,7 +64,7 @@ def test_the_trainer_keeps_whole_gradients_while_it_accumulates_under_fsdp(profi
     assert deferred.peak_memory_bytes - synced.peak_memory_bytes == pytest.approx(whole_in_bf16 - shard_in_fp32, 0.01)
 
 
-@pytest.mark.parametrize("framework", frameworks())
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize(
     ("workload", "choice"),
     [
@@ -83,8 +83,8 @@ def test_the_trainer_keeps_whole_gradients_while_it_accumulates_under_fsdp(profi
     ids=str,
 )
 def test_no_choice_of_the_prediction_is_missing_from_the_settings(profile, framework, workload, choice):
-    layout = {"framework": framework, "dp": 4, "shard": trainers()[framework].shards[0]}
-    usual = take(Setup, dict(layout)).recipe.settled(layout["shard"])
+    layout = {"framework": framework, "dp": 4, "shard": FRAMEWORKS[framework].trainer.shards[0]}
+    usual = runtime_for("eager", Recipe(framework=framework), layout["shard"]).training
     # None stands for the opposite of the framework's own way.
     choice = {name: not getattr(usual, name) if value is None else value for name, value in choice.items()}
     is_usual = choice.get("loss_kernel") == usual.loss_kernel
@@ -188,7 +188,7 @@ def test_a_tied_embedding_is_still_gathered_when_its_gradients_are_summed(tmp_pa
     (tmp_path / "train.py").write_text(TRAIN)
     fsdp = {"framework": "transformers", "dp": 8, "shard": "fsdp"}
     profile = runcast.profile(tmp_path, mode="train", batch=1, seq=1024)
-    flags = shlex.split(settings_for(take(Setup, dict(fsdp)), trace_of(profile), 1), comments=True)
+    flags = shlex.split(settings_for(parse_jobs(profile, "h100-sxm", fsdp)[0], 1), comments=True)
     ran = runcast.run(tmp_path / "train.py", [str(tmp_path), *flags], on="h100-sxm", gpus=8, steps=2)
     planned = runcast.predict(profile, on="h100-sxm", **fsdp)
     assert ran.peak_memory_bytes == pytest.approx(planned.peak_memory_bytes, rel=0.05)

@@ -6,8 +6,8 @@ import pytest
 
 import runcast
 from runcast import RuncastError
+from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.layout import Layout
-from runcast.runtimes.recipe import frameworks
 from runcast.views.pages.pipeline_charts import one_forward_one_backward
 from runcast.views.pages.plan_page import plan_page
 
@@ -59,7 +59,7 @@ def test_no_layout_tried_by_hand_is_much_cheaper_than_the_plan(model):
     assert f"--tensor-model-parallel-size {best.tp}\n" in best.settings
 
 
-@pytest.mark.parametrize("framework", frameworks())
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_every_framework_gets_a_layout_at_the_global_batch_with_its_settings(model, framework):
     plan = runcast.plan(model, framework=framework, **JOB)
     for choice in (plan.best, *plan.pareto):

@@ -9,7 +9,7 @@ import runcast
 from runcast.runtimes.caching_allocator import RUNTIME_BYTES
 from runcast.runtimes.lower import lower
 from runcast.runtimes.peak import total_bytes
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.trace.summary import trace_of
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks" / "cpu_memory.py"))
@@ -70,4 +70,4 @@ def test_attention_that_no_fused_kernel_takes_holds_its_scores():
 def test_cpu_scratch_follows_the_instruction_set(avx512, measured_bytes):
     """The allocator's peaks for this step on two machines. AVX-512 has a direct kernel for images under the window."""
     trace = trace_of(runcast.profile("resnet-18", mode="train", batch=4, image_size=64, optimizer="sgd"))
-    assert total_bytes(lower(trace, Setup(cpu=True, avx512=avx512)).memory) == pytest.approx(measured_bytes, rel=0.02)
+    assert total_bytes(lower(trace, Target(cpu=True, avx512=avx512)).memory) == pytest.approx(measured_bytes, rel=0.02)

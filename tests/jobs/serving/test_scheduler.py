@@ -62,7 +62,7 @@ def test_decoding_requests_are_served_first_and_a_prompt_gets_the_rest_of_the_bu
 
 def test_an_engine_that_does_not_mix_makes_decoding_wait_for_a_prompt():
     first, second = Request(0, 4, 10), Request(0.5, 16, 1)
-    served([first, second], Policy(max_tokens=8, max_requests=4, mixes=False))
+    served([first, second], Policy(max_tokens=8, max_requests=4, mixed_batches=False))
     assert (second.finish, first.finish) == (3, 12)
 
 
@@ -76,7 +76,7 @@ def test_a_full_cache_preempts_the_newest_request_which_computes_its_tokens_agai
 
 def test_an_engine_that_reserves_whole_answers_never_preempts():
     old, new = Request(0, 10, 30), Request(0, 10, 30)
-    assert served([old, new], Policy(100, 4, reserves=True), cache_tokens=66).preemptions == 0
+    assert served([old, new], Policy(100, 4, reserve_full_kv=True), cache_tokens=66).preemptions == 0
     assert new.first_token == 31
 
 
@@ -102,8 +102,10 @@ requests = st.lists(
 policies = st.builds(
     lambda *limits, **switches: Policy(*limits, **switches),  # or hypothesis would draw the other fields too
     *(st.integers(8, 100), st.integers(1, 8)),
-    **dict.fromkeys(("chunked", "mixes", "reserves", "overlaps", "prefix_caching"), st.booleans()),
-    patience_steps=st.sampled_from([0, 5]),
+    **dict.fromkeys(
+        ("chunked", "mixed_batches", "reserve_full_kv", "async_scheduling", "prefix_caching"), st.booleans()
+    ),
+    max_waiting_steps=st.sampled_from([0, 5]),
 )
 
 
@@ -122,7 +124,7 @@ def test_no_request_is_lost_and_no_limit_is_passed(requests, policy, cache_token
 
 @given(requests, policies, st.integers(110, 400))
 def test_littles_law_holds(requests, policy, cache_tokens):
-    log = served(requests, policy._replace(overlaps=False), cache_tokens, by_work).log
+    log = served(requests, policy._replace(async_scheduling=False), cache_tokens, by_work).log
     present = sum((each.waiting + each.running) * (each.end - each.start) for each in log)
     # A request that comes during a step is logged from the next one.
     unseen = sum(s.end - each.arrival for each in requests for s in log if s.start < each.arrival < s.end)

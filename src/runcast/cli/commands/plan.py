@@ -10,14 +10,13 @@ from runcast.cli import running
 from runcast.cli.commands.simulate import MeasuredRuns, measured_runs
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, flags_of, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
+from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.plan import NOT_PLANNED
 from runcast.jobs.plan import plan as find_plan
 from runcast.jobs.plan_serving import FOR_A_RATE
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.planning.serving_plan import ServingPlan
-from runcast.jobs.prediction.question import Question
-from runcast.jobs.serving.deployment import Deployment
-from runcast.jobs.serving.traffic import Load
+from runcast.jobs.simulate import SERVING_OPTIONS
 from runcast.views.terminal.console import note, show, show_json
 
 
@@ -30,8 +29,8 @@ def _print_template(asked: bool) -> None:
 
 
 @workload_options()
-@flags_of("asked", Limits, Question, without=(*NOT_PLANNED, "engine"))
-@flags_of("served", Load, Deployment, without=options_of(Load, Deployment).keys() - FOR_A_RATE)
+@flags_of("asked", Limits, *STEP_OPTIONS, without=(*NOT_PLANNED, "engine"))
+@flags_of("served", *SERVING_OPTIONS, without=options_of(*SERVING_OPTIONS).keys() - FOR_A_RATE)
 def command(
     model: Model,
     options: dict[str, Any],

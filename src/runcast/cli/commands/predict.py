@@ -1,27 +1,25 @@
 """`runcast predict`"""
 
 import sys
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any
 
 import typer
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.writing import check_output, write_text
-from runcast.base.options import take
 from runcast.base.units import parse_seconds
 from runcast.cli import running
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, flags_of, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.jobs.prediction.question import Question
-from runcast.sources.workloads.naming import is_factory
+from runcast.jobs.parsing import STEP_OPTIONS, parse_jobs
 from runcast.views.terminal.console import note, show, show_json
 
 _MOST_DEVICES_ADVISED = 8  # a longer list is a survey
 
 
 @workload_options()
-@flags_of("asked", Question)
+@flags_of("asked", *STEP_OPTIONS)
 def command(
     model: Model,
     on: Annotated[list[str], running.devices_option('Devices from `runcast devices`, or "all".')],
@@ -61,48 +59,45 @@ def command(
       runcast predict resnet-50 --batch 256 --measured rtx-3090=212ms --on l4
       runcast predict run.json --on all --json
     """
-    from runcast.jobs.advise import Adviser
-    from runcast.jobs.planning.advice import most_in_need
-    from runcast.jobs.predict import find_devices, predict, stored_timings, summary_of
-    from runcast.trace.summary import trace_of
+    from runcast.jobs.planning.advice import advise_on, most_in_need
+    from runcast.jobs.predict import stored_timings
+    from runcast.jobs.prediction.predictor import predict_job
+    from runcast.jobs.prediction.scaling import is_scaled
     from runcast.views.terminal.advice_view import advice_view
     from runcast.views.terminal.prediction_view import predictions_view
 
-    devices = find_devices(on)
     times = running.by_device("--measured", measured or (), parse_seconds, "rtx-3090=212ms")
     asked |= {"measured_seconds": times if times or unscaled else None, "prices": running.prices_of(prices, price)}
-    question = take(Question, dict(asked))
     if html:
         check_output(html, overwrite=overwrite)
 
     options |= input_options(loss, steps, guidance, images)
-    summary = summary_of(model, options)
-    predictions = predict(summary, on=devices, **asked)
+    jobs = parse_jobs(model, on, options | asked)
+    results = [predict_job(job) for job in jobs]
+    predictions = [each.prediction for each in results]
     try:
         # A record does not state these.
-        records = {} if {"loss", "kwargs"} & options.keys() else stored_timings(trace_of(summary), question, devices)
+        records = {} if {"loss", "kwargs"} & options.keys() else {job.device.name: stored_timings(job) for job in jobs}
     except RuncastError as error:
         records = {}
         note(f"Stored results were not read: {error}")
 
     # Unasked, advice neither waits for torch to load nor runs the user's code again.
-    is_own_code = is_factory(model.strip()) or is_factory(loss or "") or options.get("trust_remote_code")
-    adviser = Adviser(
-        model, options | asked, summary, traces=bool(advice) or ("torch" in sys.modules and not is_own_code)
-    )
-    advised = [device for device, each in zip(devices, predictions, strict=True) if advice and not each.error]
+    is_own_code = jobs[0].source.runs_user_code or jobs[0].workload.trust_remote_code
+    may_trace = bool(advice) or ("torch" in sys.modules and not is_own_code)
+    advised = [each.job for each in results if advice and each.step]
     none_can = all(prediction.error for prediction in predictions)
-    if advice is None and not (as_json or none_can or adviser.is_scaled or len(devices) > _MOST_DEVICES_ADVISED):
-        advised = [most_in_need(devices, predictions)]
+    if advice is None and not (as_json or none_can or is_scaled(jobs[0]) or len(jobs) > _MOST_DEVICES_ADVISED):
+        advised = [most_in_need(results)]
 
-    advise = cache(adviser.advise)
+    advise = cache(partial(advise_on, may_trace=may_trace))
     if html and not none_can:
         from runcast.views.pages.prediction_page import prediction_page
 
-        write_text(html, prediction_page(summary, question, devices, predictions, [*map(advise, advised)]))
+        write_text(html, prediction_page(results, [*map(advise, advised)]))
         note(f"Wrote {html}")
     if as_json:
-        more = {device.name: {"advice": advise(device).to_dict()} for device in advised}
+        more = {job.device.name: {"advice": advise(job).to_dict()} for job in advised}
         show_json(
             [
                 each.to_dict() | {"measured": records.get(each.device, [])} | more.get(each.device, {})
@@ -112,8 +107,8 @@ def command(
     if none_can:
         raise RuncastError(" ".join(dict.fromkeys(prediction.error or "" for prediction in predictions)))
     if not as_json:
-        show(*predictions_view(trace_of(summary), predictions, records))
+        show(*predictions_view(jobs[0].trace, predictions, records))
         sys.stdout.flush()  # the answer need not wait for the advice
-        how_to_try = "Give the model instead of its profile." if adviser.is_saved else "--advice tries them."
-        for device in advised:
-            show(*advice_view(advise(device), how_to_try))
+        how_to_try = "Give the model instead of its profile." if jobs[0].source.is_fixed else "--advice tries them."
+        for job in advised:
+            show(*advice_view(advise(job), how_to_try))

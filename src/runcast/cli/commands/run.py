@@ -10,8 +10,9 @@ from runcast.base.files.writing import check_output, write_text
 from runcast.cli import running
 from runcast.cli.flags import flags_of
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.jobs.prediction.question import Question
-from runcast.jobs.run import SETTLED, ScriptLaunch, run_script
+from runcast.jobs.parsing import STEP_OPTIONS
+from runcast.jobs.run import SETTLED, run_script
+from runcast.sources.script import ScriptLaunch
 from runcast.views.terminal.console import note, show, show_json
 
 # All that follows the script is its own.
@@ -19,7 +20,7 @@ CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 _DEFAULT_DEVICE = "h100-sxm"
 
 
-@flags_of("asked", ScriptLaunch, Question, without=SETTLED)
+@flags_of("asked", ScriptLaunch, *STEP_OPTIONS, without=SETTLED)
 def command(
     words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS...]", help="The script and its arguments.")],
     asked: dict[str, Any],
@@ -46,31 +47,29 @@ def command(
       runcast run --on a100-sxm-40gb,h100-sxm --gpus 8 train.py --config big.yaml
       runcast run --on h100-sxm --gpus 64 --price h100-sxm=2.50 -m my.trainer
     """
-    from runcast.jobs.predict import find_devices
-    from runcast.trace.summary import trace_of
+    from runcast.jobs.profile import Profile
     from runcast.views.terminal.prediction_view import predictions_view
 
-    devices = find_devices(on or _DEFAULT_DEVICE)
     asked["prices"] = running.prices_of(prices, price)
     if output and html and output.resolve() == html.resolve():
         raise RuncastError(f"-o and --html both name {output}. Give each a file of its own.")
     for path in filter(None, (output, html)):
         check_output(path, overwrite=overwrite)
 
-    results = run_script(words[0], words[1:], devices, asked, module=module, output_to_stderr=as_json)
+    results = run_script(words[0], words[1:], on or _DEFAULT_DEVICE, asked, module=module, output_to_stderr=as_json)
     predictions = [each.prediction for each in results]
     first = next((each for each in results if not each.prediction.error), results[0])
     if output:
-        first.profile.save(output)
+        Profile(first.job.trace).save(output)
         note(f"Wrote {output}")
     if html and not first.prediction.error:
-        from runcast.views.pages.prediction_page import Priced, page_of
+        from runcast.views.pages.prediction_page import prediction_page
 
-        write_text(html, page_of([Priced(*each) for each in results]))
+        write_text(html, prediction_page(results))
         note(f"Wrote {html}")
     if as_json:
         show_json([each.to_dict() | {"measured": []} for each in predictions])
     if first.prediction.error:
         raise RuncastError(" ".join(dict.fromkeys(each.error or "" for each in predictions)))
     if not as_json:
-        show("", *predictions_view(trace_of(first.profile), predictions, {}))
+        show("", *predictions_view(first.job.trace, predictions, {}))

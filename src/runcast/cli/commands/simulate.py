@@ -11,9 +11,9 @@ from runcast.base.files.writing import check_output, write_text
 from runcast.cli import running
 from runcast.cli.flags import Model, flags_of, workload_options
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.jobs.serving.deployment import Deployment
-from runcast.jobs.serving.traffic import Load, Targets
-from runcast.jobs.simulate import NOT_SERVED, Measured, simulate
+from runcast.jobs.serving.deployment import NOT_DEPLOYED
+from runcast.jobs.serving.traffic import Targets
+from runcast.jobs.simulate import NOT_SERVED, SERVING_OPTIONS, Measured, simulate
 from runcast.views.terminal.console import note, show, show_json
 
 MeasuredRuns = Annotated[
@@ -23,7 +23,7 @@ MeasuredRuns = Annotated[
 
 
 @workload_options(without=(*NOT_SERVED, "mode", "seq", "new_tokens"))
-@flags_of("asked", Load, Deployment, Targets)
+@flags_of("asked", *SERVING_OPTIONS, Targets, without=NOT_DEPLOYED)
 def command(
     model: Model,
     on: Annotated[list[str], running.devices_option('Devices from `runcast devices`, or "all".')],

@@ -1,6 +1,6 @@
 """Changes that make a workload fit on a device, or make it faster. Each one's figures are a prediction of it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,11 +9,11 @@ from runcast.hardware.catalogue import find_device, shipped_devices
 from runcast.hardware.device import Device
 from runcast.jobs.planning.capacity import largest_batch
 from runcast.jobs.planning.limits import throughput
-from runcast.jobs.prediction.predictor import Predictor
+from runcast.jobs.prediction.predictor import PricedJob, predict_job
 from runcast.jobs.prediction.result import Prediction
-
-# The question with some of its options changed. None if that needs a trace which is not to be made.
-Vary = Callable[[Mapping[str, Any]], Predictor | None]
+from runcast.jobs.prediction.scaling import is_scaled
+from runcast.step.job import Job
+from runcast.step.step import Step
 
 _LORA_RANK = 16
 _LEAST_SPEEDUP = 1.05
@@ -63,21 +63,27 @@ class _Idea(NamedTuple):
 
 class _Tried(NamedTuple):
     idea: _Idea
-    predictor: Predictor
+    step: Step
     prediction: Prediction
 
 
-def most_in_need(devices: Sequence[Device], predictions: Sequence[Prediction]) -> Device:
-    """Of those that can run the workload, the first that does not hold it, or else the first."""
-    ran = [(device, each) for device, each in zip(devices, predictions, strict=True) if not each.error]
-    return min(ran, key=lambda pair: bool(pair[1].fits))[0]
+def most_in_need(results: Sequence[PricedJob]) -> Job:
+    """Of the jobs that can run, the first that does not fit its device, or else the first."""
+    return min((each for each in results if each.step), key=lambda each: bool(each.prediction.fits)).job
 
 
-def advise_on(device: Device, base: Predictor, vary: Vary) -> Advice:
-    prediction = base.predict(device)
-    if prediction.error:
+def advise_on(job: Job, *, may_trace: bool = True) -> Advice:
+    """Without `may_trace`, a change that needs a new trace is left untried."""
+    if is_scaled(job):
+        raise RuncastError(
+            "a measured time says nothing of a changed workload. For advice, leave --measured out, "
+            "or pass --unscaled with a measured profile."
+        )
+    _, step, prediction = predict_job(job)
+    if step is None:
         raise RuncastError(prediction.error)
-    adviser = _Adviser(device, _Tried(_Idea(), base, prediction), vary)
+    device = job.device
+    adviser = _Adviser(device, _Tried(_Idea(), step, prediction), may_trace and not job.source.is_fixed)
     changes = [
         Suggestion(
             ", ".join(idea.titles)[:1].upper() + ", ".join(idea.titles)[1:],
@@ -110,26 +116,27 @@ def _state_bytes(prediction: Prediction) -> int:
 class _Adviser:
     device: Device
     base: _Tried
-    vary: Vary
+    may_trace: bool
     untried: dict[str, None] = field(default_factory=dict)
     combines: bool = True  # a drastic change that needs the help of a mild one is no use if that one does alone
 
     def __post_init__(self) -> None:
-        self.options, self.setup = self.base.predictor.trace.options, self.base.predictor.setup
+        self.options, self.job = self.base.step.trace.options, self.base.step.job
         self.trains = self.options.mode == "train"
         self.resizable = bool(self.options.batch) and not isinstance(self.options.seq, tuple)
 
     def attempt(self, idea: _Idea, device: Device | None = None) -> _Tried | None:
         """None if the change does not apply to this model or device."""
+        options = {name: value for name, value in idea.options.items() if name != "on"}
         try:
-            predictor = self.vary(idea.options)
+            job = self.job.changed(**options).on(device or self.device)
+            if not self.may_trace and job.source.at_hand(job.workload) is None:
+                self.untried[idea.titles[-1]] = None
+                return None
+            _, step, prediction = predict_job(job)
         except RuncastError:
             return None
-        if predictor is None:
-            self.untried[idea.titles[-1]] = None
-            return None
-        prediction = predictor.predict(device or self.device)
-        return None if prediction.error else _Tried(idea, predictor, prediction)
+        return _Tried(idea, step, prediction) if step else None
 
     def first_to_fit(self, ideas: Iterable[_Idea]) -> _Tried | None:
         return next((tried for tried in map(self.attempt, ideas) if tried and tried.prediction.fits), None)
@@ -146,9 +153,9 @@ class _Adviser:
         ideas = list(self.leaner_kernels())
         if self.options.dtype == "fp32" and "tf32" in self.device.flops_per_second:
             ideas.append(_Idea().with_("TF32", dtype="tf32"))
-        if self.setup.engine == "eager":
+        if not self.job.runtime.compiled:
             ideas.append(_Idea().with_("compiling", engine="compiled"))
-        if self.setup.engine != "serving" and self.options.mode == "generate":
+        if not self.job.runtime.server and self.options.mode == "generate":
             ideas.append(_Idea().with_("a serving engine", engine="serving"))
         yield from (self.first_to_fit([idea]) for idea in ideas)
         if self.resizable:
@@ -178,7 +185,7 @@ class _Adviser:
 
     def more_devices(self) -> Iterator[_Idea]:
         """Only counts among which the weights and the training state could be divided."""
-        layout = self.setup.layout
+        layout = self.job.layout
         name, now = ("dp", layout.dp if layout.shard != "none" else 1) if self.trains else ("tp", layout.tp)
         least = now * _state_bytes(self.base.prediction) / self.device.memory_bytes
         counts = [count for count in _DEVICE_COUNTS if count > max(now, least) and count >= getattr(layout, name)]
@@ -199,7 +206,7 @@ class _Adviser:
         return next(filter(None, helped), None) if self.combines else None
 
     def checkpointed(self, start: _Tried, *, or_smaller: bool) -> _Tried | None:
-        already = self.options.checkpointing or self.setup.recipe.recompute == "full"
+        already = self.options.checkpointing or self.job.recipe.recompute == "full"
         if not self.trains or already or _state_bytes(start.prediction) > self.device.memory_bytes:
             return None
         tried = self.attempt(start.idea.with_("checkpointing", recompute="full"))
@@ -214,20 +221,18 @@ class _Adviser:
         batch, most = self.options.batch or 1, self.largest_batch(start)
         sizes = range(min(most, batch - 1), 0, -1)
         if self.trains:
-            passes = self.setup.layout.accumulate * batch
+            passes = self.job.layout.accumulate * batch
             choices = [{"batch": size, "accumulate": passes // size} for size in sizes if batch % size == 0]
         else:
             choices = [{"batch": size} for size in sizes if size.bit_count() == 1]
         return self.first_to_fit(start.idea.with_("a smaller batch", **each) for each in choices[:_TRIES])
 
     def largest_batch(self, tried: _Tried) -> int:
-        predictor = tried.predictor
-        lifetimes = predictor.lowered(self.device).lifetimes
-        return largest_batch(lifetimes, predictor.trace, self.device.memory_bytes, None) or 0
+        return largest_batch(tried.step.lowered.lifetimes, tried.step.trace, self.device.memory_bytes, None) or 0
 
     def smallest_device(self) -> _Tried | None:
         """Of those with a price, since they can be rented, if one of them holds it."""
-        prediction, prices = self.base.prediction, self.base.predictor.question.known_prices
+        prediction, prices = self.base.prediction, self.job.terms.known_prices
         needed = (prediction.peak_memory_bytes or 0) + (prediction.headroom_bytes or 0)
         rentable = [find_device(name) for name in sorted(prices, key=lambda name: prices[name].per_hour)]
         for devices in (rentable, shipped_devices()):

@@ -1,20 +1,22 @@
 """What each framework can run, and the settings that make it run a layout.
 
-A template in `settings/` asks `uses(name, *values)` about each choice that it can express. Every other choice that the
-prediction rests on is then named in a remark, so none can be dropped unseen. `remark(text)` adds a step for the user.
+A template in `runtimes/known/settings/` asks `uses(name, *values)` about each choice that it can express. Every other
+choice that the prediction rests on is then named in a remark, so none can be dropped unseen. `remark(text)` adds a step
+for the user.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runcast.base.files.documents import read_toml
 from runcast.jobs.planning.thinning import blocks_of, experts_of
+from runcast.runtimes import known
+from runcast.runtimes.catalogue import FRAMEWORKS
+from runcast.runtimes.choosing import EngineChoice
 from runcast.runtimes.recipe import Recipe
-from runcast.runtimes.setup import Setup
-from runcast.trace.trace import Trace
+from runcast.runtimes.training_facts import Trainer
+from runcast.step.job import Job
 from runcast.trace.workload_options import Options
 
 if TYPE_CHECKING:
@@ -23,34 +25,19 @@ if TYPE_CHECKING:
 _ALWAYS_STATED = ("dtype", "optimizer")
 
 
-@dataclass(frozen=True, slots=True)
-class Trainer:
-    title: str  # with the release that the settings are for
-    template: str
-    axes: Sequence[str]  # besides dp
-    shards: Sequence[str]  # "hybrid" is FSDP inside each node
-    interleaves: bool = True
-    least_interleaved_pp: int = 2
-    fills_pipeline: bool = False  # it wants a micro-batch for each stage
-    shards_hold_cp_and_ep: bool = False  # both take their ranks from one group of FSDP
-    splits_adapters: bool = True  # LoRA works with tp
-    offload_needs_shards: bool = False  # only a sharded optimizer can move to the host
-    recompute_with_offload: Sequence[str] = ("none", "full")  # where activations are offloaded
-    can_sync_each_batch: bool = False  # though it does not by default
-    remark_prefix: str = "# "
+def trainer_of(recipe: Recipe) -> Trainer:
+    trainer = FRAMEWORKS[recipe.framework].trainer
+    assert trainer is not None
+    return trainer
 
 
-@cache
-def trainers() -> dict[str, Trainer]:
-    table = read_toml(Path(__file__).with_name("framework_settings.toml"))
-    return {name: Trainer(**facts) for name, facts in table.items()}
-
-
-def settings_for(setup: Setup, trace: Trace, batch: int) -> str:
+def settings_for(job: Job, batch: int) -> str | None:
     """What to paste into the framework, followed by remarks on what has to be set elsewhere."""
-    layout, options, trainer = setup.layout, trace.options, trainers()[setup.recipe.framework]
-    chosen = _choices(setup, options)
-    usual = _choices(Setup(layout=layout, recipe=Recipe(framework=setup.recipe.framework)), Options())
+    layout, trace, options, trainer = job.layout, job.trace, job.trace.options, trainer_of(job.recipe)
+    if trainer.template is None:
+        return None
+    chosen = _choices(job, options)
+    usual = _choices(replace(job, choice=EngineChoice(), recipe=Recipe(framework=job.recipe.framework)), Options())
     unstated = {name: value for name, value in chosen.items() if name in _ALWAYS_STATED or value != usual[name]}
     if options.storage_dtype == "fp32":
         unstated.pop("master_weights", None)
@@ -74,7 +61,7 @@ def settings_for(setup: Setup, trace: Trace, batch: int) -> str:
         uses=uses,
         remark=remark,
         chosen=chosen,
-        framework=setup.recipe.framework,
+        framework=job.recipe.framework,
         devices=layout.devices,
         batch=batch,
         global_batch=batch * layout.dp * layout.accumulate,
@@ -91,10 +78,10 @@ def settings_for(setup: Setup, trace: Trace, batch: int) -> str:
     return "\n".join([*lines, *(trainer.remark_prefix + each for each in remarks)])
 
 
-def _choices(setup: Setup, options: Options) -> dict[str, object]:
+def _choices(job: Job, options: Options) -> dict[str, object]:
     """All that shapes a prediction beside the model and the layout, with the framework's own way for what is open."""
-    layout, recipe = setup.layout, setup.recipe
-    framework = recipe.settled(layout.shard)
+    layout, recipe = job.layout, job.recipe
+    framework = job.runtime.training
     choices = {name: getattr(framework, name, value) for name, value in vars(recipe).items()}
     del choices["framework"], choices["offload"]
     accumulates_shards = layout.shard == "fsdp" and layout.accumulate > 1
@@ -108,10 +95,10 @@ def _choices(setup: Setup, options: Options) -> dict[str, object]:
         "lora_dropout": options.lora_dropout,
         "eager_attention": options.attention == "eager" and not framework.flash_attention,
         "channels_last": options.channels_last,
-        "compiled": setup.engine == "compiled",
+        "compiled": job.runtime.compiled,
         "recompute": "full" if options.checkpointing else recipe.recompute,
-        "offload_optimizer": recipe.offloads("optimizer"),
-        "offload_activations": recipe.offloads("activations"),
+        "offload_optimizer": framework.offloads("optimizer"),
+        "offload_activations": framework.offloads("activations"),
         "fp32_gradients": bool(framework.fp32_gradients),
         "sequence_parallel": framework.sequence_parallel and layout.tp > 1,
         "sync_each_batch": framework.sync_each_batch and accumulates_shards,
@@ -129,4 +116,4 @@ def _in_words(name: str, value: object) -> str:
 def _templates() -> "Environment":
     from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-    return Environment(loader=FileSystemLoader(Path(__file__).with_name("settings")), undefined=StrictUndefined)
+    return Environment(loader=FileSystemLoader(Path(known.__file__).with_name("settings")), undefined=StrictUndefined)

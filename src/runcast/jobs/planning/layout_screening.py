@@ -13,14 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from runcast.base.errors import RuncastError
-from runcast.jobs.planning.framework_settings import trainers
+from runcast.jobs.planning.framework_settings import trainer_of
 from runcast.jobs.planning.thinning import experts_of
 from runcast.runtimes.caching_allocator import ALLOCATOR, RUNTIME_BYTES
+from runcast.runtimes.choosing import runtime_for
 from runcast.runtimes.kernels import Collective
 from runcast.runtimes.layout import SHARDS, Layout
 from runcast.runtimes.lower import Lowered, lower
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.step.costs.cost_model import Array, CostModel
+from runcast.step.job import Job
 from runcast.step.timeline import Timeline
 from runcast.trace.trace import Trace
 
@@ -46,19 +48,19 @@ class Sketch(NamedTuple):
 class Division(NamedTuple):
     """All that shapes a single layer."""
 
-    setup: Setup
+    job: Job
     batch: int
     lowered: tuple[Lowered, Lowered]
 
 
 class Screening:
     def __init__(
-        self, thin: Callable[[int, int], Trace], layers: int, base: Setup, batches: Sequence[int],
+        self, thin: Callable[[int, int], Trace], layers: int, base: Job, node_devices: int, batches: Sequence[int],
         global_batch: int, counts: Sequence[int], most_bytes: float,
     ) -> None:  # fmt: skip
         """`thin` gives the trace with so many blocks at a batch."""
-        self.layers, self.trainer, self.global_batch = max(layers, 1), trainers()[base.recipe.framework], global_batch
-        self._node_devices, self._recipe = base.node_devices, base.recipe
+        self.layers, self.trainer, self.global_batch = max(layers, 1), trainer_of(base.recipe), global_batch
+        self._node_devices, self._recipe = node_devices, base.recipe
         self.divisions: list[Division] = []
         self.refusals: list[str] = []
         sketches: list[Sketch] = []
@@ -71,7 +73,8 @@ class Screening:
                 ):
                     continue
                 try:
-                    pair = lower(thin(1, batch), setup), lower(thin(2, batch), setup)
+                    target = Target(setup.runtime, setup.layout, node_devices)
+                    pair = lower(thin(1, batch), target), lower(thin(2, batch), target)
                 except RuncastError as error:
                     self.refusals.append(str(error))
                     break
@@ -99,7 +102,7 @@ class Screening:
         self._kernels = (*self._timeline.kernels, *numbers)
         self._exchanges += len(self._timeline.kernels)
 
-    def _setups(self, trace: Trace, base: Setup, most: int) -> Iterator[Setup]:
+    def _setups(self, trace: Trace, base: Job, most: int) -> Iterator[Job]:
         def sizes(axis: str, limit: float) -> list[int]:
             return [2**power for power in range(9) if not power or (axis in self.trainer.axes and 2**power <= limit)]
 
@@ -107,12 +110,12 @@ class Screening:
         recomputes: Sequence[str] = ("none", "full")
         if trace.options.checkpointing or base.recipe.recompute != "none":
             recomputes = (base.recipe.recompute,)
-        elif base.recipe.offloads("activations"):
+        elif base.runtime.training.offloads("activations"):
             recomputes = self.trainer.recompute_with_offload
         has_tp = tokens and (self.trainer.splits_adapters or not trace.options.lora_rank)
         spreads = [each for each in sizes("ep", experts_of(trace)) if each in (1, 4, 8, 32, 64, 256)]
         for tp, cp, ep, recompute in product(
-            sizes("tp", max(_USUAL_MOST_TP, base.node_devices) if has_tp else 1),
+            sizes("tp", max(_USUAL_MOST_TP, self._node_devices) if has_tp else 1),
             sizes("cp", tokens / _LEAST_CP_TOKENS if tokens > 2 * _LEAST_CP_TOKENS else 1),
             spreads,
             recomputes,
@@ -147,19 +150,23 @@ class Screening:
         """Whether the framework can divide the state of so many replicas into so many shards."""
         if self.trainer.shards_hold_cp_and_ep and (shards % inner.cp or shards * inner.tp % inner.ep):
             return False
-        if self.trainer.offload_needs_shards and self._recipe.offloads("optimizer") and shards == 1 < replicas:
+        if (
+            self.trainer.offload_needs_shards
+            and runtime_for(recipe=self._recipe).training.offloads("optimizer")
+            and shards == 1 < replicas
+        ):
             return False
         return replicas % shards == 0
 
     def _memory(self, pair: tuple[Lowered, Lowered], sketches: Sequence[Sketch]) -> Array:
         """Rows: what the first stage needs, and its whole weights and gradients."""
         one, two = map(_memory_parts, pair)
-        of, inner = Sketch(*np.array(sketches).T), pair[0].setup.layout
+        of, inner = Sketch(*np.array(sketches).T), pair[0].target.layout
         block, rest = two - one, (2 * one - two).clip(0)
         blocks = self.layers / of.pp
         # A stage has the embedding or the head, and only the last has the loss.
         weights, gradients, optimizer = block[:3, None] * blocks + rest[:3, None] * np.where(of.pp > 1, 0.5, 1)
-        if inner.replicas > 1 and pair[0].setup.recipe.settled("none").gradient_buckets:
+        if inner.replicas > 1 and pair[0].target.runtime.training.gradient_buckets:
             gradients = gradients / 2
         shards = np.maximum(of.shards / inner.dp, 1)
         state = sum(
@@ -167,7 +174,7 @@ class Screening:
         )
         gathered = np.where(of.pp > 1, weights + gradients, 2 * block[0] + rest[0])
         state += np.where(of.level == 3, gathered, (of.level == 0) * (of.dp > 1) * weights)
-        if not (framework := self._recipe.settled("fsdp")).sync_each_batch:
+        if not (framework := runtime_for(recipe=self._recipe, shard="fsdp").training).sync_each_batch:
             narrowed = 0.5 if framework.master_weights else 1
             state += np.where((of.level == 3) & (of.accumulate > 1), gradients * narrowed, 0)
         waiting = np.minimum(np.where(of.chunks > 1, of.pp + (of.pp - 1) / of.chunks, of.pp), of.accumulate)
@@ -178,7 +185,7 @@ class Screening:
 
     def _collectives(self, sketch: Sketch, weights: float, gradients: float) -> tuple[Collective, ...]:
         """A gather of the weights, a scatter of the gradients, and a sum among the groups that repeat them."""
-        inner = self.divisions[sketch.division].setup.layout
+        inner = self.divisions[sketch.division].job.layout
         shards, stride = max(1, sketch.shards // inner.dp), inner.tp * inner.dp
         copies = max(1, sketch.dp * inner.cp // (shards * inner.dp))
         return (
@@ -202,13 +209,13 @@ class Screening:
         level = np.where(of.pp > 1, np.minimum(of.level, 1), of.level)
         each_pass = (level == 3) * 2 * gather + (level >= 2) * scatter
         last = np.maximum(last, each_pass) + host.overlap_share * np.minimum(last, each_pass)
-        overlaps = self.divisions[0].setup.recipe.settled("none").overlaps_gradients
+        overlaps = self.divisions[0].job.runtime.training.overlaps_gradients
         once = (reduce + (level == 1) * scatter - overlaps * last * 2 / 3).clip(0)
         once += np.isin(level, (1, 2)) * gather
         step = of.accumulate * last + (of.pp - 1) * middle / of.chunks + update + once
         return np.asarray(step * (1 + _SIMPLER * ((of.level == 3) + 1.0 * (of.pp > 1))))
 
-    def setup(self, number: int) -> tuple[Setup, int]:
+    def job(self, number: int) -> tuple[Job, int]:
         """Of a sketch, with its batch."""
         sketch = self.sketches[number]
         base, batch, _ = self.divisions[sketch.division]

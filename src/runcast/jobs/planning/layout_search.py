@@ -1,6 +1,6 @@
 """Search every way to train at a fixed global batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -9,15 +9,17 @@ import numpy as np
 from runcast.base.errors import RuncastError
 from runcast.base.progress import progress
 from runcast.hardware.device import Device
-from runcast.jobs.planning.framework_settings import settings_for, trainers
+from runcast.jobs.planning.framework_settings import settings_for, trainer_of
 from runcast.jobs.planning.layout_screening import Screening
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.planning.search import MAX_BATCH, Candidate, Search
 from runcast.jobs.planning.thinning import blocks_of, thinned
-from runcast.jobs.prediction.question import Question
 from runcast.runtimes.layout import Layout
+from runcast.runtimes.target import USUAL_NODE_DEVICES, Target
 from runcast.step.costs.cost_model import Array
-from runcast.step.estimate import training_situation
+from runcast.step.job import Job
+from runcast.step.pricing import cost_model_of
+from runcast.step.step import training_situation
 from runcast.trace.rescaling import NotRescalable, at_batch
 from runcast.trace.trace import Trace
 
@@ -28,17 +30,15 @@ _FASTER_SIZES = 3
 _EQUAL_COST = 1.1  # inside the error of a prediction, and not worth months of waiting
 
 
-def search_for(
-    trace: Trace, question: Question, limits: Limits, *, fixed_batch: bool, retrace: Callable[[int], Trace] | None
-) -> Search:
-    """`retrace` gives the workload at another batch, where the model itself is at hand."""
-    limits.check(trace.options, question)
+def search_for(job: Job, limits: Limits, *, fixed_batch: bool) -> Search:
+    trace = job.trace
+    limits.check(job)
     if limits.global_batch and trace.loop and (trace.loop.devices > 1 or trace.loop.passes > 1):
         raise RuncastError(
             f"{trace.name} was recorded with a layout of its own. Give a profile of one pass on one device."
         )
     kind = LayoutSearch if limits.global_batch else Search
-    return kind(trace, question, limits, fixed_batch=fixed_batch, retrace=retrace)
+    return kind(job, limits, fixed_batch=fixed_batch)
 
 
 class LayoutSearch(Search):
@@ -66,7 +66,7 @@ class LayoutSearch(Search):
             ]
             for number in order[: wanted + _TRIES * (miss.min() == 1)]:
                 if number not in done:
-                    done[number] = self.price(*screening.setup(number), finalists)
+                    done[number] = self.price(*screening.job(number), finalists)
                 if not (wanted := wanted - bool((found := done[number][device]) and not found.misses)):
                     return
 
@@ -80,8 +80,7 @@ class LayoutSearch(Search):
 
     def _settle_recipe(self) -> None:
         """What is predicted must be what the settings run."""
-        setup, options = self.question.setup, self.trace.options
-        recipe = setup.recipe
+        recipe, options = self.job.recipe, self.trace.options
         if recipe.framework == "pytorch":
             # Few long runs survive Adam in 16 bits.
             if options.storage_dtype in ("bf16", "fp16") and not options.lora_rank and recipe.master_weights is None:
@@ -91,10 +90,10 @@ class LayoutSearch(Search):
                 )
             if options.lengths:
                 recipe = replace(recipe, framework="torchtitan")
-        trainer = trainers()[recipe.framework]
+        trainer = trainer_of(recipe)
         if trainer.can_sync_each_batch and recipe.sync_each_batch is None:
             recipe = replace(recipe, sync_each_batch=True)
-        self.question = replace(self.question, setup=replace(setup, recipe=recipe))
+        self.job = replace(self.job, recipe=recipe)
         self.notes.append(f"The settings are for {trainer.title}. Add your model, data and learning rate.")
 
     def _screening(self, devices: Sequence[Device]) -> Screening:
@@ -106,27 +105,27 @@ class LayoutSearch(Search):
             try:
                 return at_batch(few[blocks], batch) if self.scalable else few[blocks]
             except NotRescalable:
-                return thinned(self.at_batch(batch), blocks)
+                return thinned(self.at_batch(self.job, batch).trace, blocks)
 
         sizes = range(self.smallest, min(whole, MAX_BATCH) + 1, self.smallest) if self.scalable else [self.smallest]
         if not (batches := [each for each in sizes if whole % each == 0]):
             raise RuncastError(f"a batch of {self.smallest} does not divide the global batch of {whole:,}.")
-        node = self.question.wiring.gpus_per_node or self.question.setup.node_devices
+        node = self.job.wiring.gpus_per_node or USUAL_NODE_DEVICES
         counts = {most // node * node or most, *(2**power for power in range(most.bit_length()))}
         counts |= {each for each in range(node, most + 1, node) if whole % each == 0}
         layers, most_bytes = len(blocks_of(self.trace)), max(device.memory_bytes for device in devices)
-        base = replace(self.question.setup, node_devices=node)
-        return Screening(thin, layers, base, batches, whole, sorted(counts), most_bytes)
+        return Screening(thin, layers, self.job, node, batches, whole, sorted(counts), most_bytes)
 
     def _screened(self, screening: Screening, device: Device) -> tuple[Array, Array, Array]:
         """For each sketch: its worst ratio to a limit, or 1; what is to be least; and its step's time."""
-        limits, question, model = self.limits, self.question, self.question.cost_model(device, self.trace.options)
+        job = self.job.on(device)
+        limits, terms, model = self.limits, job.terms, cost_model_of(job)
         seconds, whole = screening.seconds(model), limits.global_batch or 1
         tokens = whole * max(self.trace.options.lengths, default=0)
-        steps = question.tokens / tokens if question.tokens and tokens else (question.samples or 0) / whole
-        cost = seconds * screening.devices / 3600 * (question.price_of(device.name) or 1e9)
+        steps = terms.tokens / tokens if terms.tokens and tokens else (terms.samples or 0) / whole
+        cost = seconds * screening.devices / 3600 * (job.rental.per_hour if job.rental else 1e9)
         sizes, which = np.unique(screening.devices, return_inverse=True)
-        setups = [model.targeting(replace(question.setup, layout=Layout(dp=int(size)))) for size in sizes]
+        setups = [model.targeting(Target(job.runtime, Layout(dp=int(size)))) for size in sizes]
         slowest = seconds * np.array([model.interval(training_situation(each))[1] for each in setups])[which]
         ratios = (
             (screening.needed_bytes, min(device.memory_bytes, limits.max_memory_bytes or np.inf)),
@@ -154,4 +153,4 @@ class LayoutSearch(Search):
         """The global batch leaves no batches in between."""
 
     def settings(self, candidate: Candidate) -> str | None:
-        return settings_for(candidate.setup, self.trace, candidate.prediction.batch or 1)
+        return settings_for(candidate.job, candidate.prediction.batch or 1)

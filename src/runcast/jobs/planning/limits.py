@@ -6,10 +6,9 @@ from typing import NamedTuple
 from runcast.base.errors import RuncastError
 from runcast.base.options import Bytes, Duration, Money, Rate, Whole, declared, option
 from runcast.base.units import format_bytes, format_count, format_money, format_seconds
-from runcast.jobs.prediction.question import Question
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.layout import MAX_DEVICES
-from runcast.trace.workload_options import Options
+from runcast.step.job import Job
 
 
 class Miss(NamedTuple):
@@ -35,12 +34,13 @@ class Limits:
         if self.max_devices > MAX_DEVICES:
             raise RuncastError(f"max_devices is {self.max_devices:,}, over the limit of {MAX_DEVICES:,} devices.")
 
-    def check(self, options: Options, question: Question) -> None:
+    def check(self, job: Job) -> None:
+        options = job.trace.options
         if self.global_batch and options.mode != "train":
             raise RuncastError(f'global_batch needs mode "train", but the mode is "{options.mode}".')
-        if self.global_batch and question.setup.layout.accumulate > 1:
+        if self.global_batch and job.layout.accumulate > 1:
             raise RuncastError("a global batch decides how many passes are accumulated. Leave accumulate out.")
-        if (self.max_job_seconds or self.max_job_cost) and not (question.tokens or question.samples):
+        if (self.max_job_seconds or self.max_job_cost) and not (job.terms.tokens or job.terms.samples):
             raise RuncastError("a deadline or a budget needs the job's size. Give tokens or samples.")
         if (self.max_prefill_seconds or self.max_decode_step_seconds) and options.mode != "generate":
             raise RuncastError(f'a limit per token needs mode "generate", but the mode is "{options.mode}".')

@@ -140,7 +140,7 @@ def _chooser(search: Search) -> Callable[[Candidate], Choice]:
 
     def choice(candidate: Candidate) -> Choice:
         device = candidate.device
-        room = capacity((candidate.setup, device.architecture == "cpu"), device.memory_bytes)
+        room = capacity((candidate.job, device.architecture == "cpu"), device.memory_bytes)
         own: dict[str, Any] = {
             "device_hours_per_million": candidate.device_hours,
             "settings": search.settings(candidate),
@@ -154,6 +154,6 @@ def _notes(search: Search, chosen: Sequence[str]) -> list[str]:
     notes = []
     if not search.priced:
         notes.append("No device has a price, so choices are ranked by device-hours, which favours the fastest device.")
-    elif unpriced := [name for name in chosen if not search.question.price_of(name)]:
+    elif unpriced := [name for name in chosen if name not in search.job.terms.known_prices]:
         notes.append(f"Ranked last, for lack of a price: {', '.join(unpriced)}.")
     return notes + list(dict.fromkeys(search.notes))

@@ -1,20 +1,18 @@
 """Price every configuration that could be worth renting."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from runcast.base.errors import RuncastError
 from runcast.base.progress import progress
 from runcast.hardware.device import Device
 from runcast.jobs.planning.limits import Limits, Miss, assured_throughput, throughput
-from runcast.jobs.prediction.predictor import Predictor
-from runcast.jobs.prediction.question import Question
+from runcast.jobs.prediction.predictor import predict_job, with_replicas
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.peak import Lifetimes
-from runcast.runtimes.setup import Setup
-from runcast.trace.rescaling import NotRescalable, at_batch
+from runcast.sources.rescaling import RescalingSource
+from runcast.step.job import Job
 from runcast.trace.trace import Trace
 
 MAX_BATCH = 4096
@@ -26,7 +24,7 @@ _WORTHWHILE_GAIN = 1.03
 @dataclass(frozen=True, eq=False)
 class Candidate:
     device: Device
-    setup: Setup
+    job: Job  # at the workload's own batch, and on the search's first device
     prediction: Prediction
     misses: list[Miss]
 
@@ -37,16 +35,11 @@ class Candidate:
 
 
 class Search:
-    def __init__(
-        self,
-        trace: Trace,
-        question: Question,
-        limits: Limits,
-        *,
-        fixed_batch: bool,
-        retrace: Callable[[int], Trace] | None = None,
-    ) -> None:
-        self.trace, self.question, self.limits, self.max_devices = trace, question, limits, limits.max_devices
+    def __init__(self, job: Job, limits: Limits, *, fixed_batch: bool) -> None:
+        """The job's device and layout are only where the search starts."""
+        self.job = replace(job, source=RescalingSource(job.source, job.workload))
+        self.trace, self.limits, self.max_devices = job.trace, limits, limits.max_devices
+        trace = job.trace
         options = trace.options
         self.scalable = not fixed_batch and options.batch is not None and _has_batch_axes(trace)
         self.notes = [] if self.scalable else ["Only the workload's own batch was tried."]
@@ -55,18 +48,11 @@ class Search:
         self.smallest = (options.batch if whole else 1) or 1
         self.candidates: list[Candidate] = []
         self.errors: dict[str, str] = {}
-        self.lifetimes: dict[tuple[Setup, bool], tuple[Trace, tuple[Lifetimes, ...]]] = {}
+        self.lifetimes: dict[tuple[Job, bool], tuple[Trace, tuple[Lifetimes, ...]]] = {}
         self.priced = False
-        self._retrace = retrace
-        self.at_batch = lru_cache(maxsize=16)(self._at_batch)
 
-    def _at_batch(self, batch: int) -> Trace:
-        try:
-            return at_batch(self.trace, batch) if self.scalable else self.trace
-        except NotRescalable:
-            if self._retrace is None:
-                raise
-            return self._retrace(batch)
+    def at_batch(self, job: Job, batch: int) -> Job:
+        return job.changed(batch=batch) if self.scalable else job
 
     def cost(self, candidate: Candidate) -> float:
         """Per million tokens or samples. Where some devices have a price, one without ranks last."""
@@ -82,41 +68,33 @@ class Search:
 
     def rented(self, device: Device, count: int) -> int:
         """The devices in the machines that hold so many."""
-        return price.rented(count) if (price := self.question.known_prices.get(device.name)) else count
+        return price.rented(count) if (price := self.job.terms.known_prices.get(device.name)) else count
 
     def settings(self, candidate: Candidate) -> str | None:
         """What makes the user's framework run it."""
         return None
 
     def run(self, devices: Sequence[Device]) -> None:
-        setups = list(self._setups())
-        with progress("Searching", len(setups)) as advance:
-            for setup in setups:
-                self._grow_batch(setup, devices)
+        jobs = list(self._jobs())
+        with progress("Searching", len(jobs)) as advance:
+            for job in jobs:
+                self._grow_batch(job, devices)
                 advance(1)
 
-    def _setups(self) -> Iterator[Setup]:
-        base, most = self.question.setup, self.max_devices
+    def _jobs(self) -> Iterator[Job]:
+        base, most = self.job, self.max_devices
         counts = sorted({most, *(2**power for power in range(most.bit_length()))} - {1})
         yield base
         if self.trace.loop and self.trace.loop.devices > 1:  # a script has divided its work already
             return
-        yield from (
-            replace(base, layout=replace(base.layout, tp=count))
-            for count in counts
-            if count <= MAX_TP and count & (count - 1) == 0
-        )
+        yield from (base.changed(tp=count) for count in counts if count <= MAX_TP and count & (count - 1) == 0)
         if self.trace.options.mode == "train":
-            yield from (
-                replace(base, layout=replace(base.layout, dp=count, shard=shard))
-                for count in counts
-                for shard in ("none", "fsdp")
-            )
+            yield from (base.changed(dp=count, shard=shard) for count in counts for shard in ("none", "fsdp"))
 
-    def _grow_batch(self, setup: Setup, devices: Sequence[Device]) -> None:
+    def _grow_batch(self, job: Job, devices: Sequence[Device]) -> None:
         batch, rates = self.smallest, dict.fromkeys(devices, 0.0)
         while rates:
-            for device, candidate in self.price(setup, batch, list(rates)).items():
+            for device, candidate in self.price(job, batch, list(rates)).items():
                 previous = rates.pop(device)
                 if candidate is None or any(miss.worsens for miss in candidate.misses):
                     continue
@@ -129,53 +107,53 @@ class Search:
                     rates[device] = rate
             batch *= 2
 
-    def price(self, setup: Setup, batch: int, devices: Sequence[Device]) -> dict[Device, Candidate | None]:
+    def price(self, job: Job, batch: int, devices: Sequence[Device]) -> dict[Device, Candidate | None]:
         try:
-            trace = self.at_batch(batch)
+            sized = self.at_batch(job, batch)
+            trace = sized.trace
         except RuncastError as error:
             if not self.candidates:
                 raise
             self.notes.append(f"Some batches were not tried: {error}")
             return dict.fromkeys(devices)
-        predictor = Predictor(trace, replace(self.question, setup=setup))
         found: dict[Device, Candidate | None] = {}
         for device in devices:
-            prediction = predictor.predict(device)
-            if prediction.error:
-                self.errors.setdefault(device.name, prediction.error)
+            on_device, step, prediction = predict_job(sized.on(device))
+            if step is None:
+                self.errors.setdefault(device.name, prediction.error or "")
                 found[device] = None
                 continue
-            prediction = self._replicated(prediction, predictor, device)
+            prediction = self._replicated(on_device, prediction)
             misses, count = self.limits.missed_by(prediction), prediction.layout.devices
             if (rented := self.rented(device, count)) > count:
                 misses.append(Miss(f"the {rented} devices that are rented together", f"{count}", rented / count, True))
-            found[device] = candidate = Candidate(device, setup, prediction, misses)
+            found[device] = candidate = Candidate(device, job, prediction, misses)
             self.priced |= bool(prediction.price_per_hour)
             self.candidates.append(candidate)
-            self.lifetimes[setup, device.architecture == "cpu"] = (trace, predictor.lowered(device).lifetimes)
+            self.lifetimes[job, device.architecture == "cpu"] = (trace, step.lowered.lifetimes)
         return found
 
-    def _replicated(self, prediction: Prediction, predictor: Predictor, device: Device) -> Prediction:
+    def _replicated(self, job: Job, prediction: Prediction) -> Prediction:
         """Inference replicas exchange nothing. They are added for the throughput limit, and to fill a machine."""
         if self.trace.options.mode == "train":
             return prediction
         each = prediction.layout.devices
         needed = math.ceil((self.limits.min_throughput or 0) / assured_throughput(prediction)) or 1
-        replicas = min(self.rented(device, needed * each), self.max_devices) // each
-        return predictor.with_replicas(prediction, device, replicas) if replicas > 1 else prediction
+        replicas = min(self.rented(job.device, needed * each), self.max_devices) // each
+        return with_replicas(job, prediction, replicas) if replicas > 1 else prediction
 
     def refine(self, candidate: Candidate) -> None:
         """Look between a batch that meets the limits and its double, if that one does not."""
         low = (candidate.prediction.batch or 1) // self.smallest
-        double = (candidate.device, candidate.setup, 2 * low * self.smallest)
+        double = (candidate.device, candidate.job, 2 * low * self.smallest)
         if not any(
-            each.misses and (each.device, each.setup, each.prediction.batch) == double for each in self.candidates
+            each.misses and (each.device, each.job, each.prediction.batch) == double for each in self.candidates
         ):
             return
         high = 2 * low
         while high - low > max(1, low // 8):
             middle = (low + high) // 2
-            found = self.price(candidate.setup, middle * self.smallest, [candidate.device])[candidate.device]
+            found = self.price(candidate.job, middle * self.smallest, [candidate.device])[candidate.device]
             low, high = (middle, high) if found and not found.misses else (low, middle)
 
 

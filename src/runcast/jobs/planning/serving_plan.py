@@ -7,11 +7,10 @@ from typing import Any
 
 from runcast.base.errors import RuncastError
 from runcast.base.progress import progress
-from runcast.hardware.device import Device
-from runcast.hardware.price_list import Price
 from runcast.jobs.planning.serving_search import ServingSearch, ServingTrial
 from runcast.jobs.serving.serve_command import ServedCheckpoint, vllm_commands
 from runcast.jobs.serving.simulation import Simulation, simulate_load
+from runcast.step.job import Job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,19 +48,18 @@ class ServingPlan:
 
 def make_serving_plan(
     search: ServingSearch,
-    devices: Sequence[Device],
-    prices: Mapping[str, Price],
+    jobs: Sequence[Job],
     checkpoint: ServedCheckpoint,
     notes: Sequence[str],
 ) -> ServingPlan:
     trials: list[ServingTrial] = []
     excluded: dict[str, str] = {}
-    with progress("Searching", len(devices)) as advance:
-        for device in devices:
+    with progress("Searching", len(jobs)) as advance:
+        for job in jobs:
             try:
-                trials.append(search.best_on(device, prices.get(device.name)))
+                trials.append(search.best_for(job))
             except RuncastError as error:
-                excluded[device.name] = str(error)
+                excluded[job.device.name] = str(error)
             advance(1)
     if not trials:
         raise RuncastError(" ".join(dict.fromkeys(excluded.values())))
@@ -69,11 +67,11 @@ def make_serving_plan(
     command_notes: dict[str, tuple[str, ...]] = {}
 
     def choice(trial: ServingTrial) -> ServingChoice:
-        replica, price = trial.replica, prices.get(trial.replica.device.name)
-        simulation = simulate_load(replica, search.traffic, search.limits, price, trial.saturation)
+        replica, price = trial.replica, trial.replica.job.rental
+        simulation = simulate_load(replica, search.traffic, search.limits, trial.saturation)
         hourly = price.per_hour * price.rented(trial.devices) if price else None
         chosen = ServingChoice(**vars(simulation), cost_per_hour=hourly)
-        if replica.deployment.engine != "vllm":
+        if replica.job.runtime.name != "vllm":
             return chosen
         commands = vllm_commands(checkpoint, replica, sum(search.traffic.longest))
         command_notes[chosen.device] = commands.notes
@@ -104,7 +102,7 @@ def make_serving_plan(
 
 
 def _shortfall(trial: ServingTrial) -> str:
-    deployment = trial.replica.deployment
+    deployment = trial.replica.job.layout
     layout = ", ".join(
         f"{name} {count}" for name in ("tp", "pp", "ep", "dp") if (count := getattr(deployment, name)) > 1
     )

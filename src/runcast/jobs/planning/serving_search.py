@@ -12,16 +12,12 @@ import numpy as np
 from runcast.base.errors import RuncastError
 from runcast.base.options import Whole, declared, option
 from runcast.base.units import format_seconds
-from runcast.hardware.cluster import cluster_of
-from runcast.hardware.device import Device
 from runcast.hardware.price_list import Price
-from runcast.jobs.serving.deployment import Deployment
-from runcast.jobs.serving.engines import shipped_fit
 from runcast.jobs.serving.fleet import STABLE_SHARE, STEADY_REQUESTS, latencies, run_steady, saturation_rate
-from runcast.jobs.serving.replica import Replica, check_context, engine_of, model_on, replica_of
+from runcast.jobs.serving.replica import Replica, check_context, model_on, replica_of
 from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.runtimes.layout import MAX_DEVICES
-from runcast.trace.trace import Trace
+from runcast.step.job import Job
 
 _SIZES = (1, 2, 4, 8, 16, 32, 64)  # devices of one replica
 _MOST_TP = 8
@@ -52,44 +48,42 @@ class ServingTrial:
 
     @property
     def devices(self) -> int:
-        return self.replica.deployment.devices
+        return self.replica.devices
 
 
 class ServingSearch:
     """A limit counts as met only if it still holds when every step takes the slow end of its interval."""
 
-    def __init__(
-        self, trace: Trace, traffic: Traffic, deployment: Deployment, limits: ServingLimits, slowdown: float = 1.0
-    ) -> None:
-        self.trace, self.traffic, self.deployment, self.limits = trace, traffic, deployment, limits
+    def __init__(self, traffic: Traffic, limits: ServingLimits, slowdown: float = 1.0) -> None:
+        self.traffic, self.limits = traffic, limits
         self.rate, self.slowdown = traffic.load.rate or 0.0, slowdown
 
-    def best_on(self, device: Device, price: Price | None) -> ServingTrial:
+    def best_for(self, job: Job) -> ServingTrial:
         """Or the one that came closest. Raises RuncastError if no layout can run at all."""
         best: ServingTrial | None = None
-        failure = None
-        check_context(self.trace, self.deployment, *self.traffic.longest)
-        for layout in self._layouts(device):
+        failure, price = None, job.rental
+        check_context(job, *self.traffic.longest)
+        for layout in self._layouts(job):
             size = layout["tp"] * layout["pp"]
             if size > self._most_devices(best, price) or (
-                best and layout["pp"] > 1 and best.replica.deployment.pp == 1
+                best and layout["pp"] > 1 and best.replica.job.layout.pp == 1
             ):
                 break
             try:
-                best = self._better(best, self._replica(device, layout), price)
+                best = self._better(best, self._replica(job, layout), price)
             except RuncastError as error:
                 failure = error
         if best is None:
-            raise failure or RuncastError(f"{self.trace.name} cannot be laid out on {device.name}.")
-        layout = {name: getattr(best.replica.deployment, name) for name in ("tp", "pp", "ep")}
+            raise failure or RuncastError(f"{job.trace.name} cannot be laid out on {job.device.name}.")
+        layout = {name: getattr(best.replica.job.layout, name) for name in ("tp", "pp", "ep")}
         tried = {best.replica.policy}
-        has_states = model_on(self.trace, device, layout["tp"]).state_layers > 0
+        has_states = model_on(job, layout["tp"]).state_layers > 0
         for settings in _SETTINGS:
             if has_states:  # the cache then decides how many requests an engine may take
                 settings = {"max_num_batched_tokens": settings["max_num_batched_tokens"]}
-            if all(getattr(self.deployment, name) is None for name in settings):
+            if all(getattr(job.server, name) is None for name in settings):
                 with suppress(RuncastError):  # larger steps may leave too little cache
-                    if (replica := self._replica(device, layout | settings)).policy not in tried:
+                    if (replica := self._replica(job, layout | settings)).policy not in tried:
                         tried.add(replica.policy)
                         best = self._better(best, replica, price)
         return self._filling(best, price.rented(best.devices)) if price and best.ratio <= 1 else best
@@ -99,39 +93,38 @@ class ServingSearch:
         if rented > (most := self.limits.max_devices):
             miss = f"the limit of {most:,} devices with the {rented:,} that are rented together"
             return replace(trial, ratio=rented / most, miss=miss)
-        deployment = trial.replica.deployment
-        copies = rented * deployment.dp // deployment.devices
-        replica = replace(trial.replica, deployment=replace(deployment, dp=copies))
-        return replace(trial, replica=replica, saturation=self._saturation(replica, trial.saturation / deployment.dp))
+        dp = trial.replica.job.layout.dp
+        replica = trial.replica.with_replicas(rented * dp // trial.devices)
+        return replace(trial, replica=replica, saturation=self._saturation(replica, trial.saturation / dp))
 
     def _saturation(self, replica: Replica, of_one: float) -> float:
         """Of all the replicas. The more that share a conversation's turns, the more each must compute again."""
-        if self.traffic.has_prefixes and replica.deployment.dp > 1:
+        if self.traffic.has_prefixes and replica.job.layout.dp > 1:
             return saturation_rate(replica, self.traffic)
-        return of_one * replica.deployment.dp
+        return of_one * replica.job.layout.dp
 
-    def _layouts(self, device: Device) -> Iterator[dict[str, int]]:
+    def _layouts(self, job: Job) -> Iterator[dict[str, int]]:
         """Smallest first. A pipeline goes on where a node ends, or where the heads divide no further."""
-        tp, most = 1, min(_MOST_TP, cluster_of(device, self.deployment.wiring).node_devices)
-        model = model_on(self.trace, device, tp)
+        tp, most = 1, min(_MOST_TP, job.cluster.node_devices)
+        model = model_on(job, tp)
         experts = min((each.routed.groups for each in model.launches if each.routed), default=1)
         for size in _SIZES:
             with suppress(RuncastError):
-                if size <= most and model_on(self.trace, device, size):
+                if size <= most and model_on(job, size):
                     tp = size
             if size // tp > len(model.blocks):
                 return
             for ep in (1, tp) if tp > 1 and experts % tp == 0 else (1,):
                 yield {"tp": tp, "pp": size // tp, "ep": ep}
 
-    def _replica(self, device: Device, settings: dict[str, Any]) -> Replica:
-        deployment = replace(self.deployment, **settings)
-        engine = engine_of(deployment, device, shipped_fit())
-        if not (engine.chunked_prefill or deployment.max_num_batched_tokens):
+    def _replica(self, job: Job, settings: dict[str, Any]) -> Replica:
+        job = job.changed(**settings)
+        engine = job.engine.facts
+        if not (engine.chunked_prefill or job.server.max_num_batched_tokens):
             # A step need only hold the longest request of this load, or of the context that the user has set.
-            longest = deployment.max_model_len or sum(self.traffic.longest)
-            deployment = replace(deployment, max_num_batched_tokens=max(engine.max_num_batched_tokens, longest))
-        replica = replica_of(self.trace, device, deployment, shipped_fit())
+            longest = job.server.max_model_len or sum(self.traffic.longest)
+            job = job.changed(max_num_batched_tokens=max(engine.max_num_batched_tokens, longest))
+        replica = replica_of(job)
         replica.check_fits(*self.traffic.longest)
         return replica.slowed(self.slowdown)
 
@@ -143,7 +136,7 @@ class ServingSearch:
         return bisect_left(range(1, best.devices), rented(best.devices), key=rented)
 
     def _better(self, best: ServingTrial | None, replica: Replica, price: Price | None) -> ServingTrial:
-        if not (most := self._most_devices(best, price) // replica.deployment.devices):
+        if not (most := self._most_devices(best, price) // replica.devices):
             assert best is not None
             return best
         found = self._fewest(replica, most)
@@ -168,7 +161,7 @@ class ServingSearch:
     def _trial(
         self, replica: Replica, saturation: float, copies: int, requests: int = _SCREENING_REQUESTS
     ) -> ServingTrial:
-        replica = replace(replica, deployment=replace(replica.deployment, dp=copies))
+        replica = replica.with_replicas(copies)
         saturation, limits = self._saturation(replica, saturation), self.limits
         slow, slow_start = replica.intervals["tpot"][1], replica.intervals["ttft"][1]
         if (highest := STABLE_SHARE * saturation / slow) < self.rate:

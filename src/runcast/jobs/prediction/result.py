@@ -56,10 +56,41 @@ class Prediction:
     basis: str | None = None  # what the time rests on
     notes: tuple[str, ...] = ()  # what was assumed, and what no measurement backs
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in Layout.__dataclass_fields__:
-            raise AttributeError(f"a Prediction has no {name!r}")
-        return getattr(self.layout, name)
+    @property
+    def tp(self) -> int:
+        return self.layout.tp
+
+    @property
+    def cp(self) -> int:
+        return self.layout.cp
+
+    @property
+    def dp(self) -> int:
+        return self.layout.dp
+
+    @property
+    def pp(self) -> int:
+        return self.layout.pp
+
+    @property
+    def ep(self) -> int:
+        return self.layout.ep
+
+    @property
+    def virtual_stages(self) -> int:
+        return self.layout.virtual_stages
+
+    @property
+    def shard(self) -> str:
+        return self.layout.shard
+
+    @property
+    def shard_group(self) -> int | None:
+        return self.layout.shard_group
+
+    @property
+    def accumulate(self) -> int:
+        return self.layout.accumulate
 
     def to_dict(self) -> dict[str, Any]:
         """JSON data, under the same names."""

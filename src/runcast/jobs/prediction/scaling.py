@@ -3,8 +3,8 @@
 The measurement says how far the model is off for this workload. That ratio is then applied on the target.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
 from statistics import geometric_mean, median
 
 import numpy as np
@@ -13,12 +13,11 @@ from runcast.base.errors import RuncastError
 from runcast.base.units import format_seconds
 from runcast.hardware.catalogue import all_devices, find_device, is_named
 from runcast.hardware.device import Device
-from runcast.jobs.prediction.question import Question
-from runcast.runtimes.setup import Setup
 from runcast.step.costs.cost_model import Array
-from runcast.step.costs.pricing import cost_model_for
-from runcast.step.estimate import Estimate, estimate
-from runcast.trace.trace import Measured, Trace
+from runcast.step.job import Job
+from runcast.step.pricing import price
+from runcast.step.step import Step
+from runcast.trace.trace import Measured
 
 _SUSPICIOUS_RATIO = 3
 # A CPU and a GPU run different libraries, so an operator that is slow on one need not be on the other.
@@ -26,63 +25,77 @@ _MOST_ACROSS_KINDS = 1.25
 
 
 @dataclass(frozen=True)
-class TotalScaling:
-    ratios: Mapping[str, float]  # measured over predicted, by device
-    basis: str
-    notes: tuple[str, ...]
+class Scaling:
+    """What measurements do to one device's prediction. The defaults are for a job without any."""
 
-    def ratio_for(self, device: Device) -> float:
-        return self.ratios.get(device.name) or geometric_mean(self.ratios.values())
-
-
-@dataclass(frozen=True)
-class OperatorScaling:
-    source: Device
-    factors: tuple[Array, ...]  # measured over predicted, for each op of each segment
-    remainder: float  # the same for the whole step, once the factors are applied
-
-    def for_device(self, device: Device) -> "OperatorScaling":
-        if (device.architecture == "cpu") == (self.source.architecture == "cpu"):
-            return self
-        limits = (1 / _MOST_ACROSS_KINDS, _MOST_ACROSS_KINDS)
-        return OperatorScaling(self.source, tuple(each.clip(*limits) for each in self.factors), 1.0)
-
-    def basis_for(self, device: Device) -> str:
-        text = f"Scaled operator by operator from the profile's measurements on {self.source.name}"
-        limited = self.for_device(device) is not self
-        return text + (
-            f", by at most {_MOST_ACROSS_KINDS:g} times, as only one of the two is a CPU." if limited else "."
-        )
+    op_factors: tuple[Array, ...] | None = None  # for each op of each segment
+    ratio: float = 1.0  # for the whole step, once those are applied
+    is_alike: bool = False  # the measured device is of the same kind, so the interval is that of scaled predictions
+    basis: str = ""
+    notes: tuple[str, ...] = ()
 
 
-def scale_from_totals(trace: Trace, question: Question) -> TotalScaling:
-    measured = [(find_device(name), seconds) for name, seconds in (question.measured_seconds or {}).items()]
-    as_measured = replace(question, clock_mhz=None)
-    ratios, notes = {}, []
-    for device, seconds in measured:
+def is_scaled(job: Job) -> bool:
+    measured = job.terms.measured_seconds
+    return bool(job.trace.measured if measured is None else measured)
+
+
+def scaling_of(job: Job) -> Scaling:
+    if not is_scaled(job):
+        return Scaling()
+    if job.terms.measured_seconds:
+        return _from_totals(job)
+    try:
+        return _from_operators(job)
+    except RuncastError as error:
+        return Scaling(notes=(f"The profile's measurements are not used: {error}",))
+
+
+def _from_totals(job: Job) -> Scaling:
+    as_measured = job.changed(clock_mhz=None)
+    ratios, sources, notes = {}, [], []
+    for name, seconds in (job.terms.measured_seconds or {}).items():
         try:
-            predicted = estimate(trace, question.setup, as_measured.cost_model(device, trace.options)).seconds()
+            predicted = _predicted_seconds(as_measured.on(find_device(name)))
         except RuncastError as error:
-            raise RuncastError(f"cannot scale from the time measured on {device.name}: {error}") from error
-        ratio = ratios[device.name] = seconds / predicted if predicted else 1.0
+            raise RuncastError(f"cannot scale from the time measured on {name}: {error}") from error
+        ratio = ratios[name] = seconds / predicted if predicted else 1.0
+        sources.append(f"{format_seconds(seconds)} on {name}")
         if not 1 / _SUSPICIOUS_RATIO < ratio < _SUSPICIOUS_RATIO:
             notes.append(
-                f"{device.name} was measured at {format_seconds(seconds)} but predicted at "
+                f"{name} was measured at {format_seconds(seconds)} but predicted at "
                 f"{format_seconds(predicted)}. Check the unit, and that the workload and engine are the same."
             )
-    sources = " and ".join(f"{format_seconds(seconds)} on {device.name}" for device, seconds in measured)
-    return TotalScaling(ratios, f"Scaled from {sources}.", tuple(notes))
+    ratio = ratios.get(job.device.name) or geometric_mean(ratios.values())
+    return Scaling(ratio=ratio, is_alike=True, basis=f"Scaled from {' and '.join(sources)}.", notes=tuple(notes))
 
 
-def scale_from_operators(trace: Trace, question: Question) -> OperatorScaling:
+@lru_cache(maxsize=4)
+def _predicted_seconds(job: Job) -> float:
+    return price(job).seconds()
+
+
+def _from_operators(job: Job) -> Scaling:
     """Raises RuncastError with the reason if the profile's measurements cannot be used."""
-    assert trace.measured is not None
-    if question.setup.engine != "eager" or trace.options.quantize not in (None, "none"):
+    assert job.trace.measured is not None
+    if job.runtime.compiled or job.trace.options.quantize not in (None, "none"):
         raise RuncastError("they were taken in eager PyTorch without quantisation.")
-    source = _measuring_device(trace.measured)
-    model = cost_model_for(source, parameters=question.parameters)
-    plain = estimate(trace, Setup(), model)
-    predicted = _by_op(plain)
+    source = _measuring_device(job.trace.measured)
+    plain = Job(source=job.source, workload=job.workload, device=source, parameters=job.parameters)
+    op_factors, remainder = _operator_ratios(plain)
+    basis = f"Scaled operator by operator from the profile's measurements on {source.name}"
+    if (job.device.architecture == "cpu") == (source.architecture == "cpu"):
+        return Scaling(op_factors, remainder, is_alike=True, basis=f"{basis}.")
+    limited = tuple(each.clip(1 / _MOST_ACROSS_KINDS, _MOST_ACROSS_KINDS) for each in op_factors)
+    return Scaling(limited, basis=f"{basis}, by at most {_MOST_ACROSS_KINDS:g} times, as only one of the two is a CPU.")
+
+
+@lru_cache(maxsize=2)
+def _operator_ratios(job: Job) -> tuple[tuple[Array, ...], float]:
+    """Measured over predicted on the measuring device: for each op, and for the whole step once those are applied."""
+    trace = job.trace
+    assert trace.measured is not None
+    predicted = _by_op(price(job))
     measured = [np.array([op.seconds or 0.0 for op in segment.ops]) for segment in trace.segments]
     # Timing each operator slows the run, so the times are fitted inside the uninstrumented total.
     total = median(trace.measured.samples_seconds)
@@ -92,15 +105,15 @@ def scale_from_operators(trace: Trace, question: Question) -> OperatorScaling:
         np.divide(shrink * seconds, expected, out=np.ones(len(seconds)), where=(expected > 0) & (seconds > 0))
         for seconds, expected in zip(measured, predicted, strict=True)
     )
-    scaled = estimate(trace, Setup(), model, factors).seconds()
-    return OperatorScaling(source, factors, total / scaled if scaled else 1.0)
+    scaled = price(job, op_factors=factors).seconds()
+    return factors, total / scaled if scaled else 1.0
 
 
-def _by_op(plain: Estimate) -> list[Array]:
-    seconds = [np.zeros(len(segment.ops)) for segment in plain.trace.segments]
-    launches = np.split(plain.launch_seconds(), plain.timeline.starts[1:-1])
-    for schedule, own in zip(plain.lowered.schedules, launches, strict=True):
-        segment = plain.trace.segments[schedule.segment]
+def _by_op(step: Step) -> list[Array]:
+    seconds = [np.zeros(len(segment.ops)) for segment in step.trace.segments]
+    launches = np.split(step.launch_seconds(), step.timeline.starts[1:-1])
+    for schedule, own in zip(step.lowered.schedules, launches, strict=True):
+        segment = step.trace.segments[schedule.segment]
         seconds[schedule.segment] += np.bincount(schedule.op, own, len(segment.ops)) / segment.steps
     return seconds
 

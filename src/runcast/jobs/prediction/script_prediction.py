@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from runcast.base.units import format_bytes, format_seconds
-from runcast.hardware.cluster import cluster_of
-from runcast.hardware.device import Device
-from runcast.jobs.prediction.predictor import Predictor
-from runcast.jobs.prediction.question import Question
+from runcast.jobs.prediction.predictor import PricedJob, predict_job
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes import peak
 from runcast.runtimes.caching_allocator import ALLOCATOR, RUNTIME_BYTES
 from runcast.sources.emulation.script_job import ScriptOutcome
+from runcast.step.job import Job
+from runcast.step.step import Step
 from runcast.trace.counting import work_of
-from runcast.trace.summary import Summary, trace_of
-from runcast.trace.trace import Loop, Trace
+from runcast.trace.summary import Summary
+from runcast.trace.trace import Trace
 
 _LEAST_LOADING_SECONDS = 0.01  # less than this is lost in the emulation's own time
 _NOTICEABLE_SHARE = 0.02
@@ -41,27 +40,29 @@ class ScriptPrediction(Prediction):
         return data | {"params": self.profile.params, "macs": self.profile.macs}
 
 
-def price_script(profile: Summary, outcome: ScriptOutcome, question: Question, device: Device) -> ScriptPrediction:
-    trace = trace_of(profile)
-    loop, predictor = trace.loop or Loop(1, 0, 0), Predictor(trace, question)
-    plain, question = predictor.predict(device), predictor.question
+def predict_script(job: Job, profile: Summary, outcome: ScriptOutcome) -> PricedJob:
+    _, step, plain = predict_job(job)
     values: dict[str, Any] = {each.name: getattr(plain, each.name) for each in fields(plain)}
-    result = ScriptPrediction(**values, profile=profile, loading_seconds=loop.loading_seconds)
-    if result.seconds is None:
-        return result
-    total_steps = None if question.tokens or question.samples else loop.total_steps
+    loading_seconds = job.trace.loop.loading_seconds if job.trace.loop else None
+    result = ScriptPrediction(**values, profile=profile, loading_seconds=loading_seconds)
+    return PricedJob(job, step, _with_outcome(result, step, outcome) if step else result)
+
+
+def _with_outcome(result: ScriptPrediction, step: Step, outcome: ScriptOutcome) -> ScriptPrediction:
+    trace, terms = step.trace, step.job.terms
+    total_steps = None if terms.tokens or terms.samples or not trace.loop else trace.loop.total_steps
     result = replace(result, engine=_engine(trace), total_steps=total_steps, steps_seen=outcome.steps_seen or None)
     job_steps = round(result.job_hours * 3600 / (result.seconds or 1)) if result.job_hours else None
-    last_step, notes = _last_fitting_step(predictor, outcome, device), []
+    last_step, notes = _last_fitting_step(step, outcome), []
     if not result.fits:
-        result = replace(result, out_of_memory_at=_line_that_overflows(predictor, outcome, device))
+        result = replace(result, out_of_memory_at=_line_that_overflows(step, outcome))
     elif doubt := _memory_doubt(result, outcome, last_step, job_steps):
         result = replace(result, fits=None)
         notes.append(f"The steps that were seen fit. Whether the job does is unknown: {doubt}.")
     notes += _growth_notes(result, outcome, last_step, job_steps)
     if trace.loop is not None:
         notes += _length_notes(result, outcome, trace.options.mode, job_steps)
-    return replace(result, notes=(*notes, *_notes(result, outcome, question, device), *result.notes))
+    return replace(result, notes=(*notes, *_notes(result, outcome, step.job), *result.notes))
 
 
 def _memory_doubt(result: Prediction, outcome: ScriptOutcome, last_step: float, job_steps: int | None) -> str:
@@ -89,13 +90,13 @@ def _growth_notes(result: Prediction, outcome: ScriptOutcome, last_step: float, 
         yield growth
 
 
-def _last_fitting_step(predictor: Predictor, outcome: ScriptOutcome, device: Device) -> float:
+def _last_fitting_step(step: Step, outcome: ScriptOutcome) -> float:
     """If the steps that are timed went on growing."""
     if not outcome.growth_bytes:
         return inf
-    pairs = zip(predictor.trace.segments, predictor.lowered(device).lifetimes, strict=False)
+    pairs = zip(step.trace.segments, step.lowered.lifetimes, strict=False)
     needed_bytes = min(ALLOCATOR.needed_bytes(peak.peak_of([each])) for segment, each in pairs if not segment.aside)
-    return outcome.first_steps + (device.memory_bytes - needed_bytes) / outcome.growth_bytes
+    return outcome.first_steps + (step.job.device.memory_bytes - needed_bytes) / outcome.growth_bytes
 
 
 def _length_notes(result: ScriptPrediction, outcome: ScriptOutcome, mode: str, job_steps: int | None) -> Iterator[str]:
@@ -124,13 +125,13 @@ def _engine(trace: Trace) -> str:
     return "compiled" if any(work_of(call).macs for call in calls) else "eager"
 
 
-def _line_that_overflows(predictor: Predictor, outcome: ScriptOutcome, device: Device) -> str | None:
-    room = device.memory_bytes - RUNTIME_BYTES
+def _line_that_overflows(step: Step, outcome: ScriptOutcome) -> str | None:
+    room = step.job.device.memory_bytes - RUNTIME_BYTES
     if line := next((line for size_bytes, line in outcome.setup_highs if size_bytes > room), None):
         return line
     segments = [
         (segment.ops, lifetimes.live_bytes())
-        for segment, lifetimes in zip(predictor.trace.segments, predictor.lowered(device).lifetimes, strict=False)
+        for segment, lifetimes in zip(step.trace.segments, step.lowered.lifetimes, strict=False)
         if segment.ops
     ]
     state = peak.PARTS.index("optimizer")
@@ -147,14 +148,14 @@ def _line_that_overflows(predictor: Predictor, outcome: ScriptOutcome, device: D
     return ops[min(live.sum(axis=0).argmax(), len(ops) - 1)].line or None
 
 
-def _notes(result: ScriptPrediction, outcome: ScriptOutcome, question: Question, device: Device) -> Iterator[str]:
+def _notes(result: ScriptPrediction, outcome: ScriptOutcome, job: Job) -> Iterator[str]:
     seconds = result.seconds or 0.0
     if result.out_of_memory_at:
         yield f"Memory runs out at {result.out_of_memory_at}."
     if (result.loading_seconds or 0) > max(seconds, _LEAST_LOADING_SECONDS):
         took = format_seconds(result.loading_seconds or 0)
         yield f"Data loading is slower than the predicted step: {took} a step on this machine. The GPU would wait."
-    copying = outcome.uploaded_bytes / cluster_of(device, question.wiring).slot_bytes_per_second
+    copying = outcome.uploaded_bytes / job.cluster.slot_bytes_per_second
     if copying > _NOTICEABLE_SHARE * seconds:
         size = format_bytes(round(outcome.uploaded_bytes))
         yield f"Not counted: copying {size} of data to the GPU, {format_seconds(copying)} a step unless it overlaps."

@@ -28,7 +28,7 @@ def load_curve(simulation: Simulation) -> list[Simulation]:
     replica, traffic, _ = simulation._run
     highest = simulation.max_requests_per_second or STABLE_SHARE * saturation_rate(replica, traffic)
     runs = (run_steady(replica, traffic, share * highest, _CURVE_REQUESTS) for share in _SHARES)
-    return [summarise(replica, traffic, served, Targets(), None, None) for served in runs]
+    return [summarise(replica, traffic, served, Targets(), None) for served in runs]
 
 
 def history(simulation: Simulation) -> History:

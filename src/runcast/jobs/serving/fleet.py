@@ -47,16 +47,18 @@ def latencies(served: Served) -> tuple[Array, Array, Array]:
 
 def _scheduler(replica: Replica, longest: int, *, prefill_only: bool = False) -> Scheduler:
     """A pipeline keeps as many batches in flight as it has stages. Each is scheduled on its own, with its share."""
-    policy, cache, stages = replica.policy, replica.cache, replica.deployment.pp
-    capacity = max(cache.capacity_bytes * policy.coupled / stages, cache.bytes_of(longest + 2 * policy.width))
+    policy, cache, stages = replica.policy, replica.cache, replica.job.layout.pp
+    capacity = max(cache.capacity_bytes * policy.dp_attention_size / stages, cache.bytes_of(longest + 2 * policy.width))
     policy = policy._replace(max_requests=ceil(policy.max_requests / stages), prefill_only=prefill_only)
     return Scheduler(policy, replace(cache, capacity_bytes=capacity), replica.costs.seconds)
 
 
 def _lanes(replica: Replica) -> tuple[int, int]:
     """How many schedulers decode, and how many only prefill."""
-    deployment = replica.deployment
-    return deployment.dp // replica.policy.coupled * deployment.pp, (deployment.prefill_replicas or 0) * deployment.pp
+    layout = replica.job.layout
+    return layout.dp // replica.policy.dp_attention_size * layout.pp, (
+        replica.job.server.prefill_replicas or 0
+    ) * layout.pp
 
 
 def _requests(
@@ -72,10 +74,10 @@ def _requests(
         )
     # Where prompts share steps with decoding, a client that falls behind stays behind, so clients drift apart.
     # Where decoding waits for prompts, they stay in step. No answer grows past the room that there is.
-    drift, room = CLIENT_DRIFT * replica.policy.mixes, 2 * (prompt + output)
+    drift, room = CLIENT_DRIFT * replica.policy.mixed_batches, 2 * (prompt + output)
     fits = replica.cache.bytes_of(room + 2 * replica.policy.width) <= replica.cache.capacity_bytes
     room = min(replica.max_model_len or room, room if fits else prompt + output)
-    audience = Audience(one_in, replica.policy.coupled, replica.cache.page_tokens)
+    audience = Audience(one_in, replica.policy.dp_attention_size, replica.cache.page_tokens)
     return traffic.requests(count, rate, audience, drift=drift, room=room)
 
 
@@ -129,7 +131,7 @@ def run_load(replica: Replica, traffic: Traffic) -> Served:
 def run_brief(replica: Replica, traffic: Traffic, rate: float, count: int = STEADY_REQUESTS) -> Served:
     """The middle of a run of that many requests. Alike replicas are simulated once, and get requests at random."""
     lanes = _lanes(replica)
-    copies = gcd(*lanes) // replica.deployment.pp
+    copies = gcd(*lanes) // replica.job.layout.pp
     if traffic.has_prefixes:  # a cache takes long to warm
         count = max(count, min(len(traffic.listed) // copies, _LONGER_WITH_PREFIXES * count, _MOST_STEADY_REQUESTS))
     requests = _requests(replica, traffic, count, rate / copies, one_in=copies)
@@ -164,17 +166,17 @@ def _backlog(
     sample = _requests(replica, traffic, min(len(traffic.listed), 256))
     held = float(np.mean([replica.cache.bytes_of(each.prompt + each.output // 2) for each in sample]))
     scheduler = _scheduler(replica, sum(traffic.longest), prefill_only=prefill_only)
-    slots = scheduler.policy.max_requests * scheduler.policy.coupled
+    slots = scheduler.policy.max_requests * scheduler.policy.dp_attention_size
     if not sample[0].blocks:
         slots = min(slots, ceil(scheduler.cache.capacity_bytes / held))
     count = min(max(4 * slots, 400, min(len(traffic.listed), 4000)), MAX_REQUESTS // 10)
     decoders, fillers = _lanes(replica)
-    replicas = (fillers if prefill_only else decoders) // replica.deployment.pp
+    replicas = (fillers if prefill_only else decoders) // replica.job.layout.pp
     for number, request in enumerate(_requests(replica, traffic, count, one_in=replicas)):
         if staggered and number < slots:
             made = request.output * (slots - 1 - number) // slots
             request.prompt, request.output = request.prompt + made, request.output - made
-        if replica.deployment.prefill_replicas and not prefill_only and request.output > 1:
+        if replica.job.server.prefill_replicas and not prefill_only and request.output > 1:
             request.made, request.computed = 1, request.prompt
         scheduler.submit(request, 0.0)
     ends: list[float] = []

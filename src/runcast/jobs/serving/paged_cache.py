@@ -7,10 +7,10 @@ from math import ceil
 from typing import NamedTuple
 
 from runcast.hardware.device import Device
-from runcast.jobs.serving.engine_memory import Needs, cache_bytes
-from runcast.jobs.serving.engines import Engine
 from runcast.jobs.serving.served_model import ServedModel
 from runcast.jobs.serving.step_tables import Spread
+from runcast.runtimes.engine import Engine
+from runcast.runtimes.serving_facts import MemoryNeeds
 
 # The buffers for collectives were measured over NVSwitch. They go by the channels, of which PCIe has far fewer.
 _PCIE_CHANNELS_SHARE = 1 / 8
@@ -58,17 +58,19 @@ def cache_shape(
     if spread.tp > 1:
         peers_gib = fitted["peers_gib"] * (_PCIE_CHANNELS_SHARE if device.link.startswith("pcie") else 1)
     graphs_gib = 0.0
-    if engine.decode_graph_tokens:
+    if engine.facts.decode_graph_tokens:
         graphs_gib = fitted["graphs_gib"] + fitted["graphs_layer_gib"] * model.layers / spread.pp
     per_stage = ceil(len(model.blocks) / spread.pp)
     for first in range(0, len(model.blocks), per_stage):
         blocks = model.blocks[first : first + per_stage]
-        weights = sum(each.weights_bytes - each.experts_bytes * (1 - 1 / spread.coupled) for each in blocks)
+        weights = sum(each.weights_bytes - each.experts_bytes * (1 - 1 / spread.dp_attention_size) for each in blocks)
         step_bytes = limits.tokens * model.activation_bytes
         if first + per_stage >= len(model.blocks):  # the last stage samples
             sampled = min(limits.tokens, limits.requests, 1024)
             step_bytes = max(step_bytes, sampled * model.vocabulary * fitted["logit_bytes"])
-        needs = Needs(
+        needs = MemoryNeeds(
+            device=device,
+            release=engine.release,
             weights_bytes=weights,
             step_bytes=step_bytes,
             runtime_bytes=(fitted["runtime_gib"] + peers_gib) * 2**30,
@@ -78,14 +80,16 @@ def cache_shape(
             context=limits.context,
             is_multimodal=model.is_multimodal,
         )
-        free = cache_bytes(engine, device.memory_bytes, needs)
+        free = engine.server.cache_bytes(engine.facts, needs)
         layers: Counter[int] = Counter()
         for each in blocks:
             layers[each.window] += each.token_bytes * cache_share  # type: ignore[assignment]
         token_bytes = layers.total() * (1 + model.state_layers / len(model.blocks))
-        tokens = int(max(free, 0) / token_bytes) // engine.page_tokens * engine.page_tokens if token_bytes else 0
+        tokens = (
+            int(max(free, 0) / token_bytes) // engine.facts.page_tokens * engine.facts.page_tokens if token_bytes else 0
+        )
         sizes = tuple((size, window) for window, size in layers.items())
-        stages.append(CacheShape(free, sizes, model.state_bytes / spread.pp, weights, tokens, engine.page_tokens))
+        stages.append(CacheShape(free, sizes, model.state_bytes / spread.pp, weights, tokens, engine.facts.page_tokens))
     return min(stages, key=lambda stage: stage.capacity_bytes / stage.bytes_of(4096))
 
 

@@ -1,16 +1,14 @@
 """One replica of a model on a device, with every setting resolved."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from runcast.base.errors import RuncastError
 from runcast.base.units import format_bytes
-from runcast.hardware.cluster import Wiring, cluster_of
+from runcast.hardware.cluster import Wiring
 from runcast.hardware.device import Device
-from runcast.jobs.serving.deployment import Deployment
-from runcast.jobs.serving.engines import Engine, EngineFit, engine_named, is_newer_than_known, newest_release
+from runcast.jobs.serving.deployment import devices_of
 from runcast.jobs.serving.paged_cache import CacheShape, StepLimits, cache_shape, state_blocks
 from runcast.jobs.serving.scheduler import Policy
 from runcast.jobs.serving.served_model import ServedModel, served_model
@@ -19,18 +17,18 @@ from runcast.jobs.serving.step_tables import Spread, StepTables, step_tables
 from runcast.runtimes.kernels import DTYPE_BYTES
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
-from runcast.runtimes.setup import Setup
-from runcast.step.costs.pricing import cost_model_for
+from runcast.runtimes.server_settings import ServerSettings
+from runcast.runtimes.serving_facts import ServingFacts
+from runcast.runtimes.serving_fit import Intervals
+from runcast.runtimes.target import Target
+from runcast.step.costs.choosing import cost_model_for
+from runcast.step.job import Job
 from runcast.trace.trace import Trace
-
-Intervals = Mapping[str, list[float]]  # factors on ttft, tpot and throughput
 
 
 @dataclass(frozen=True, eq=False)
 class Replica:
-    trace: Trace
-    device: Device
-    deployment: Deployment
+    job: Job
     policy: Policy
     cache: CacheShape
     costs: StepCosts
@@ -38,6 +36,22 @@ class Replica:
     kv_cache_dtype: str  # "auto" is the model's own type
     intervals: Intervals
     notes: tuple[str, ...]
+
+    @property
+    def trace(self) -> Trace:
+        return self.job.trace
+
+    @property
+    def device(self) -> Device:
+        return self.job.device
+
+    @property
+    def devices(self) -> int:
+        """Of all the replicas of its job."""
+        return devices_of(self.job.layout, self.job.server)
+
+    def with_replicas(self, dp: int) -> "Replica":
+        return replace(self, job=self.job.changed(dp=dp))
 
     @property
     def formats(self) -> tuple[str, ...]:
@@ -60,33 +74,38 @@ class Replica:
     def slowed(self, factor: float) -> "Replica":
         old = self.costs
         costs = StepCosts(
-            old.tables, old.engine, coupled=old.coupled, drafts=old.drafts, slowdown=old.slowdown * factor
+            old.tables,
+            old.engine,
+            dp_attention_size=old.dp_attention_size,
+            drafts=old.drafts,
+            slowdown=old.slowdown * factor,
         )
         return replace(self, costs=costs)
 
     def check_fits(self, prompt: int, output: int) -> None:
-        check_context(self.trace, self.deployment, prompt, output)
-        needed = _step_tokens_needed(self.costs.engine, prompt, output)
+        check_context(self.job, prompt, output)
+        needed = _step_tokens_needed(self.costs.engine.facts, prompt, output)
         if needed > self.policy.max_tokens:
             raise RuncastError(
                 f"{_asked(prompt, output)} is longer than a step of {self.policy.max_tokens:,} tokens, which "
-                f"{self.deployment.engine} refuses without chunked prefill. Turn enable_chunked_prefill on, or raise "
+                f"{self.job.runtime.name} refuses without chunked prefill. Turn enable_chunked_prefill on, or raise "
                 f"max_num_batched_tokens to {needed:,}."
             )
         if (size := self.cache.bytes_of(prompt + output + 2 * self.policy.width)) > self.cache.capacity_bytes:
             raise RuncastError(
                 f"{_asked(prompt, output)} needs {format_bytes(size)} of cache, and {self.device.name} has "
-                f"{format_bytes(self.cache.capacity_bytes)}. {_more_memory(self.costs.engine)}, or use an fp8 cache."
+                f"{format_bytes(self.cache.capacity_bytes)}. {_more_memory(self.job.engine.facts)}, or use an fp8 "
+                "cache."
             )
 
 
-def check_context(trace: Trace, deployment: Deployment, prompt: int, output: int) -> None:
-    if (limit := deployment.max_model_len or trace.max_context) and prompt + output > limit:
-        name = "max_model_len" if deployment.max_model_len else "the model's context"
+def check_context(job: Job, prompt: int, output: int) -> None:
+    if (limit := job.server.max_model_len or job.trace.max_context) and prompt + output > limit:
+        name = "max_model_len" if job.server.max_model_len else "the model's context"
         raise RuncastError(f"{_asked(prompt, output)} is longer than {name} of {limit:,} tokens.")
 
 
-def _step_tokens_needed(engine: Engine, prompt: int, output: int) -> int:
+def _step_tokens_needed(engine: ServingFacts, prompt: int, output: int) -> int:
     """The smallest token budget under which the engine takes such a request."""
     if engine.chunked_prefill:
         return 1
@@ -95,7 +114,7 @@ def _step_tokens_needed(engine: Engine, prompt: int, output: int) -> int:
     return prompt if engine.refuses_long_prompts else 1
 
 
-def _more_memory(engine: Engine) -> str:
+def _more_memory(engine: ServingFacts) -> str:
     return "Raise tp" if engine.gpu_memory_utilization == 1 else "Raise tp or gpu_memory_utilization"
 
 
@@ -103,34 +122,36 @@ def _asked(prompt: int, output: int) -> str:
     return f"a request of {prompt:,} tokens with {output:,} new ones"
 
 
-def model_on(trace: Trace, device: Device, tp: int) -> ServedModel:
+def model_on(job: Job, tp: int) -> ServedModel:
+    device = job.device
     if device.calibration is not None and device.architecture == "cpu":
         raise RuncastError(f"{device.name} is a CPU, and only GPU engines are simulated. Use predict.")
-    return served_model(trace, cost_model_for(device).targeting(Setup(engine="serving", layout=Layout(tp=tp))))
+    return served_model(job.trace, cost_model_for(device).targeting(Target(job.runtime, Layout(tp=tp))))
 
 
-def replica_of(trace: Trace, device: Device, deployment: Deployment, fit: EngineFit) -> Replica:
-    if trace.max_context and (deployment.max_model_len or 0) > trace.max_context:
+def replica_of(job: Job) -> Replica:
+    trace, device, settings = job.trace, job.device, job.server
+    if trace.max_context and (settings.max_model_len or 0) > trace.max_context:
         raise RuncastError(f"max_model_len is past {trace.name}'s limit of {trace.max_context:,} tokens.")
-    engine = engine_of(deployment, device, fit)
-    spread = Spread(deployment.tp, deployment.pp, deployment.ep)
-    model = model_on(trace, device, spread.tp)
+    engine = job.engine.facts
+    spread = Spread(job.layout.tp, job.layout.pp, job.layout.ep)
+    model = model_on(job, spread.tp)
     experts = [each.routed.groups for each in model.launches if each.routed]
     if spread.ep > 1 and (not experts or min(experts) % spread.ep):
         raise RuncastError(f"ep={spread.ep} does not divide the {min(experts, default=0)} experts of {trace.name}.")
     if spread.pp > len(model.blocks):
         raise RuncastError(f"pp={spread.pp} is more than the {len(model.blocks)} attention layers of {trace.name}.")
 
-    drafts, rate = deployment.num_speculative_tokens or 0, deployment.acceptance_rate or 0
-    limits = _step_limits(trace, deployment, engine)
+    drafts, rate = settings.num_speculative_tokens or 0, settings.acceptance_rate or 0
+    limits = _step_limits(job)
     notes = list(model.notes)
-    cache_dtype = deployment.kv_cache_dtype
+    cache_dtype = settings.kv_cache_dtype
     if cache_dtype == "auto" and engine.reads_cache_dtype and (asked := checkpoint_cache_dtype(trace)):
         cache_dtype = asked
         notes.append(f"The cache is in {asked}, as the checkpoint asks.")
     own_bytes = DTYPE_BYTES[trace.options.compute_dtype]
     cache_share = DTYPE_BYTES.get(cache_dtype.partition("-")[0], own_bytes) / own_bytes
-    cache = cache_shape(model, spread, engine, device, cache_share, limits)
+    cache = cache_shape(model, spread, job.engine, device, cache_share, limits)
     if cache.capacity_bytes <= 0:
         raise RuncastError(
             f"{format_bytes(cache.weights_bytes)} of weights and steps of {limits.tokens:,} tokens leave no room for a "
@@ -138,69 +159,70 @@ def replica_of(trace: Trace, device: Device, deployment: Deployment, fit: Engine
             "quantize the weights."
         )
     if engine.needs_state_blocks and model.state_layers:
-        requests = _requests_with_states(model, cache, deployment, limits.requests)
+        requests = _requests_with_states(model, cache, settings, limits.requests)
         if requests < limits.requests:
             notes.append(
                 f"max_num_seqs is {requests:,}, as many requests as the cache has recurrent states for. Start vLLM so, "
                 f"since it may refuse its default of {limits.requests:,}."
             )
             limits = limits._replace(requests=requests)
-            cache = cache_shape(model, spread, engine, device, cache_share, limits)
+            cache = cache_shape(model, spread, job.engine, device, cache_share, limits)
     policy = Policy(
         max_tokens=limits.tokens,
         max_requests=limits.requests,
         chunked=engine.chunked_prefill,
-        mixes=engine.mixes,
-        reserves=engine.reserves,
-        overlaps=engine.overlaps,
-        patience_steps=engine.patience_steps,
+        mixed_batches=engine.mixed_batches,
+        reserve_full_kv=engine.reserve_full_kv,
+        async_scheduling=engine.async_scheduling,
+        max_waiting_steps=engine.max_waiting_steps,
         prefix_caching=engine.prefix_caching,
         width=1 + drafts,
         gain=sum(rate**accepted for accepted in range(1 + drafts)),
-        coupled=spread.coupled,
+        dp_attention_size=spread.dp_attention_size,
     )
-    tables = _tables(model, device, deployment.wiring, spread, cache_share)
-    costs = StepCosts(tables, engine, coupled=spread.coupled, drafts=drafts)
+    tables = _tables(model, device, job.wiring, spread, cache_share)
+    costs = StepCosts(tables, job.engine, dp_attention_size=spread.dp_attention_size, drafts=drafts)
     notes += tables.notes
-    intervals = fit["intervals"][engine.label]
-    if unmeasured := _unmeasured(device, deployment, model):
+    intervals = job.engine.intervals
+    if unmeasured := _unmeasured(job, model):
         notes.append(f"No measured run checks {' or '.join(unmeasured)}, so the intervals are twice as wide.")
         intervals = {name: [end**2 for end in ends] for name, ends in intervals.items()}
-    if is_newer_than_known(deployment.engine, deployment.engine_version):
-        notes.append(f"The defaults are those of {deployment.engine} {newest_release(deployment.engine)}.")
-    replica = Replica(trace, device, deployment, policy, cache, costs, limits.context, cache_dtype, intervals, ())
-    if deployment.engine == "vllm" and (longest := replica.longest_cached()):
+    if job.engine.is_newer_than_known:
+        notes.append(f"The defaults are those of {job.runtime.name} {job.engine.server.newest_release}.")
+    replica = Replica(job, policy, cache, costs, limits.context, cache_dtype, intervals, ())
+    if engine.needs_room_for_context and (longest := replica.longest_cached()):
         notes.append(
             f"vLLM starts only with a max_model_len that its cache holds, which is up to about {longest:,} tokens."
         )
     return replace(replica, notes=tuple(notes))
 
 
-def _step_limits(trace: Trace, deployment: Deployment, engine: Engine) -> StepLimits:
-    tokens = deployment.max_num_batched_tokens or engine.max_num_batched_tokens
-    context = deployment.max_model_len or trace.max_context
+def _step_limits(job: Job) -> StepLimits:
+    trace, settings, engine = job.trace, job.server, job.engine.facts
+    tokens = settings.max_num_batched_tokens or engine.max_num_batched_tokens
+    context = settings.max_model_len or trace.max_context
     if engine.budget_covers_context and not engine.chunked_prefill and context and context > tokens:
-        if not deployment.max_num_batched_tokens:
+        if not settings.max_num_batched_tokens:
             tokens = context
-        elif not deployment.max_model_len:
+        elif not settings.max_model_len:
             context = tokens
         else:
             raise RuncastError(
-                f"without chunked prefill, {deployment.engine} needs max_num_batched_tokens of at least max_model_len, "
+                f"without chunked prefill, {job.runtime.name} needs max_num_batched_tokens of at least max_model_len, "
                 f"which is {context:,}."
             )
-    width = 1 + (deployment.num_speculative_tokens or 0)
+    width = 1 + (settings.num_speculative_tokens or 0)
     if tokens < width:
         raise RuncastError("max_num_batched_tokens must be above num_speculative_tokens.")
-    return StepLimits(tokens, min(deployment.max_num_seqs or engine.max_num_seqs, tokens // width), context)
+    return StepLimits(tokens, min(settings.max_num_seqs or engine.max_num_seqs, tokens // width), context)
 
 
-def _requests_with_states(model: ServedModel, cache: CacheShape, deployment: Deployment, requests: int) -> int:
+def _requests_with_states(model: ServedModel, cache: CacheShape, settings: ServerSettings, requests: int) -> int:
     """vLLM captures a graph for a full batch, in which each request needs a block for its recurrent state."""
     blocks = state_blocks(model, cache)
-    if not deployment.max_num_seqs:
+    if not settings.max_num_seqs:
         return max(1, min(requests, blocks.total // blocks.per_request))
-    if requests > blocks.total and not deployment.enforce_eager:
+    if requests > blocks.total and not settings.enforce_eager:
         raise RuncastError(
             f"vLLM does not start with max_num_seqs of {requests:,}, since its cache has about {blocks.total:,} blocks "
             f"for recurrent states. Leave max_num_seqs out, or make it {max(1, blocks.total // blocks.per_request):,}."
@@ -208,13 +230,13 @@ def _requests_with_states(model: ServedModel, cache: CacheShape, deployment: Dep
     return requests
 
 
-def _unmeasured(device: Device, deployment: Deployment, model: ServedModel) -> list[str]:
-    node = cluster_of(device, deployment.wiring).node_devices
+def _unmeasured(job: Job, model: ServedModel) -> list[str]:
+    layout, settings, node = job.layout, job.server, job.cluster.node_devices
     used = {
-        "pipelines": deployment.pp > 1,
-        "layers that span nodes": max(deployment.tp, deployment.ep) > node,
-        "speculative decoding": deployment.num_speculative_tokens,
-        "prefill on separate devices": deployment.prefill_replicas,
+        "pipelines": layout.pp > 1,
+        "layers that span nodes": max(layout.tp, layout.ep) > node,
+        "speculative decoding": settings.num_speculative_tokens,
+        "prefill on separate devices": settings.prefill_replicas,
         "the speed of latent attention": any(each.decode.kv_heads != each.prefill.kv_heads for each in model.attention),
         "recurrent layers": model.state_layers,
     }
@@ -224,20 +246,3 @@ def _unmeasured(device: Device, deployment: Deployment, model: ServedModel) -> l
 @lru_cache(maxsize=256)
 def _tables(model: ServedModel, device: Device, wiring: Wiring, spread: Spread, share: float) -> StepTables:
     return step_tables(model, cost_model_for(device, wiring), spread, share)
-
-
-def engine_of(deployment: Deployment, device: Device, fit: EngineFit) -> Engine:
-    """With the deployment's settings in place of its defaults."""
-    engine = engine_named(deployment.engine, deployment.engine_version, fit, device, deployment.tp)
-    graph_tokens = 0 if deployment.enforce_eager else deployment.max_cudagraph_capture_size
-    asked = {
-        "gpu_memory_utilization": deployment.gpu_memory_utilization,
-        "chunked_prefill": deployment.enable_chunked_prefill,
-        "prefix_caching": deployment.enable_prefix_caching,
-        "overlaps": deployment.async_scheduling,
-        "decode_graph_tokens": graph_tokens,
-        "prompt_graph_tokens": graph_tokens if engine.prompt_graph_tokens else None,
-        # An early vLLM mixed prompts with decoding only when it chunked them.
-        "mixes": True if deployment.enable_chunked_prefill and deployment.engine == "vllm" else None,
-    }
-    return replace(engine, **{name: value for name, value in asked.items() if value is not None})  # type: ignore[arg-type]

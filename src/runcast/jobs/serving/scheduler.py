@@ -37,14 +37,14 @@ class Policy(NamedTuple):
     max_tokens: int  # of a step
     max_requests: int
     chunked: bool = True
-    mixes: bool = True
-    reserves: bool = False
-    overlaps: bool = False
-    patience_steps: int = 0
+    mixed_batches: bool = True
+    reserve_full_kv: bool = False
+    async_scheduling: bool = False
+    max_waiting_steps: int = 0
     prefix_caching: bool = True
     width: int = 1  # tokens that a decoding request puts into a step
     gain: float = 1  # and those that it keeps
-    coupled: int = 1  # replicas that step together, each with these limits
+    dp_attention_size: int = 1  # replicas that step together, each with these limits
     prefill_only: bool = False
 
 
@@ -103,15 +103,15 @@ class Scheduler:
             before = self.preemptions
             self._make_room()
             chunks = self._prompts(admits=self.preemptions == before) if waiting or self._filling else []
-            active = len(decoding) if policy.mixes or not chunks else 0
+            active = len(decoding) if policy.mixed_batches or not chunks else 0
             context, steps = self._context / active if active else 0.0, 1
             seconds = self.seconds(active, context, [chunk for _, chunk in chunks])
-            if not chunks and self.preemptions == before and not (waiting and policy.patience_steps):
-                arrival = inbox[0][0] + seconds * policy.overlaps if inbox else inf
+            if not chunks and self.preemptions == before and not (waiting and policy.max_waiting_steps):
+                arrival = inbox[0][0] + seconds * policy.async_scheduling if inbox else inf
                 if (steps := self._quiet_steps((min(arrival, until) - now) / seconds)) > 1:
                     context += policy.gain * (steps - 1) / 2
                     seconds = self.seconds(active, context, ())
-            self.now, self._lag = now + steps * seconds, seconds * policy.overlaps
+            self.now, self._lag = now + steps * seconds, seconds * policy.async_scheduling
             if active:
                 self._step += steps
                 self._context += active * steps * policy.gain
@@ -143,9 +143,11 @@ class Scheduler:
 
     def _prompts(self, *, admits: bool) -> list[tuple[Request, Chunk]]:
         policy, filling = self.policy, self._filling
-        budget = policy.max_tokens * policy.coupled - len(self._decoding) * policy.width * policy.mixes
-        if policy.patience_steps and self._decoding:
-            patience = 1 - (self._step - self._last_prefill) / policy.patience_steps
+        budget = (
+            policy.max_tokens * policy.dp_attention_size - len(self._decoding) * policy.width * policy.mixed_batches
+        )
+        if policy.max_waiting_steps and self._decoding:
+            patience = 1 - (self._step - self._last_prefill) / policy.max_waiting_steps
             admits = admits and len(self._waiting) >= int(len(self._decoding) * patience)
         chunks: list[tuple[Request, Chunk]] = []
         while budget > 0:
@@ -164,18 +166,20 @@ class Scheduler:
 
     def _admit(self, request: Request, budget: float) -> bool:
         policy, tokens = self.policy, request.prompt + request.made
-        if len(self._decoding) + len(self._filling) >= policy.max_requests * policy.coupled:
+        if len(self._decoding) + len(self._filling) >= policy.max_requests * policy.dp_attention_size:
             return False
         final = request.prompt + (1 if policy.prefill_only else request.output) + policy.width - 1
         fixed, token_bytes = self.cache.charge(final)
         blocks = request.blocks if policy.prefix_caching else ()
         block_bytes = request.block_tokens * token_bytes
-        own = fixed + (final if policy.reserves else tokens) * token_bytes - len(blocks) * block_bytes
+        own = fixed + (final if policy.reserve_full_kv else tokens) * token_bytes - len(blocks) * block_bytes
         size, cached = own, 0
         if blocks:
             size += self._prefixes.needs(blocks, block_bytes)
             cached = min(self._prefixes.hits(blocks) * request.block_tokens, request.prompt - 1)
-        growth = (self._growth_bytes + token_bytes * bool(request.computed and not policy.reserves)) * policy.gain
+        growth = (
+            self._growth_bytes + token_bytes * bool(request.computed and not policy.reserve_full_kv)
+        ) * policy.gain
         if self.used_bytes + size + growth > self.cache.capacity_bytes + 0.5 and self.used_bytes > 0.5:
             return False
         if not (policy.chunked or request.computed) and tokens - cached > budget:
@@ -183,7 +187,7 @@ class Scheduler:
         self._waiting.popleft()
         self._prefixes.hold(blocks, block_bytes)
         self.used_bytes += size
-        request.held_bytes, request.token_bytes = own, 0.0 if policy.reserves else token_bytes
+        request.held_bytes, request.token_bytes = own, 0.0 if policy.reserve_full_kv else token_bytes
         if request.computed:
             self._start_decoding(request)
         else:

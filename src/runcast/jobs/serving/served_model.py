@@ -17,7 +17,7 @@ from runcast.runtimes.lower import last_step
 from runcast.runtimes.passes.engine_attention import cached_bytes, window_of
 from runcast.runtimes.passes.serving import routed_part
 from runcast.runtimes.peak import PARTS, lifetimes_of
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.trace.experts import idle_parameters
 from runcast.trace.trace import ITEM_BYTES, Trace, Window
 from runcast.trace.work import GroupedProduct
@@ -78,7 +78,7 @@ def check_servable(trace: Trace) -> None:
 
 
 @lru_cache(maxsize=32)
-def served_model(trace: Trace, setup: Setup) -> ServedModel:
+def served_model(trace: Trace, target: Target) -> ServedModel:
     rows, last = trace.options.batch or 1, trace.segments[-1]
     # A norm's weights are read once whatever the rows. Left out, all that a stream moves is proportional to them.
     small = {each.name for each in trace.parameters if len(each.shape) < 2}
@@ -86,7 +86,7 @@ def served_model(trace: Trace, setup: Setup) -> ServedModel:
     segments = (*trace.segments[:-1], replace(last, storages=storages))
     # The cache is lowered in the model's own type, since a deployment chooses its own.
     checkpoint = replace(trace.checkpoint, kv_cache_dtype=None)
-    graph, *_ = last_step(replace(trace, segments=segments, checkpoint=checkpoint), setup)
+    graph, *_ = last_step(replace(trace, segments=segments, checkpoint=checkpoint), target)
     products = [at for at, node in enumerate(graph.nodes) if node.family == "matmul" and node.kernels]
     head = next(at for at in reversed(products) if graph.weight_factor(graph.nodes[at]) is not None)
     attends = [node for node in graph.nodes if node.family == "attention"]

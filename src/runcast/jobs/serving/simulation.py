@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from runcast.hardware.price_list import Price
-from runcast.jobs.serving.deployment import Deployment
+from runcast.jobs.serving.deployment import devices_of
 from runcast.jobs.serving.fleet import (
     CLIENT_DRIFT,
     STABLE_SHARE,
@@ -16,9 +15,10 @@ from runcast.jobs.serving.fleet import (
     run_steady,
     saturation_rate,
 )
-from runcast.jobs.serving.replica import Intervals, Replica
+from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.traffic import Targets, Traffic
-from runcast.trace.trace import Trace
+from runcast.runtimes.serving_fit import Intervals
+from runcast.step.job import Job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,22 +96,31 @@ class Simulation:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.repr} | {"notes": list(self.notes)}
 
 
-def described(trace: Trace, device: str, deployment: Deployment) -> dict[str, Any]:
-    names = ("engine", "tp", "pp", "ep", "dp", "prefill_replicas", "devices")
-    return {"model": trace.name, "device": device} | {name: getattr(deployment, name) for name in names}
+def described(job: Job) -> dict[str, Any]:
+    """The fields of a `Simulation` that say what was asked."""
+    layout = job.layout
+    return {
+        "model": job.trace.name,
+        "device": job.device.name,
+        "engine": job.runtime.name,
+        "tp": layout.tp,
+        "pp": layout.pp,
+        "ep": layout.ep,
+        "dp": layout.dp,
+        "prefill_replicas": job.server.prefill_replicas,
+        "devices": devices_of(layout, job.server),
+    }
 
 
-def simulate_load(
-    replica: Replica, traffic: Traffic, targets: Targets, price: Price | None, saturation: float | None = None
-) -> Simulation:
+def simulate_load(replica: Replica, traffic: Traffic, targets: Targets, saturation: float | None = None) -> Simulation:
     served: Served | None
     if offered := traffic.offered_rate:
         saturation = saturation or saturation_rate(replica, traffic)
     if not (offered and saturation and offered > STABLE_SHARE * saturation):
         served = run_load(replica, traffic) if traffic.count else run_steady(replica, traffic, offered or 0)
-        return summarise(replica, traffic, served, targets, price, saturation)
+        return summarise(replica, traffic, served, targets, saturation)
     served = run_load(replica, traffic) if traffic.count else None
-    return summarise(replica, traffic, served, targets, price, saturation, overloaded=True)
+    return summarise(replica, traffic, served, targets, saturation, overloaded=True)
 
 
 def summarise(
@@ -119,7 +128,6 @@ def summarise(
     traffic: Traffic,
     served: Served | None,
     targets: Targets,
-    price: Price | None,
     saturation: float | None,
     *,
     overloaded: bool = False,
@@ -150,19 +158,19 @@ def summarise(
         notes.insert(
             0, "The load is within the error of the highest rate that holds, so the latencies may be far worse."
         )
-    if traffic.drifts and replica.policy.mixes:
+    if traffic.drifts and replica.policy.mixed_batches:
         notes.append(f"Answers' lengths vary by {CLIENT_DRIFT:.0%} either way, since real clients drift apart.")
-    deployment, cache = replica.deployment, replica.cache
-    if traffic.has_prefixes and deployment.dp > 1:
+    cache, price = replica.cache, replica.job.rental
+    if traffic.has_prefixes and replica.job.layout.dp > 1:
         notes.append("Requests go to replicas without regard to their prefixes, so many miss what another has cached.")
     if traffic.replays and traffic.listed[0].arrival is None:
         notes.append("The requests have no arrival times, so they are all sent at once.")
     if price:
-        cost = price.per_hour * deployment.devices / (3600 * rate * output) * 1e6
+        cost = price.per_hour * replica.devices / (3600 * rate * output) * 1e6
         figures |= {"cost_per_million_tokens": cost, "price_per_hour": price.per_hour, "price_basis": price.basis}
     return Simulation(
-        **described(replica.trace, replica.device.name, deployment),
-        engine_version=replica.costs.engine.release,
+        **described(replica.job),
+        engine_version=replica.costs.engine.version,
         max_num_seqs=replica.policy.max_requests,
         max_num_batched_tokens=replica.policy.max_tokens,
         overloaded=overloaded,

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from runcast.jobs.serving.engines import Engine
 from runcast.jobs.serving.step_tables import CONTEXTS, QUERIES, REQUESTS, ROWS, STEP_PARTS, StepTables
+from runcast.runtimes.engine import Engine
 
 Chunk = tuple[int, int]  # its tokens, and those of its request that come before it
 
@@ -31,16 +31,16 @@ class StepCosts:
     """Built once for a model, a device, a layout and an engine. A call takes a few microseconds."""
 
     def __init__(
-        self, tables: StepTables, engine: Engine, *, coupled: int = 1, drafts: int = 0, slowdown: float = 1.0
+        self, tables: StepTables, engine: Engine, *, dp_attention_size: int = 1, drafts: int = 0, slowdown: float = 1.0
     ) -> None:
         """`coupled` replicas step together. Each decoding request also checks `drafts` tokens."""
-        self.engine, self.coupled, self.drafts, self.slowdown = engine, coupled, drafts, slowdown
+        self.engine, self.dp_attention_size, self.drafts, self.slowdown = engine, dp_attention_size, drafts, slowdown
         self.tables, fitted = tables, engine.fitted
         factors = np.array([fitted[part] for part in STEP_PARTS])
         self._body, self._head, self._state = ((factors @ table).tolist() for table in tables.by_rows.values())
         self._decode = (tables.decode * fitted["attention.decode"]).T.tolist()
         self._mixed = self._decode
-        if engine.pads_decodes and tables.padded_decode is not None:
+        if engine.facts.pads_decodes and tables.padded_decode is not None:
             self._mixed = (tables.padded_decode * fitted["attention.padded"]).T.tolist()
         self._prefill, self._alone = (
             (each * fitted[tables.prefill_part]).tolist() for each in (tables.prefill, tables.prefill_alone)
@@ -53,25 +53,25 @@ class StepCosts:
     def seconds(self, decoding: int, context: float, chunks: Sequence[Chunk] = ()) -> float:
         """`context` is the mean length of the decoding requests."""
         device, attention = self._decoding(decoding, bool(chunks))
-        rows = decoding * (1 + self.drafts) / self.coupled
+        rows = decoding * (1 + self.drafts) / self.dp_attention_size
         if chunks:
             tokens = total = alone = 0.0
             for chunk in chunks:
                 among_many, more_alone = self._chunk(chunk)
                 tokens, total, alone = tokens + chunk[0], total + among_many, max(alone, more_alone)
             # Coupled replicas wait for the one that has the most to do.
-            share = 1 if self.coupled == 1 else max(max(chunks)[0] / tokens, 1 / self.coupled)
-            requests = (decoding + len(chunks)) / self.coupled
+            share = 1 if self.dp_attention_size == 1 else max(max(chunks)[0] / tokens, 1 / self.dp_attention_size)
+            requests = (decoding + len(chunks)) / self.dp_attention_size
             device = self._dense(
                 rows + tokens * share, rows + len(chunks) * share, requests + tokens * share / STATE_TOKENS
             )
             device, rows = device + total * share + alone + self._drafting(decoding), rows + tokens * share
         if decoding:
             device += along(CONTEXTS, attention, context)
-        if not self.engine.replays(rows, context, bool(chunks)):
+        if not self.engine.facts.replays(rows, context, bool(chunks)):
             device = (device**LAUNCH_OVERLAP + self._launching**LAUNCH_OVERLAP) ** (1 / LAUNCH_OVERLAP)
         step, sequence, stream = self._host
-        requests = (decoding + len(chunks)) / self.coupled
+        requests = (decoding + len(chunks)) / self.dp_attention_size
         return self.slowdown * max(device + step + sequence * requests, stream * requests)
 
     def _dense(self, tokens: float, logits: float, states: float) -> float:
@@ -82,11 +82,11 @@ class StepCosts:
         """The draft model is one layer and the head, as in EAGLE and multi-token prediction."""
         if not (self.drafts and decoding):
             return 0.0
-        rows = max(decoding / self.coupled, 1)
+        rows = max(decoding / self.dp_attention_size, 1)
         return self.drafts * (along(ROWS, self._body, rows) / self.tables.layers + along(ROWS, self._head, rows))
 
     def _decoding_row(self, decoding: int, mixed: bool) -> tuple[float, list[float]]:
-        requests = max(decoding / self.coupled, 1)
+        requests = max(decoding / self.dp_attention_size, 1)
         rows, drafted = requests * (1 + self.drafts), 1 + self.drafts / self.tables.layers
         attention = [along(REQUESTS, column, requests) * drafted for column in (self._mixed if mixed else self._decode)]
         return self._dense(rows, rows, requests) + self._drafting(decoding), attention

@@ -45,7 +45,7 @@ class Spread(NamedTuple):
     ep: int = 1
 
     @property
-    def coupled(self) -> int:
+    def dp_attention_size(self) -> int:
         """How many replicas share their experts, and so step together."""
         return max(1, self.ep // self.tp)
 
@@ -144,7 +144,7 @@ def _routed(launch: ServedKernel, scale: float, spread: Spread, rows: int) -> tu
     kernel, part = launch.kernel, launch.routed
     assert isinstance(kernel, Matmul)
     assert isinstance(part, GroupedProduct)
-    tokens, own = scale * rows * spread.coupled, part.groups / spread.ep
+    tokens, own = scale * rows * spread.dp_attention_size, part.groups / spread.ep
     share = experts_reached(part.groups, part.m / rows, tokens)
     # The largest of several normal amounts lies about this many standard deviations above their mean.
     lead = sqrt(log(spread.ep))
@@ -163,8 +163,10 @@ def _exchanges(model: ServedModel, spread: Spread) -> Iterator[tuple[ServedKerne
     size = round(model.hidden_bytes * model.rows)
     if spread.pp > 1:
         yield ServedKernel(Collective("send", size, 2, stride=spread.tp), "token"), spread.pp - 1
-    if spread.coupled > 1:
-        exchange = Collective("all_gather", size * spread.coupled, spread.coupled, stride=spread.tp * spread.pp)
+    if spread.dp_attention_size > 1:
+        exchange = Collective(
+            "all_gather", size * spread.dp_attention_size, spread.dp_attention_size, stride=spread.tp * spread.pp
+        )
         yield ServedKernel(exchange, "token"), 2 * sum(block.experts_bytes > 0 for block in model.blocks)
 
 

@@ -5,8 +5,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from runcast.base.errors import RuncastError
-from runcast.base.options import Amount, Duration, Rate, Typed, Whole, checked, declared, option
-from runcast.jobs.serving.deployment import Share
+from runcast.base.options import Amount, Duration, Rate, Share, Typed, Whole, checked, declared, option
 from runcast.jobs.serving.request_files import BLOCK_TOKENS, MAX_REQUESTS, MAX_TOKENS, Listed, read_requests
 from runcast.jobs.serving.scheduler import Request
 

@@ -2,19 +2,18 @@
 
 from math import ceil
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Buffer, Graph
 from runcast.runtimes.kernels import MemoryBoundKernel
 from runcast.runtimes.layout import SHARDS
 from runcast.runtimes.parallel.data_parallel import defers_reduction
 
 
-@lowering_pass(When.STEP)
 def accumulate(graph: Graph, context: Context) -> None:
     """Each fresh gradient is added to one that is kept for the whole step, unless its product adds it in place."""
-    layout = context.setup.layout
+    layout = context.layout
     graph.passes = layout.accumulate
-    deferred = defers_reduction(layout, context.framework)
+    deferred = defers_reduction(layout, context.training)
     sums: dict[int, tuple[MemoryBoundKernel]] = {}
     for gradient in graph.gradients() if graph.passes > 1 or graph.summed_in_place else ():
         if (born := gradient.born) < 0:

@@ -6,7 +6,7 @@ from functools import cache
 from math import ceil
 
 from runcast.base.errors import RuncastError
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Facts, Graph, facts_of
 from runcast.runtimes.kernels import DTYPE_BYTES, Attention
 from runcast.runtimes.layout import must_divide
@@ -14,9 +14,8 @@ from runcast.trace.rescaling import scale_call
 from runcast.trace.trace import Call
 
 
-@lowering_pass(When.TOKENS)
 def split_tokens(graph: Graph, context: Context) -> None:
-    if (devices := context.setup.layout.cp) == 1:
+    if (devices := context.layout.cp) == 1:
         return
     options = context.trace.options
     if options.mode == "generate" or not any(node.family == "attention" for node in graph.nodes) or not options.lengths:
@@ -34,10 +33,9 @@ def split_tokens(graph: Graph, context: Context) -> None:
         buffer.size_bytes /= devices**buffer.token_power
 
 
-@lowering_pass(When.DIVIDED)
 def pass_keys(graph: Graph, context: Context) -> None:
     """The parts are dealt so that each device does an equal share of the work, whatever the mask."""
-    layout = context.setup.layout
+    layout = context.layout
     for at, node in enumerate(graph.nodes if layout.cp > 1 else ()):
         if node.kernels and isinstance(kernel := node.kernels[-1], Attention):
             keys = sum(count * keys for count, _, keys in kernel.requests)

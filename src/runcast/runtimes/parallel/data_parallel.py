@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from math import ceil, gcd
 from typing import NamedTuple
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Buffer, Graph, scaled_traffic
 from runcast.runtimes.kernels import Collective, Exchange, MemoryBoundKernel
 from runcast.runtimes.layout import SHARDS, Layout
-from runcast.runtimes.recipe import Framework
 from runcast.runtimes.repeated_blocks import block_of, handed_on_bytes, spans_of
+from runcast.runtimes.training_facts import TrainingFacts
 from runcast.trace.trace import ITEM_BYTES
 
 _BUCKET_BYTES = 25 * 2**20  # DistributedDataParallel's default
@@ -40,9 +40,8 @@ def _holders(layout: Layout, spread: int) -> _Holders:
     return _Holders(shards, replicas // shards, layout.tp * spread)
 
 
-@lowering_pass(When.REPLICAS)
 def replicate(graph: Graph, context: Context) -> None:
-    layout, framework, options = context.setup.layout, context.framework, context.trace.options
+    layout, framework, options = context.layout, context.training, context.trace.options
     if options.mode != "train" or (layout.replicas == 1 and not framework.always_fsdp):
         return
     stage, end, gradients = SHARDS[layout.shard], graph.backward_end(), graph.gradients()
@@ -99,7 +98,7 @@ def replicate(graph: Graph, context: Context) -> None:
         _divide_state(graph, holders, stage)
 
 
-def defers_reduction(layout: Layout, framework: Framework) -> bool:
+def defers_reduction(layout: Layout, framework: TrainingFacts) -> bool:
     """FSDP under `no_sync`."""
     return layout.shard == "fsdp" and layout.accumulate > 1 and layout.pp == 1 and not framework.sync_each_batch
 
@@ -144,7 +143,7 @@ def _gather_weights(graph: Graph, holders: dict[str, _Holders], cast: float, con
 
     Each block is a unit. The weights outside them are the root's, which stays gathered. So does a pipeline's stage.
     """
-    kept, framework = context.setup.layout.pp > 1, context.framework
+    kept, framework = context.layout.pp > 1, context.training
 
     def unit_of(name: str) -> str:
         return block_of(name) or (name if framework.wraps_head_alone else "")

@@ -7,7 +7,7 @@ from math import ceil
 from typing import Any
 
 from runcast.base.errors import RuncastError
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.eager import among_experts
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import Kernel, Matmul
@@ -15,9 +15,8 @@ from runcast.runtimes.layout import Layout, must_divide
 from runcast.trace.work import GroupedProduct
 
 
-@lowering_pass(When.DIVIDED)
 def spread_experts(graph: Graph, context: Context) -> None:
-    if (layout := context.setup.layout).ep == 1:
+    if (layout := context.layout).ep == 1:
         return
     grouped = [node for node in graph.nodes if any(isinstance(each, GroupedProduct) for each in node.facts.work.parts)]
     if not grouped:
@@ -53,9 +52,9 @@ def _exchange(products: list[Node], context: Context) -> None:
     """There and back. The first product of a run reads one row, or one column, for each routed token."""
     rows = next(each for each in products[0].facts.inputs if len(each.shape) == 2)
     product = next(each for each in products[0].facts.work.parts if isinstance(each, GroupedProduct))
-    layout, share = context.setup.layout, 1.0
-    if context.framework.sends_tokens_once and (tokens := sum(context.trace.options.lengths) / layout.cp):
-        chosen, nodes = getattr(product, product.split) / tokens, ceil(layout.ep / context.setup.node_devices)
+    layout, share = context.layout, 1.0
+    if context.training.sends_tokens_once and (tokens := sum(context.trace.options.lengths) / layout.cp):
+        chosen, nodes = getattr(product, product.split) / tokens, ceil(layout.ep / context.target.node_devices)
         places = nodes if nodes > 1 else layout.ep
         share = min(1, places * (1 - (1 - 1 / places) ** chosen) / chosen)
     exchange = layout.collective("all_to_all", share * rows.stored_bytes / layout.tp, "ep")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runcast.base.errors import RuncastError
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Buffer, Graph, scaled_traffic
 from runcast.runtimes.layout import Layout, must_divide, nearest
 from runcast.runtimes.repeated_blocks import BlockSpan, block_of, handed_on_bytes, spans_of
@@ -19,10 +19,9 @@ from runcast.runtimes.repeated_blocks import BlockSpan, block_of, handed_on_byte
 _ABSENT = Buffer(0, "activation", 0, 0)
 
 
-@lowering_pass(When.STAGES)
-def split_layers(graph: Graph, context: Context) -> list[Graph] | None:
-    if (layout := context.setup.layout).pp == 1:
-        return None
+def split_layers(graph: Graph, context: Context) -> list[Graph]:
+    if (layout := context.layout).pp == 1:
+        return [graph]
     if not (spans := spans_of(graph)):
         raise RuncastError(f"pp divides a model's repeated blocks, and {context.trace.name} has none.")
     stage_of = dict(zip(spans, _stages(graph, list(spans.values()), context), strict=True))
@@ -43,8 +42,8 @@ def split_layers(graph: Graph, context: Context) -> list[Graph] | None:
 
 def _stages(graph: Graph, spans: list[BlockSpan], context: Context) -> list[int]:
     """The stage of each block."""
-    layout, count = context.setup.layout, len(spans)
-    if not context.framework.uneven_stages:
+    layout, count = context.layout, len(spans)
+    if not context.training.uneven_stages:
         must_divide("pp", layout.pp, count, "layers")
         must_divide("virtual_stages", layout.virtual_stages, count // layout.pp, "layers of a stage")
         if layout.virtual_stages > 1 and layout.accumulate % layout.pp:
@@ -55,10 +54,10 @@ def _stages(graph: Graph, spans: list[BlockSpan], context: Context) -> list[int]
             raise RuncastError(f"{message} {nearest(layout.accumulate, valid)}")
     elif layout.pp > count + 1:
         raise RuncastError(f"pp={layout.pp} is more than the {count} layers. {nearest(layout.pp, range(1, count + 1))}")
-    elif count % layout.pp or context.framework.balances_head:
+    elif count % layout.pp or context.training.balances_head:
         macs = [node.facts.work.macs * (node.op.phase != "backward") for node in graph.nodes]
         done = list(accumulate(sum(macs[span.forward[0] : span.forward[1] + 1]) for span in spans))
-        total = max(sum(macs) if context.framework.balances_head else done[-1], 1)
+        total = max(sum(macs) if context.training.balances_head else done[-1], 1)
         return [min(layout.pp - 1, before * layout.pp // total) for before in (0, *done[:-1])]
     return [number * layout.pp // count for number in range(count)]
 
@@ -112,8 +111,8 @@ def _part(graph: Graph, positions: list[int]) -> Graph:
 
 def _connect(part: Graph, sent_bytes: float, context: Context) -> None:
     """Sending and receiving run together. The ranks of tp each send their own slice."""
-    layout = context.setup.layout
-    sliced = 1 if context.framework.sequence_parallel or not context.framework.merges_projections else layout.tp
+    layout = context.layout
+    sliced = 1 if context.training.sequence_parallel or not context.training.merges_projections else layout.tp
     sends = (
         replace(layout.collective("send", sent_bytes / sliced, "pp"), serving=part.served),
     ) * layout.virtual_stages

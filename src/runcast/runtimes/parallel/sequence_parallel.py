@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Graph, scaled_traffic
 from runcast.runtimes.kernels import Collective, MemoryBoundKernel
 
 
-@lowering_pass(When.DIVIDED)
 def split_sequences(graph: Graph, context: Context) -> None:
     """Norms and residuals are divided too. Each all-reduce becomes a reduce-scatter and an all-gather."""
-    devices = context.setup.layout.tp
-    if devices == 1 or not context.framework.sequence_parallel or context.trace.options.mode == "generate":
+    devices = context.layout.tp
+    if devices == 1 or not context.training.sequence_parallel or context.trace.options.mode == "generate":
         return
     buffers = graph.buffers
     whole = {
@@ -19,7 +18,7 @@ def split_sequences(graph: Graph, context: Context) -> None:
         for index, each in enumerate(buffers)
         if each.share == 1 and each.role == "activation" and each.token_power == 1 and index not in graph.weights
     }
-    by_dtensor = context.framework.dtensor_sequences
+    by_dtensor = context.training.dtensor_sequences
     # Collectives join their parts along the first axis. So DTensor copies what it has gathered into the order of
     # tokens and, with several samples, also what it is about to scatter.
     copies = 2 if (context.trace.options.batch or 1) > 1 else 1
@@ -49,10 +48,9 @@ def _halves(collective: Collective) -> tuple[Collective, ...]:
     return replace(collective, kind="reduce_scatter"), replace(collective, kind="all_gather")
 
 
-@lowering_pass(When.ACTIVATIONS)
 def overlap_layers(graph: Graph, context: Context) -> None:
     """In the backward pass, an input's gradient is reduced while the weight's is worked out."""
-    if context.setup.layout.tp == 1 or not context.framework.overlaps_layers:
+    if context.layout.tp == 1 or not context.training.overlaps_layers:
         return
     product = 0
     for at, node in enumerate(graph.nodes):

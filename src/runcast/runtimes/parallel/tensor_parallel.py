@@ -11,7 +11,7 @@ from functools import lru_cache
 from math import ceil
 
 from runcast.base.errors import RuncastError
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node, scaled_traffic
 from runcast.runtimes.kernels import Attention, Collective, Kernel, Matmul, MemoryBoundKernel
 from runcast.trace.trace import Tensor
@@ -216,9 +216,8 @@ class _Splitter:
         )
 
 
-@lowering_pass(When.LAYERS)
 def split_tensors(graph: Graph, context: Context) -> None:
-    if (devices := context.setup.layout.tp) == 1:
+    if (devices := context.layout.tp) == 1:
         return
     splitter = _Splitter(graph, devices, graph.served)
     whole = [node.kernels for node in graph.nodes]

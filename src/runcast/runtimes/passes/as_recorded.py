@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Graph, Node
 from runcast.runtimes.kernels import Collective, Exchange
 from runcast.runtimes.passes.fusion import fuse
@@ -16,7 +16,6 @@ _SHARDING = ("all_gather", "reduce_scatter")
 _PACKS, _UNPACKS = ("_foreach_copy", "copy", "_to_copy", "_chunk_cat", "cat", "div"), "split_with_sizes_copy"
 
 
-@lowering_pass(When.OPERATORS)
 def price_collectives(graph: Graph, context: Context) -> None:
     for node in graph.nodes:
         if node.family == "collective":
@@ -25,7 +24,6 @@ def price_collectives(graph: Graph, context: Context) -> None:
             node.kernels = (Collective(kind, size_bytes, args.get("ranks", 1), stride=args.get("stride", 1)),)
 
 
-@lowering_pass(When.OPERATORS)
 def fold_packing(graph: Graph, context: Context) -> None:
     """The figures for sharded training were fitted on whole FSDP runs, with its copies as a part of its collectives."""
     exchanges = (node for node in graph.nodes if node.family == "collective" and node.reads)
@@ -37,9 +35,8 @@ def fold_packing(graph: Graph, context: Context) -> None:
             node.kernels = ()
 
 
-@lowering_pass(When.FUSE)
 def compile_regions(graph: Graph, context: Context) -> None:
-    if context.setup.engine != "eager" or not any(node.op.compiled for node in graph.nodes):
+    if context.target.runtime.compiled or not any(node.op.compiled for node in graph.nodes):
         return
     outside = [(node, node.family) for node in graph.nodes if not node.op.compiled]
     for node, _ in outside:  # fusion leaves both of these families alone
@@ -51,7 +48,6 @@ def compile_regions(graph: Graph, context: Context) -> None:
         node.compiled = node.op.compiled and node.family != "collective"
 
 
-@lowering_pass(When.STEP)
 def overlap_collectives(graph: Graph, context: Context) -> None:
     """Those whose spans overlap share the link, so they form one run."""
     run = Background([], -1)

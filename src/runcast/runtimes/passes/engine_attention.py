@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from math import ceil
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import DTYPE_BYTES, Attention, Kernel, Matmul, MemoryBoundKernel
 from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
@@ -39,10 +39,7 @@ def attending(kernel: Attention, requests: Requests, window: Window) -> Attentio
     return replace(kernel, requests=tuple(piece for piece in pieces if all(piece)), window=0)
 
 
-@lowering_pass(When.ENGINE)
 def use_engine_attention(graph: Graph, context: Context) -> None:
-    if context.setup.engine != "serving":
-        return
     graph.served = True
     writer: dict[int, Node] = {}
     dropped: list[int] = []
@@ -181,11 +178,10 @@ def _drop_unread(graph: Graph, candidates: list[int], writer: dict[int, Node]) -
         graph.remove(node)
 
 
-@lowering_pass(When.STEP)
 def unpad_cache(graph: Graph, context: Context) -> None:
     """Drop the cache's padding, as at the segment's last step. Tensors with a token axis have lost theirs already."""
     options, generated = context.trace.options, context.generated_at_end
-    if not (graph.served and options.mode == "generate" and options.lengths):
+    if not (options.mode == "generate" and options.lengths):
         return
     graph.chunked_tokens = 0 if generated else sum(options.lengths)
 

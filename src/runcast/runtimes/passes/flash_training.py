@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import Attention
 from runcast.runtimes.passes.engine_attention import attending, window_of
 from runcast.runtimes.passes.unfused_attention import join_attention
 
 
-@lowering_pass(When.OPERATORS)
 def train_with_flash_attention(graph: Graph, context: Context) -> None:
-    if context.trace.options.mode != "train" or not context.framework.flash_attention:
+    if context.trace.options.mode != "train" or not context.training.flash_attention:
         return
     parts = {node.op.module: node for node in join_attention(graph, context)}
     _join_backward(graph, parts)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import ceil, inf
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import Convolution, Kernel, MemoryBoundKernel
 
@@ -29,15 +29,21 @@ class _Group:
     stored: set[int] = field(default_factory=set)
 
 
-@lowering_pass(When.FUSE)
 def compile_step(graph: Graph, context: Context) -> None:
-    """Hand-written kernels fuse much the same operators, but are still launched one by one from Python."""
-    if (compiled := context.setup.engine != "eager") or context.framework.fused_kernels:
-        fuse(graph, by_hand=not compiled)
+    fuse(graph)
+    for node in graph.nodes:
+        node.compiled = True
+
+
+def fuse_by_hand(graph: Graph, context: Context) -> None:
+    """Hand-written kernels fuse much the same operators as a compiler, but are launched one by one from Python."""
+    compiled, training = context.target.runtime.compiled, context.training
+    if training.fused_kernels and not compiled:
+        fuse(graph, by_hand=True)
         for node in graph.nodes:
-            node.compiled = compiled
-    if context.framework.fused_norms:
-        _fuse_norms(graph, fused_already=compiled or context.framework.fused_kernels)
+            node.compiled = False
+    if training.fused_norms:
+        _fuse_norms(graph, fused_already=compiled or training.fused_kernels)
 
 
 def _fuse_norms(graph: Graph, *, fused_already: bool) -> None:

@@ -2,7 +2,7 @@
 
 from math import ceil, prod
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Buffer, Graph
 from runcast.runtimes.kernels import MemoryBoundKernel
 
@@ -10,9 +10,8 @@ _CHUNKS = 8  # torchtune's default; Liger's chunks are of about that size or sma
 _CHUNK_BYTES = 6  # for each logit of a chunk: the logits and their fp32 copy
 
 
-@lowering_pass(When.MERGE)
 def fuse_loss(graph: Graph, context: Context) -> None:
-    if (kind := context.framework.loss_kernel) == "plain" or context.trace.options.mode != "train":
+    if (kind := context.training.loss_kernel) == "plain" or context.trace.options.mode != "train":
         return
     nodes = graph.nodes
     losses = [
@@ -23,7 +22,7 @@ def fuse_loss(graph: Graph, context: Context) -> None:
         return
     first, logits = heads[-1], nodes[losses[-1]].facts.elements
     last = next((at for at in range(losses[-1], len(nodes)) if nodes[at].family == "matmul"), losses[-1] + 1)
-    if kind == "chunked" and context.framework.eager_loss_chunks:
+    if kind == "chunked" and context.training.eager_loss_chunks:
         _chunk_plain_loss(graph, first, last, logits)
         return
     output = graph.buffers[nodes[first].op.writes[0]]
@@ -33,7 +32,7 @@ def fuse_loss(graph: Graph, context: Context) -> None:
             for index in node.op.writes:
                 if (buffer := graph.buffers[index]).size_bytes >= logits / 2 and not buffer.name:
                     buffer.size_bytes = 0
-    held = context.framework.fused_loss_bytes if kind == "fused" else _CHUNK_BYTES / _CHUNKS
+    held = context.training.fused_loss_bytes if kind == "fused" else _CHUNK_BYTES / _CHUNKS
     powers = (output.batch_power, output.token_power)
     graph.buffers.append(Buffer(logits * held, "activation", first, last + 1, *powers, share=output.share))
     own = ceil(logits * output.share)

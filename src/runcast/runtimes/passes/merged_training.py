@@ -3,14 +3,13 @@
 from dataclasses import replace
 from functools import cache
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import Kernel, Matmul
 
 
-@lowering_pass(When.MERGE)
 def merge_trained_projections(graph: Graph, context: Context) -> None:
-    if not context.framework.merges_projections or context.trace.options.mode != "train":
+    if not context.training.merges_projections or context.trace.options.mode != "train":
         return
     by_input: dict[tuple[int, str], str] = {}
     leader_of: dict[str, str] = {}

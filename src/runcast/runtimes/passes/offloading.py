@@ -3,16 +3,15 @@
 from dataclasses import replace
 from math import ceil
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Graph
 from runcast.runtimes.kernels import Collective
 
 _LEAST_BYTES = 2**20
 
 
-@lowering_pass(When.ACTIVATIONS)
 def offload_activations(graph: Graph, context: Context) -> None:
-    if not context.setup.recipe.offloads("activations"):
+    if not context.training.offloads("activations"):
         return
     last_forward: dict[int, int] = {}
     first_backward: dict[int, int] = {}

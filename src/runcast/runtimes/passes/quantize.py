@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from runcast.base.errors import RuncastError
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import FORWARD_PHASES, Graph
 from runcast.runtimes.kernels import DTYPE_BYTES, Kernel, Matmul
 from runcast.trace.trace import ITEM_BYTES, Checkpoint, Trace
@@ -29,7 +29,6 @@ def checkpoint_cache_dtype(trace: Trace) -> str | None:
     return trace.checkpoint.kv_cache_dtype if trace.checkpoint.kv_cache_dtype and is_as_stored(trace) else None
 
 
-@lowering_pass(When.WEIGHTS)
 def store_weights(graph: Graph, context: Context) -> None:
     trace = context.trace
     if (kind := trace.options.quantize) is None:
@@ -41,7 +40,7 @@ def store_weights(graph: Graph, context: Context) -> None:
         raise RuncastError(f"quantize applies to linear layers, and {trace.name} has none that it can store so.")
     # Trained weights keep their full-precision copy, so all that they can gain is fp8 arithmetic.
     trained = {each.name for each in trace.parameters if each.trainable and trace.options.mode == "train"}
-    lacks = context.setup.lacks if trained.isdisjoint(formats) else frozenset()
+    lacks = context.target.lacks if trained.isdisjoint(formats) else frozenset()
     for each in sorted(set(formats.values()) & _NATIVE.keys()):
         if _NATIVE[each][0] in lacks:
             graph.notes.append(f"With no {_NATIVE[each][0]} arithmetic, {each} weights are widened as they are read.")

@@ -4,14 +4,13 @@ from dataclasses import replace
 from itertools import groupby
 
 from runcast.base.errors import RuncastError
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.repeated_blocks import spans_of
 
 
-@lowering_pass(When.REPEAT)
 def recompute(graph: Graph, context: Context) -> None:
-    if (what := context.setup.recipe.recompute) == "none":
+    if (what := context.training.recompute) == "none":
         return
     if any(node.op.recomputed for node in graph.nodes):
         raise RuncastError(f"{context.trace.name} was traced with checkpointing already. Leave recompute out.")
@@ -20,7 +19,7 @@ def recompute(graph: Graph, context: Context) -> None:
     if not regions:
         missing = "repeated blocks" if what == "full" else "attention"
         raise RuncastError(f'recompute "{what}" needs {missing}, and {context.trace.name} has none.')
-    _repeat(graph, regions, whole=what == "full" and context.framework.recomputes_whole_blocks)
+    _repeat(graph, regions, whole=what == "full" and context.training.recomputes_whole_blocks)
 
 
 def _attention(graph: Graph) -> list[range]:

@@ -6,10 +6,10 @@ The CPU's amounts are those of PyTorch's own kernels and of oneDNN, read from th
 from collections.abc import Callable
 from math import prod
 
-from runcast.runtimes.context import Context, When, lowering_pass
-from runcast.runtimes.eager import Target
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Buffer, Graph, Node
 from runcast.runtimes.kernels import MemoryBoundKernel
+from runcast.runtimes.target import Target
 from runcast.trace.trace import ITEM_BYTES
 from runcast.trace.work import AttentionPass, ConvolutionPass, RecurrentPass
 
@@ -19,7 +19,6 @@ _CPU_RECURRENT = {4: (16.25, 4.2), 3: (8, 3), 1: (2, 1)}
 _LSTM_WIDENING = (6.3, 2.2)
 
 
-@lowering_pass(When.SCRATCH)
 def add_scratch(graph: Graph, context: Context) -> None:
     target = context.target
     rules = _ON_CPU if target.cpu else _ON_GPU
@@ -39,7 +38,7 @@ def add_scratch(graph: Graph, context: Context) -> None:
 def _optimizer(graph: Graph, node: Node, at: int, target: Target) -> None:
     """Adam's denominator: a GPU makes all at once. A CPU makes each in two steps, while it still holds the last."""
     call = node.facts.call
-    if call.args["kind"].startswith("sgd") or target.fused_optimizer or call.args.get("fused"):
+    if call.args["kind"].startswith("sgd") or target.runtime.compiled or call.args.get("fused"):
         return
     held = [graph.buffers[index] for index in node.reads]
     share = sum(each.size_bytes * each.share for each in held) / max(1, sum(each.size_bytes for each in held))

@@ -3,9 +3,17 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node, facts_of, scaled_traffic
 from runcast.runtimes.kernels import Kernel, Matmul
+from runcast.runtimes.passes.as_recorded import compile_regions, overlap_collectives
+from runcast.runtimes.passes.engine_attention import unpad_cache, use_engine_attention
+from runcast.runtimes.passes.flash_training import train_with_flash_attention
+from runcast.runtimes.passes.fusion import compile_step
+from runcast.runtimes.passes.merged_training import merge_trained_projections
+from runcast.runtimes.passes.quantize import store_weights
+from runcast.runtimes.passes.unfused_attention import fuse_attention
+from runcast.runtimes.runtime import OwnPass
 from runcast.trace.trace import Call, Tensor
 from runcast.trace.work import GroupedProduct
 
@@ -14,11 +22,8 @@ def routed_part(node: Node) -> GroupedProduct | None:
     return next((part for part in node.facts.work.parts if isinstance(part, GroupedProduct)), None)
 
 
-@lowering_pass(When.OPERATORS)
 def route_tokens(graph: Graph, context: Context) -> None:
     """Some models send every token through every expert, and weigh most results by zero. An engine runs the rest."""
-    if context.setup.engine != "serving":
-        return
     experts = chosen = 0
     spread: list[Node] = []  # since the router
     for node in graph.nodes:
@@ -42,10 +47,9 @@ def route_tokens(graph: Graph, context: Context) -> None:
             spread.append(node)
 
 
-@lowering_pass(When.MERGE)
 def fuse_routing(graph: Graph, context: Context) -> None:
     """The experts' kernels gather their own tokens and biases. One sort lines the tokens up."""
-    modules = {node.op.module for node in graph.nodes if graph.served and node.family == "matmul" and routed_part(node)}
+    modules = {node.op.module for node in graph.nodes if node.family == "matmul" and routed_part(node)}
     for node in graph.nodes:
         call = node.facts.call
         if node.op.module in modules and node.family != "matmul" and call.name != "sort":
@@ -55,11 +59,10 @@ def fuse_routing(graph: Graph, context: Context) -> None:
                 graph.buffers[node.op.writes[0]].size_bytes = 0
 
 
-@lowering_pass(When.MERGE)
 def merge_projections(graph: Graph, context: Context) -> None:
     """Linear layers that read the same input, such as query, key and value, become one product."""
     first: dict[int, dict[str, Node]] = {}  # by input, then by the module that holds them
-    for node in graph.nodes if graph.served else ():
+    for node in graph.nodes:
         kernel = node.kernels[0] if len(node.kernels) == 1 else None
         if isinstance(kernel, Matmul) and kernel.batch == 1 and graph.weight_factor(node) == len(node.reads) - 1:
             parent = node.module.rpartition(".")[0]
@@ -76,3 +79,15 @@ def merge_projections(graph: Graph, context: Context) -> None:
 def _merged(one: Matmul, other: Matmul) -> tuple[Kernel, ...]:
     alike = replace(one, n=other.n, bias=other.bias) == other
     return (replace(one, n=one.n + other.n, bias=one.bias or other.bias),) if alike else ()
+
+
+# What all of today's serving engines do to a model.
+SERVING_PASSES = (
+    OwnPass(route_tokens, after=train_with_flash_attention),
+    OwnPass(fuse_attention, after=route_tokens),
+    OwnPass(use_engine_attention, after=store_weights),
+    OwnPass(fuse_routing, after=merge_trained_projections),
+    OwnPass(merge_projections, after=fuse_routing),
+    OwnPass(compile_step, after=compile_regions),
+    OwnPass(unpad_cache, after=overlap_collectives),
+)

@@ -4,21 +4,20 @@ from dataclasses import replace
 from math import ceil
 
 from runcast.base.errors import RuncastError
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Buffer, Graph, scaled_traffic
 from runcast.runtimes.kernels import Collective, Kernel, MemoryBoundKernel
 from runcast.trace.trace import ITEM_BYTES
 
 
-@lowering_pass(When.STATE)
 def keep_training_state(graph: Graph, context: Context) -> None:
-    trace, framework, recipe = context.trace, context.framework, context.setup.recipe
+    trace, framework = context.trace, context.training
     end, gradients = graph.backward_end(), graph.gradients()
     updates = [node for node in graph.nodes[end + 1 :] if node.family == "optimizer"]
     if not gradients or not updates:
         return
     kind = updates[0].facts.call.args["kind"]
-    fsdp = context.setup.layout.shard == "fsdp" or framework.always_fsdp
+    fsdp = context.layout.shard == "fsdp" or framework.always_fsdp
     item = {each.name: ITEM_BYTES[each.dtype] for each in trace.parameters}
     count = sum(each.held_bytes / item.get(each.name, 4) for each in gradients)
     narrow = {each.name: 4 / item[each.name] for each in gradients if item.get(each.name, 4) < 4}
@@ -39,30 +38,30 @@ def keep_training_state(graph: Graph, context: Context) -> None:
     state = [each for each in graph.buffers if each.role == "optimizer"]
     state_bytes = sum(each.held_bytes for each in state)
     kernels: tuple[Kernel, ...] = tuple(kernel for node in updates for kernel in node.kernels)
-    was_fused = context.target.fused_optimizer or bool(updates[0].facts.call.args.get("fused"))
-    fused = was_fused or framework.fused_optimizer or recipe.optimizer_in_backward
+    was_fused = context.target.runtime.compiled or bool(updates[0].facts.call.args.get("fused"))
+    fused = was_fused or framework.fused_optimizer or framework.optimizer_in_backward
     if fused and (master or not was_fused):
         written = state_bytes + weight_bytes * (2 if master and fsdp else 1)
         kernels = (_pass(gradient_bytes + written, written, count),)
     elif master:
         kernels = scaled_traffic(kernels, 4 * count / weight_bytes)
-    if recipe.offloads("optimizer"):
+    if framework.offloads("optimizer"):
         kernels = (
             _host("offload", gradient_bytes + weight_bytes, context),
             _host("host_update", 2 * state_bytes + gradient_bytes, context),
         )
     elif kind.startswith("paged"):
         kernels += (_host("offload", state_bytes, context),)
-    if recipe.offloads("optimizer") or kind.startswith("paged"):
+    if framework.offloads("optimizer") or kind.startswith("paged"):
         _drop(state)
-    if fused or recipe.offloads("optimizer"):
+    if fused or framework.offloads("optimizer"):
         _drop(scratch)
     if framework.clips_gradients:
         kernels = (_pass(gradient_bytes, 0, count), _pass(gradient_bytes, gradient_bytes, count), *kernels)
     for node in updates:
         node.kernels = kernels if node is updates[0] else ()
-    if recipe.optimizer_in_backward:
-        if context.setup.layout.accumulate > 1:
+    if framework.optimizer_in_backward:
+        if context.layout.accumulate > 1:
             raise RuncastError("optimizer_in_backward keeps no gradients, so it cannot accumulate. Leave one out.")
         for gradient in gradients:
             gradient.freed = max(gradient.born, 0)
@@ -87,7 +86,7 @@ def _pass(read_bytes: float, written_bytes: float, count: float) -> MemoryBoundK
 
 
 def _host(kind: str, size_bytes: float, context: Context) -> Collective:
-    return Collective(kind, ceil(size_bytes), context.setup.layout.devices)  # type: ignore[arg-type]
+    return Collective(kind, ceil(size_bytes), context.layout.devices)  # type: ignore[arg-type]
 
 
 def _drop(buffers: list[Buffer]) -> None:

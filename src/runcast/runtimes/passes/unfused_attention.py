@@ -4,15 +4,13 @@ It is a product of two activations, then a softmax, then a product with the resu
 on the way, such as a mask, a soft cap or a sink, is arithmetic inside the engine's kernel.
 """
 
-from runcast.runtimes.context import Context, When, lowering_pass
+from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node, facts_of
 from runcast.trace.trace import Call, Tensor
 
 
-@lowering_pass(When.OPERATORS)
 def fuse_attention(graph: Graph, context: Context) -> None:
-    if context.setup.engine == "serving":
-        join_attention(graph, context)
+    join_attention(graph, context)
 
 
 def join_attention(graph: Graph, context: Context) -> list[Node]:

@@ -28,7 +28,6 @@ MAX_BYTES = 256 * 2**20
 
 _LIBRARIES = ("torch", "transformers", "timm", "diffusers")
 _OWN_SOURCES = (
-    "jobs/profile.py",
     "base/options.py",
     "trace/**/*.py",
     "sources/*.py",

@@ -9,12 +9,13 @@ from numpy.typing import NDArray
 
 from runcast.hardware.device import Device
 from runcast.runtimes.kernels import Kernel
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.trace.trace import Segment
 
 Array: TypeAlias = NDArray[np.float64]
 
 BOUNDS = ("compute", "memory", "link")
+LINK = BOUNDS.index("link")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,7 @@ class CostModel(Protocol):
     @property
     def device(self) -> Device: ...
 
-    def targeting(self, setup: Setup) -> Setup:
+    def targeting(self, target: Target) -> Target:
         """With what lowering must know of the device."""
 
     def price(self, kernels: Sequence[Kernel]) -> Costs:

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.peak import PARTS
-from runcast.step.estimate import Estimate
+from runcast.step.step import Step
 from runcast.views.pages import html
 
 _MOST_BARS = 3000
@@ -17,8 +17,8 @@ _PART_COLORS = dict(zip(PARTS, (html.COLORS[index] for index in (0, 2, 3, 1, 4))
 Task = tuple[str, int, int]  # forward or backward, the micro-batch, and which of the stage's runs of layers
 
 
-def stage_memory_chart(result: Estimate) -> Markup:
-    held = np.zeros((result.lowered.setup.layout.pp, len(PARTS)))
+def stage_memory_chart(result: Step) -> Markup:
+    held = np.zeros((result.lowered.target.layout.pp, len(PARTS)))
     for stage in result.lowered.lifetimes:
         live = stage.live_bytes()
         for rank, lighter in zip(stage.ranks, stage.lighter_bytes, strict=True):
@@ -43,15 +43,15 @@ def stage_memory_chart(result: Estimate) -> Markup:
     return html.chart(bars, layout)
 
 
-def pipeline_chart(result: Estimate, ratio: float) -> tuple[Markup, str]:
+def pipeline_chart(result: Step) -> tuple[Markup, str]:
     """With what to say about it."""
-    layout, schedules = result.lowered.setup.layout, result.lowered.schedules
+    layout, schedules = result.lowered.target.layout, result.lowered.schedules
     seconds: dict[int, dict[str, float]] = {}
     for number, schedule in enumerate(schedules):
         if not schedule.updates:
             parts = result.by_phase(np.eye(len(schedules))[number])
             forward = parts["forward"] / (parts["forward"] + parts["backward"])
-            each = ratio * sum(parts.values()) / layout.virtual_stages
+            each = sum(parts.values()) / layout.virtual_stages
             seconds |= dict.fromkeys(schedule.ranks, {"forward": each * forward, "backward": each * (1 - forward)})  # noqa: RUF024
     batches = min(layout.accumulate, layout.pp * max(1, _MOST_BARS // (2 * layout.virtual_stages * layout.pp**2)))
     bars: dict[str, dict[str, Any]] = {

@@ -57,7 +57,7 @@ def plan_page(plan: Plan) -> str:
 
 def _given(search: Search, plan: Plan) -> list[tuple[str, str]]:
     names = [*(each.device for each in plan.choices), *plan.excluded]
-    prices = filter(None, map(search.question.known_prices.get, names))
+    prices = filter(None, map(search.job.terms.known_prices.get, names))
     rows = [(f"Price of {each.device}", f"{format_money(each.per_hour)} an hour ({each.basis})") for each in prices]
     return [("Limits", ", ".join(search.limits.words())), *rows]
 
@@ -82,7 +82,7 @@ def pareto_chart(search: Search, plan: Plan, shown: Choice) -> Markup:
     def place(each: Prediction) -> tuple[float, float]:
         per_million, hours = 1e6 / throughput(each), each.job_hours or 0
         cost = (hours if job else per_million / 3600) * each.layout.devices
-        price = search.question.price_of(each.device) if priced else 1
+        price = each.price_per_hour if priced else 1
         return hours / 24 if job else per_million if each.phase_seconds else each.seconds or 0, cost * (
             price or math.inf
         )

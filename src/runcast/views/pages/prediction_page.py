@@ -1,22 +1,19 @@
 """Predictions as one HTML file: the comparison, then a profile's three views for each device."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 
-from runcast.hardware.device import Device
 from runcast.jobs.planning.advice import Advice
-from runcast.jobs.prediction.predictor import Predictor
-from runcast.jobs.prediction.question import Question
+from runcast.jobs.prediction.predictor import PricedJob
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.caching_allocator import HEADROOM
 from runcast.runtimes.kernels import Collective, Convolution, Kernel, Matmul, MemoryBoundKernel
 from runcast.step.costs.calibrated.features import features_of
-from runcast.step.estimate import Estimate
+from runcast.step.step import Step
 from runcast.trace.describing import describe_options
-from runcast.trace.summary import Summary, trace_of
+from runcast.trace.summary import Summary
 from runcast.views.pages import html
 from runcast.views.pages.advice_section import advice_section
 from runcast.views.pages.charts import Point, flame_chart, memory_chart, roofline_chart
@@ -28,28 +25,8 @@ _MOST_DEVICES_IN_DETAIL = 4
 _ROLES = ("weight", "gradient", "optimizer", "activation", "kv_cache")  # in the order of memory.PARTS
 
 
-class Priced(NamedTuple):
-    """A prediction, with all that it was made from."""
-
-    device: Device
-    question: Question
-    profile: Summary
-    prediction: Prediction
-
-
-def prediction_page(
-    summary: Summary,
-    question: Question,
-    devices: Sequence[Device],
-    predictions: Sequence[Prediction],
-    advice: Sequence[Advice] = (),
-) -> str:
-    pairs = zip(devices, predictions, strict=True)
-    return page_of([Priced(device, question, summary, prediction) for device, prediction in pairs], advice)
-
-
-def page_of(results: Sequence[Priced], advice: Sequence[Advice] = ()) -> str:
-    """Each device is drawn from its own profile. At least one of them has a time."""
+def prediction_page(results: Sequence[PricedJob], advice: Sequence[Advice] = ()) -> str:
+    """Each device is drawn from its own step. At least one of them has a time."""
     predictions = [each.prediction for each in results]
     priced = [each for each in results if not each.prediction.error]
     ran = [each.prediction for each in priced]
@@ -64,17 +41,14 @@ def page_of(results: Sequence[Priced], advice: Sequence[Advice] = ()) -> str:
         rows = [[each.device, *(cell(each) for cell in phases.values())] for each in ran]
         about = "Communication counts only where nothing hides it."
         sections.append(html.Section("Where a step goes", html.table(["Device", *phases], rows), about))
-    predictors: dict[tuple[int, int], Predictor] = {}
-    for device, question, summary, prediction in priced[:_MOST_DEVICES_IN_DETAIL]:
-        if (asked := (id(summary), id(question))) not in predictors:
-            predictors[asked] = Predictor(trace_of(summary), question)
-        result, ratio, _ = predictors[asked].estimate(device)
-        sections += _device_sections(summary, result, ratio, prediction)
+    for _, step, prediction in priced[:_MOST_DEVICES_IN_DETAIL]:
+        assert step is not None
+        sections += _device_sections(step, prediction)
     notes = [text.about(each.device, each.error) for each in predictions if each.error]
     if len(ran) > _MOST_DEVICES_IN_DETAIL:
         notes.append(f"Only the first {_MOST_DEVICES_IN_DETAIL} devices have charts of their own.")
-    first = priced[0].profile
-    subtitle = f"{describe_options(trace_of(first))}, {text.describe_setup(ran[0])}"
+    first = priced[0].job.trace
+    subtitle = f"{describe_options(first)}, {text.describe_setup(ran[0])}"
     figures = [(each.device, text.time_text(each.seconds)) for each in ran[:_MOST_DEVICES_IN_DETAIL]]
     return html.page(first.name, sections, subtitle=subtitle, figures=figures, notes=notes + text.footnotes(ran))
 
@@ -98,15 +72,15 @@ def _bounds_chart(predictions: Sequence[Prediction]) -> Markup:
     return html.chart([*bars, {**totals, "name": "total", "showlegend": False}], layout, height=100 + 30 * len(names))
 
 
-def _device_sections(
-    summary: Summary, result: Estimate, ratio: float, prediction: Prediction
-) -> Iterator[html.Section]:
+def _device_sections(result: Step, prediction: Prediction) -> Iterator[html.Section]:
     name, trace = result.model.device.name, result.trace
-    own_seconds = dict(zip(trace.modules, (ratio * result.by_module()).tolist(), strict=True))
-    yield html.Section(f"Modules on {name}", flame_chart(summary, own_seconds), "Device time. Click a module to zoom.")
+    own_seconds = dict(zip(trace.modules, result.by_module().tolist(), strict=True))
+    yield html.Section(
+        f"Modules on {name}", flame_chart(Summary(trace), own_seconds), "Device time. Click a module to zoom."
+    )
     if roof := roof_of(result.model.device, trace.options):
         about = "Predicted rates of the kernels. Area shows time."
-        yield html.Section(f"Roofline on {name}", roofline_chart(_points(result, ratio), roof), about, half_width=True)
+        yield html.Section(f"Roofline on {name}", roofline_chart(_points(result), roof), about, half_width=True)
     stages = result.lowered.lifetimes
     fullest = max(stages, key=lambda each: each.live_bytes().sum(axis=0).max())
     own = [each for each in stages if each.ranks == fullest.ranks]
@@ -120,15 +94,15 @@ def _device_sections(
     if prediction.pp > 1:
         yield html.Section(f"Memory of each stage on {name}", stage_memory_chart(result))
         if prediction.phase_seconds:
-            yield html.Section(f"The pipeline on {name}", *pipeline_chart(result, ratio))
+            yield html.Section(f"The pipeline on {name}", *pipeline_chart(result))
 
 
-def _points(result: Estimate, ratio: float) -> Iterator[Point]:
+def _points(result: Step) -> Iterator[Point]:
     """One for each distinct kernel that does arithmetic."""
     kernels, line = result.lowered.kernels, result.timeline
     counts = np.bincount(line.kernel, result.path.repeats[line.schedule_of], len(kernels))
     seconds = np.bincount(line.kernel, result.launch_seconds(), len(kernels))
-    for kernel, count, time in zip(kernels, counts.tolist(), (ratio * seconds).tolist(), strict=True):
+    for kernel, count, time in zip(kernels, counts.tolist(), seconds.tolist(), strict=True):
         if not isinstance(kernel, Collective):
             work, family = features_of(kernel), type(kernel).__name__.lower()
             yield Point(_describe(kernel), family, count * work.flops, count * work.moved_bytes, time)

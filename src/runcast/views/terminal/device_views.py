@@ -5,8 +5,8 @@ from typing import Any
 
 from runcast.base.units import format_bytes
 from runcast.hardware.device import Device
+from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.datasheet.parameters import default_parameters
-from runcast.step.costs.pricing import cost_model_for
 from runcast.views.terminal.console import plain, show, table
 
 

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runcast.base.units import format_bytes, format_count, format_money
-from runcast.jobs.planning.framework_settings import trainers
+from runcast.jobs.planning.framework_settings import trainer_of
 from runcast.jobs.planning.ranking import Choice, Plan, describe_choice, layout_text
 from runcast.trace.describing import describe_options
 from runcast.trace.trace import Trace
@@ -90,7 +90,7 @@ def verdict(plan: Plan) -> str:
 
 
 def settings_title(choice: Choice) -> str:
-    return f"Settings for {trainers()[choice.recipe.framework].title}"
+    return f"Settings for {trainer_of(choice.recipe).title}"
 
 
 def plan_notes(plan: Plan, choices: Sequence[Choice]) -> list[str]:

@@ -16,8 +16,8 @@ from runcast.runtimes.kernels import (
     MemoryBoundKind,
     Recurrent,
 )
+from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.cost_model import BOUNDS
-from runcast.step.costs.pricing import cost_model_for
 
 devices = st.sampled_from(shipped_devices())
 sizes = st.integers(1, 20000)

@@ -8,8 +8,9 @@ import pytest
 from runcast.base.errors import RuncastError
 from runcast.fit.priors import priors
 from runcast.hardware.catalogue import find_device, shipped_devices
+from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.kernels import Matmul, MemoryBoundKernel
-from runcast.runtimes.recipe import Recipe, frameworks
+from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.datasheet.parameters import (
     SHIPPED,
     read_parameters,
@@ -18,7 +19,6 @@ from runcast.step.costs.datasheet.parameters import (
     traits_of,
     write_parameters,
 )
-from runcast.step.costs.pricing import cost_model_for
 
 STORED = Path(__file__).parents[3] / "stored/runcast-parameters-v1/parameters.json"
 
@@ -91,7 +91,7 @@ def test_what_belongs_to_one_measured_machine_is_in_no_prediction():
 def test_every_shipped_number_is_within_its_physical_range_on_every_device():
     parameters = shipped_parameters()
     assert parameters.values.keys() == priors().keys()
-    for device, framework in product(shipped_devices(), (None, *frameworks())):
-        trained = Recipe(framework=framework).traits + training_traits(device) if framework else ()
+    for device, framework in product(shipped_devices(), (None, *FRAMEWORKS)):
+        trained = FRAMEWORKS[framework].traits + training_traits(device) if framework else ()
         for name, value in parameters.resolve(traits_of(device) + trained).items():
             assert 0.98 * priors()[name].least <= value <= 1.02 * priors()[name].most, (device.name, framework, name)

@@ -10,7 +10,7 @@ import numpy as np
 from runcast.base.errors import RuncastError
 from runcast.hardware.device import Device
 from runcast.runtimes.kernels import Collective, Kernel
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.step.costs.calibrated.between import between_counts
 from runcast.step.costs.calibrated.features import Features, features_of
 from runcast.step.costs.calibrated.heap import fresh_bytes
@@ -46,12 +46,12 @@ class CalibratedModel:
 
     device: Device
 
-    def targeting(self, setup: Setup) -> Setup:
+    def targeting(self, target: Target) -> Target:
         if self.device.architecture != "cpu":
-            return setup
+            return target
         calibration = self.device.calibration or {}
         vectors = calibration.get("host", {}).get("cpu", {}).get("vector_instructions", ())
-        return replace(setup, cpu=True, threads=calibration.get("threads", 1), avx512="AVX-512" in vectors)
+        return replace(target, cpu=True, threads=calibration.get("threads", 1), avx512="AVX-512" in vectors)
 
     def price(self, kernels: Sequence[Kernel]) -> Costs:
         device = self.device

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from runcast.base.errors import RuncastError
 from runcast.hardware.cluster import Cluster
 from runcast.runtimes.kernels import Attention, Collective, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
-from runcast.runtimes.setup import Setup
+from runcast.runtimes.target import Target
 from runcast.step.costs.cost_model import Costs, HostCosts
 from runcast.step.costs.datasheet import attention_cost, collectives, convolution, evidence, matmul, memory_bound
 from runcast.step.costs.datasheet.gpu import Array, Gpu, GroupCost
@@ -102,9 +102,9 @@ class DatasheetModel:
         self.parameters = parameters
         self.gpu = Gpu(cluster, parameters.resolve(traits_of(device) + traits), clock_mhz)
 
-    def targeting(self, setup: Setup) -> Setup:
+    def targeting(self, target: Target) -> Target:
         lacks = frozenset(each for each in _NARROW_TYPES if not self.device.supports(each))
-        return replace(setup, lacks=lacks, node_devices=self.gpu.cluster.node_devices)
+        return replace(target, lacks=lacks, node_devices=self.gpu.cluster.node_devices)
 
     def price(self, kernels: Sequence[Kernel]) -> Costs:
         table, device = _table_of(tuple(kernels)), self.device

@@ -1,45 +1,52 @@
-"""Price a lowered trace on one device."""
+"""A priced step: what is launched, how long each launch takes, and the critical path through them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from runcast.runtimes.kernels import Collective, Kernel
-from runcast.runtimes.lower import Lowered, lower
+from runcast.runtimes.lower import Lowered
 from runcast.runtimes.schedule import PARTS
-from runcast.runtimes.setup import Setup
-from runcast.step.costs.cost_model import BOUNDS, Array, CostModel, Costs
+from runcast.runtimes.target import Target
+from runcast.step.costs.cost_model import BOUNDS, LINK, Array, CostModel, Costs
+from runcast.step.job import Job
 from runcast.step.timeline import Path, Timeline
 from runcast.trace.trace import Trace
 
-_LINK = BOUNDS.index("link")
-
 
 @dataclass(frozen=True, eq=False)
-class Estimate:
-    trace: Trace
+class Step:
+    """`price` makes one. Every time that its methods give includes `scale`."""
+
+    job: Job
     model: CostModel
     lowered: Lowered
     costs: Costs
     timeline: Timeline
     path: Path
     between: Array  # of each schedule: what the cost model adds besides the launches
+    scale: float = 1.0  # measured over predicted, where the user has a measurement
+
+    @property
+    def trace(self) -> Trace:
+        return self.job.trace
+
+    def scaled(self, ratio: float) -> "Step":
+        return replace(self, scale=self.scale * ratio)
 
     def seconds(self, phase: str | None = None) -> float:
         wanted = [phase in (None, schedule.phase) for schedule in self.lowered.schedules]
-        return float(((self.path.seconds + self.between) * self.path.repeats)[wanted].sum())
+        return self.scale * float(((self.path.seconds + self.between) * self.path.repeats)[wanted].sum())
 
     def launch_seconds(self) -> Array:
         """Device time of each launch, over all its repeats."""
-        return self.path.device * self.path.repeats[self.timeline.schedule_of]
+        return self.scale * self.path.device * self.path.repeats[self.timeline.schedule_of]
 
     def by_limit(self) -> dict[str, float]:
         """The critical path, split by what bounds each part."""
         path, bound = self.path, self.costs.bound[self.timeline.kernel]
         on_device = np.bincount(bound, self.launch_seconds() * path.on_device, len(BOUNDS)).astype(float)
-        on_device[_LINK] += self._lost_to_collectives() @ path.repeats
+        on_device[LINK] += self.scale * self._lost_to_collectives() @ path.repeats
         return dict(zip(BOUNDS, on_device.tolist(), strict=True)) | {
             "host": max(0.0, self.seconds() - on_device.sum().item())
         }
@@ -65,7 +72,8 @@ class Estimate:
         steps = np.array([schedule.updates and "training_step" in schedule.idle for schedule in line.schedules])
         phases["optimizer"] += self.model.host_costs().training_step * float(steps @ own)
         phases["forward"] += float((path.seconds + self.between) @ own) - sum(phases.values())
-        return phases | {"bubble": float(path.seconds @ path.bubble) * (repeats is None)}
+        phases["bubble"] = float(path.seconds @ path.bubble) if repeats is None else 0.0
+        return {name: self.scale * seconds for name, seconds in phases.items()}
 
     def _lost_to_collectives(self) -> Array:
         """By schedule, to those that run behind the launches."""
@@ -78,40 +86,34 @@ class Estimate:
         modules = np.concatenate([schedule.module for schedule in self.lowered.schedules])
         return np.bincount(modules, self.launch_seconds(), len(self.trace.modules)).astype(float)
 
-    def situation(self, setup: Setup) -> str:
+    def interval(self) -> tuple[float, float]:
+        """Factors on its time that hold about 80% of the measurements of its kind."""
+        ran = self.job.as_run
+        target = self.model.targeting(Target(ran.runtime, ran.layout))
         host_share = self.by_limit()["host"] / (self.seconds() or 1)
-        return situation_of(self.model.targeting(setup), self.trace.options.mode, host_share)
+        return self.model.interval(situation_of(target, self.trace.options.mode, host_share))
 
 
 def _joins_devices(kernel: Kernel) -> bool:
     return isinstance(kernel, Collective) and kernel.kind not in ("offload", "host_update")
 
 
-def situation_of(setup: Setup, mode: str, host_share: float) -> str:
+def situation_of(target: Target, mode: str, host_share: float) -> str:
     """The kind of prediction, as far as its error goes."""
-    if mode == "train" and (setup.layout.devices > 1 or setup.recipe.framework != "pytorch"):
-        return training_situation(setup)
-    return "host-bound" if host_share > 0.5 else "train" if mode == "train" else setup.engine
+    runtime = target.runtime
+    if mode == "train" and (target.layout.devices > 1 or runtime.framework != "pytorch"):
+        return training_situation(target)
+    if host_share > 0.5:
+        return "host-bound"
+    if mode == "train":
+        return "train"
+    if runtime.server:
+        return "serving"
+    return "compiled" if runtime.compiled else "eager"
 
 
-def training_situation(setup: Setup) -> str:
+def training_situation(target: Target) -> str:
     """Runs inside one node say little about the error on many."""
-    return f"{setup.recipe.family}{' multi-node' * (setup.layout.devices > setup.node_devices)} training"
-
-
-@lru_cache(maxsize=8)
-def _timeline(lowered: Lowered) -> Timeline:
-    return Timeline([lowered])
-
-
-def estimate(trace: Trace, setup: Setup, model: CostModel, factors: Sequence[Array] | None = None) -> Estimate:
-    """`factors` multiply the time of each op, segment by segment."""
-    lowered = lower(trace, model.targeting(setup))
-    timeline, costs, by_launch = _timeline(lowered), model.price(lowered.kernels), None
-    if factors:
-        by_launch = np.concatenate([factors[each.segment][each.op] for each in lowered.schedules])
-        by_launch[costs.bound[timeline.kernel] == _LINK] = 1
-    by_segment = [model.between_seconds(segment) if setup.engine == "eager" else 0.0 for segment in trace.segments]
-    between = np.array([by_segment[schedule.segment] for schedule in lowered.schedules])
-    path = timeline.follow(costs.seconds, costs.host_seconds, model.host_costs(), by_launch)
-    return Estimate(trace, model, lowered, costs, timeline, path, between)
+    if target.layout.devices > target.node_devices:
+        return f"{target.runtime.framework} multi-node training"
+    return f"{target.runtime.framework} training"

@@ -1,0 +1,82 @@
+"""From what a user gives to jobs. The Python functions, the command line and the server all start here."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+from runcast.base.errors import RuncastError
+from runcast.base.options import options_of, refuse_unknown, take
+from runcast.hardware.catalogue import all_devices, find_device
+from runcast.hardware.cluster import Wiring
+from runcast.hardware.device import Device
+from runcast.jobs.profile import profile
+from runcast.runtimes.choosing import EngineChoice
+from runcast.runtimes.layout import Layout
+from runcast.runtimes.recipe import Recipe
+from runcast.sources.choosing import source_of
+from runcast.sources.inputs import ModelInputs
+from runcast.step.job import PARTS, Job, Terms
+from runcast.trace.source import Source
+from runcast.trace.workload_options import Options
+
+# What `predict` takes beside the workload.
+STEP_OPTIONS = (EngineChoice, Layout, Recipe, Wiring, Terms)
+
+Devices = str | Device | Iterable[str | Device]
+
+
+def parse_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> list[Job]:
+    """A job for each device, from the arguments of `predict`. They share one source, and nothing is traced yet."""
+    devices = find_devices(on)
+    refuse_unknown(options, Options, *STEP_OPTIONS, also=(*ModelInputs._fields, "measure"))
+    parts = parse_parts(options)
+    source, workload = parse_source(model, options)
+    return [Job(source=source, workload=workload, device=device, **parts) for device in devices]
+
+
+def parse_parts(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a job that need no source. Options that belong to none of them are passed over."""
+    return {part: take(cls, dict(options)) for part, cls in PARTS.items() if cls is not Options}
+
+
+def parse_source(model: Any, options: Mapping[str, Any]) -> tuple[Source, Options]:
+    inputs = {name: options.get(name) for name in ModelInputs._fields}
+    given = {name: options[name] for name in options_of(Options) if name in options}
+    if options.get("measure"):
+        model, inputs, given = profile(model, measure=True, **inputs, **given), {}, {}
+    source = source_of(model, ModelInputs(**inputs))
+    return source, source.workload(given)
+
+
+def find_devices(names: Devices) -> list[Device]:
+    """Names may be joined by commas, and "all" stands for every known device."""
+    found: dict[str, Device] = {}
+    for item in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
+        if isinstance(item, Device):
+            found[item.name] = item
+            continue
+        if not isinstance(item, str):
+            raise RuncastError(f'devices are given by name, such as "h100-sxm", not as {item!r}.')
+        for name in filter(None, map(str.strip, item.split(","))):
+            named = all_devices() if name.lower() == "all" else [find_device(name)]
+            found.update({device.name: device for device in named})
+    if not found:
+        raise RuncastError("no device was named. Give one such as h100-sxm; `runcast devices` lists them all.")
+    return list(found.values())
+
+
+class _Answer(Protocol):
+    @property
+    def error(self) -> str | None: ...
+
+
+A = TypeVar("A", bound=_Answer)
+
+
+def one_or_all(on: Devices, answers: Sequence[A]) -> A | list[A]:
+    """A single device's name gives its answer, or raises its error. Anything else gives a list."""
+    names_one = isinstance(on, Device) or (isinstance(on, str) and "," not in on and on.strip().lower() != "all")
+    if not names_one:
+        return list(answers)
+    if answers[0].error:
+        raise RuncastError(answers[0].error)
+    return answers[0]

@@ -1,0 +1,52 @@
+"""The runtime that a user's choices make."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Annotated
+
+from runcast.base.errors import RuncastError
+from runcast.base.options import Typed, declared, one_of, option
+from runcast.runtimes.catalogue import ENGINES, FRAMEWORKS, SERVERS
+from runcast.runtimes.recipe import Recipe
+from runcast.runtimes.runtime import Runtime
+from runcast.runtimes.serving_facts import Release
+
+_Version = Annotated[str, Typed("X.Y")]
+
+
+@declared
+class EngineChoice:
+    engine: Annotated[str, *one_of(*ENGINES)] = option("eager", "compiled is torch.compile, and serving is vllm.")
+    engine_version: _Version | None = option(None, "Of a serving engine, such as 0.11.0. Default: the newest known.")
+
+    def __post_init__(self) -> None:
+        if self.engine_version and not ENGINES[self.engine].server:
+            raise RuncastError(f'engine_version is for a serving engine, and the engine is "{self.engine}".')
+        Release.named(self.engine_version)
+
+
+@declared
+class ServerChoice:
+    """The same options, among the engines that take a load."""
+
+    engine: Annotated[str, *one_of(*SERVERS)] = option("vllm", "")
+    engine_version: _Version | None = option(None, "Such as 0.11.0. Default: the newest known.")
+
+
+@lru_cache(maxsize=256)
+def runtime_for(engine: str = "eager", recipe: Recipe | None = None, shard: str = "none") -> Runtime:
+    """The engine, under the recipe's framework and with the recipe's choices in place of the framework's own."""
+    recipe = recipe or Recipe()
+    runtime, framework = ENGINES[engine], FRAMEWORKS[recipe.framework]
+    if recipe.framework != "pytorch":
+        passes = (*runtime.passes, *framework.passes)
+        runtime = replace(framework, passes=passes, compiled=runtime.compiled or framework.compiled)
+    training = runtime.training
+    # The ZeRO stages are DeepSpeed's, which always keeps master weights.
+    uses_zero = shard.startswith("zero")
+    if uses_zero and recipe.framework == "pytorch":
+        training = FRAMEWORKS["deepspeed"].training
+    if uses_zero or (shard == "fsdp" and training.master_shards):
+        training = replace(training, master_weights=True)
+    chosen = {name: value for name, value in vars(recipe).items() if value is not None and name != "framework"}
+    return replace(runtime, training=replace(training, **chosen))

@@ -1,0 +1,24 @@
+"""MosaicML's Composer, with LLM Foundry's models."""
+
+from runcast.runtimes.runtime import Runtime
+from runcast.runtimes.training_facts import Trainer, TrainingFacts
+
+COMPOSER = Runtime(
+    name="composer",
+    training=TrainingFacts(
+        master_weights=True,
+        fp32_gradients=False,
+        flash_attention=True,
+        loss_kernel="fused",
+        clips_gradients=True,
+        recomputes_whole_blocks=True,
+    ),
+    trainer=Trainer(
+        title="LLM Foundry 0.22",
+        template="composer",
+        axes=(),
+        shards=("fsdp",),
+    ),
+)
+
+RUNTIMES = (COMPOSER,)

@@ -1,0 +1,47 @@
+"""A runtime: the software that runs a model. It decides which kernels are launched, and what is held in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from runcast.runtimes.serving_facts import Server
+from runcast.runtimes.training_facts import Trainer, TrainingFacts
+
+if TYPE_CHECKING:
+    from runcast.runtimes.context import Context
+    from runcast.runtimes.graph import Graph
+
+# It edits the graph in place, or does nothing if the job does not call for it.
+LoweringPass = Callable[["Graph", "Context"], None]
+
+
+class OwnPass(NamedTuple):
+    """A pass that only some runtimes have, and the one that it runs directly after."""
+
+    run: LoweringPass
+    after: Callable[..., object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """The defaults are eager PyTorch's. Each file in `known/` lists its own under `RUNTIMES`."""
+
+    name: str = "eager"  # as users type it
+    passes: tuple[OwnPass, ...] = ()
+    compiled: bool = False  # its kernels are launched by compiled code, and not one by one from Python
+    training: TrainingFacts = TrainingFacts()  # noqa: RUF009
+    trainer: Trainer | None = None  # makes it a choice of `framework`, and not of `engine`
+    server: Server | None = None  # makes it an engine that can be simulated under load
+
+    @property
+    def framework(self) -> str:
+        """The training framework whose fitted numbers apply. Its numbered releases share them."""
+        return self.name.rstrip("-0123456789") if self.trainer else "pytorch"
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        """The keys of its factors among the cost model's parameters."""
+        if self.training.merges_projections:
+            # It builds the model from layers of its own, which have their own cost for each launch.
+            return f"framework={self.framework}", f"layers={self.framework}"
+        return (f"framework={self.framework}",)

@@ -1,0 +1,37 @@
+"""The settings that a serving engine is started with. The names are vLLM's."""
+
+from typing import Annotated
+
+from runcast.base.errors import RuncastError
+from runcast.base.options import Share, Whole, declared, one_of, option
+
+MAX_DRAFTS = 64
+
+
+@declared
+class ServerSettings:
+    """None leaves a setting to the engine."""
+
+    prefill_replicas: Whole | None = option(None, "Further replicas that only prefill, and hand their caches over.")
+    max_num_seqs: Whole | None = option(None, "The most requests in a step. Default: the engine's.")
+    max_num_batched_tokens: Whole | None = option(None, "The most tokens in a step. Default: the engine's.")
+    gpu_memory_utilization: Share | None = option(None, "The engine's share of the memory. Default: the engine's.")
+    kv_cache_dtype: Annotated[str, *one_of("auto", "fp8", "fp8-e4m3", "fp8-e5m2", "bf16", "fp16")] = option("auto", "")
+    max_model_len: Whole | None = option(None, "The longest request, with its answer. Default: the model's limit.")
+    enable_chunked_prefill: bool | None = option(None, "Default: the engine's.")
+    enable_prefix_caching: bool | None = option(None, "Default: the engine's.")
+    async_scheduling: bool | None = option(None, "Schedule a step while the one before it runs. Default: the engine's.")
+    enforce_eager: bool = option(False, "Use no CUDA graphs.")
+    max_cudagraph_capture_size: Whole | None = option(
+        None, "Tokens of the largest graphed step. Default: the engine's."
+    )
+    num_speculative_tokens: Whole | None = option(None, "Tokens that a one-layer draft model proposes in each step.")
+    acceptance_rate: Share | None = option(None, "The chance that each of those is accepted.")
+
+    def __post_init__(self) -> None:
+        if (self.num_speculative_tokens is None) != (self.acceptance_rate is None):
+            raise RuncastError("speculative decoding needs both num_speculative_tokens and acceptance_rate.")
+        if (self.num_speculative_tokens or 0) > MAX_DRAFTS:
+            raise RuncastError(f"num_speculative_tokens is over the limit of {MAX_DRAFTS}.")
+        if self.gpu_memory_utilization == 0:
+            raise RuncastError("gpu_memory_utilization must be above zero.")

@@ -1,0 +1,61 @@
+"""How a framework trains, and which layouts it can run."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TrainingFacts:
+    """The defaults are plain PyTorch's. A user's `Recipe` overrides those that have its names."""
+
+    master_weights: bool = False
+    fp32_gradients: bool | None = None  # None: in the type of the weights
+    fused_kernels: bool = False
+    flash_attention: bool = False
+    loss_kernel: str = "plain"
+    sequence_parallel: bool = False
+    sync_each_batch: bool = True
+    master_shards: bool = False  # it keeps master weights under FSDP, though not elsewhere
+    always_fsdp: bool = False  # even where nothing is divided, so its 16-bit weights are only ever gathered copies
+    wraps_head_alone: bool = False  # FSDP gathers the embedding and the output head apart, each while it is needed
+    fused_norms: bool = False  # its models call torch's own RMSNorm
+    eager_loss_chunks: bool = False  # each chunk runs the plain loss, and its own backward pass through the head
+    dtensor_sequences: bool = False  # its sequence parallelism keeps each gathered input, and copies to gather it
+    fused_optimizer: bool = False
+    clips_gradients: bool = False
+    merges_projections: bool = False  # query, key and value are one layer, and so are gate and up
+    fused_loss_bytes: float = 2  # that a fused loss holds for each logit
+    recomputes_whole_blocks: bool = False  # or stops once it has all that the backward pass needs
+    overlaps_gradients: bool = True  # exchanges them behind the backward pass
+    overlaps_layers: bool = False  # reduces an input's gradient behind the weight's
+    scatters_gradients: bool = True  # under ZeRO 1, or sums them all on every replica
+    gradient_buckets: bool = True  # replicas that hold whole gradients keep a second copy to send
+    uneven_stages: bool = False  # a pipeline's stages need not divide the layers
+    balances_head: bool = False  # the last stage gets fewer layers, to make up for the output head
+    sends_tokens_once: bool = False  # to each device or node with any of their experts, as DeepEP does
+    holds_frozen_inputs: bool = False  # FSDP 1's hooks keep each frozen block's input and its gradient
+    recompute: str = "none"
+    offload: str = "none"
+    optimizer_in_backward: bool = False
+
+    def offloads(self, what: str) -> bool:
+        """Whether it keeps the "optimizer" or the "activations" in the host's memory."""
+        return self.offload in (what, "both")
+
+
+@dataclass(frozen=True, slots=True)
+class Trainer:
+    """The layouts that a plan may choose for a framework, and how its settings are printed."""
+
+    title: str  # with the release that the settings are for
+    template: str | None = None  # of its settings, in known/settings/
+    axes: tuple[str, ...] = ()  # of parallelism, besides dp
+    shards: tuple[str, ...] = ("none", "fsdp")  # "hybrid" is FSDP inside each node
+    interleaves: bool = True
+    least_interleaved_pp: int = 2
+    fills_pipeline: bool = False  # it wants a micro-batch for each stage
+    shards_hold_cp_and_ep: bool = False  # both take their ranks from one group of FSDP
+    splits_adapters: bool = True  # LoRA works with tp
+    offload_needs_shards: bool = False  # only a sharded optimizer can move to the host
+    recompute_with_offload: tuple[str, ...] = ("none", "full")  # where activations are offloaded
+    can_sync_each_batch: bool = False  # though it does not by default
+    remark_prefix: str = "# "

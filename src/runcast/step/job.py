@@ -1,0 +1,168 @@
+"""A job: one workload, run by one runtime in one layout on one kind of device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Annotated, Any
+
+from runcast.base.errors import RuncastError
+from runcast.base.options import Amount, Size, amount, checked, declared, option, options_of
+from runcast.hardware.catalogue import find_device
+from runcast.hardware.cluster import Cluster, Wiring, cluster_of
+from runcast.hardware.device import Device
+from runcast.hardware.own_prices import all_prices, read_prices
+from runcast.hardware.price_list import Price
+from runcast.runtimes.choosing import EngineChoice, runtime_for
+from runcast.runtimes.engine import Engine, start_engine
+from runcast.runtimes.layout import Layout
+from runcast.runtimes.recipe import Recipe
+from runcast.runtimes.runtime import Runtime
+from runcast.runtimes.server_settings import ServerSettings
+from runcast.runtimes.serving_facts import Release
+from runcast.runtimes.serving_fit import ServingFit, shipped_fit
+from runcast.step.costs.datasheet.parameters import Parameters
+from runcast.trace.source import Source
+from runcast.trace.trace import Loop, Trace
+from runcast.trace.workload_options import Options
+
+_FOR_TRAINING = ("accumulate", "shard", "virtual_stages")
+
+
+def _times(name: str, value: Any) -> dict[str, float]:
+    if not isinstance(value, Mapping):
+        raise RuncastError(f'{name} must map devices to times, such as {{"rtx-3090": 0.212}}.')
+    return {find_device(key).name: amount(f"the time measured on {key}", seconds) for key, seconds in value.items()}
+
+
+def _mapping() -> Any:
+    """An option whose flags the command declares itself, since they do not map onto it one to one."""
+    return field(default=None, hash=False, metadata={"about": None})
+
+
+@declared
+class Terms:
+    """What the user knows beside the work itself: its size, the devices' clock and prices, and measured times."""
+
+    clock_mhz: Amount | None = option(None, "A locked or throttled clock, in MHz.")
+    tokens: Size | None = option(None, "Also give hours and cost for a job of this size: 300M.")
+    samples: Size | None = option(None, "The same for a job counted in samples: 1.2M.")
+    # By device. None uses the profile's own measurements, if it has any.
+    measured_seconds: Annotated[Mapping[str, float], checked(_times)] | None = _mapping()
+    prices: Annotated[Mapping[str, float], checked(lambda _, value: read_prices(value))] | None = _mapping()
+
+    def __post_init__(self) -> None:
+        if self.tokens and self.samples:
+            raise RuncastError("a job is sized by tokens or by samples. Give one of them.")
+
+    @cached_property
+    def known_prices(self) -> dict[str, Price]:
+        """The user's own, and the listed ones of other devices."""
+        return all_prices(self.prices)
+
+
+# Each option that users give belongs to one of these parts of a job.
+PARTS = {
+    "workload": Options,
+    "choice": EngineChoice,
+    "layout": Layout,
+    "recipe": Recipe,
+    "server": ServerSettings,
+    "wiring": Wiring,
+    "terms": Terms,
+}
+_PART_OF = {name: part for part, options in PARTS.items() for name in options_of(options)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Every interface parses its options into jobs once, with `runcast.jobs.parsing`, and hands those on."""
+
+    source: Source
+    device: Device
+    workload: Options = field(default_factory=Options)
+    choice: EngineChoice = field(default_factory=EngineChoice)
+    layout: Layout = field(default_factory=Layout)
+    recipe: Recipe = field(default_factory=Recipe)
+    server: ServerSettings = field(default_factory=ServerSettings)
+    wiring: Wiring = field(default_factory=Wiring)
+    terms: Terms = field(default_factory=Terms)
+    # In place of the shipped numbers, as when a fit is scored.
+    parameters: Parameters | None = field(default=None, hash=False)
+    serving_fit: ServingFit | None = None
+
+    def changed(self, **options: Any) -> "Job":
+        """The same job with other options, under the names that users give them."""
+        job = self
+        if options.get("batch") and "seq" not in options:
+            job = replace(job, workload=job.workload.at_batch(options.pop("batch")))
+        by_part: dict[str, dict[str, Any]] = {}
+        for name, value in options.items():
+            by_part.setdefault(_PART_OF[name], {})[name] = value
+        return replace(job, **{part: replace(getattr(job, part), **values) for part, values in by_part.items()})
+
+    def on(self, device: Device) -> "Job":
+        return replace(self, device=device)
+
+    @cached_property
+    def trace(self) -> Trace:
+        return self.source.trace(self.workload)
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return runtime_for(self.choice.engine, self.recipe, self.layout.shard)
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        return cluster_of(self.device, self.wiring)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """The serving engine, if the runtime is one, as it starts on this device."""
+        assert self.runtime.server is not None
+        release, fit = Release.named(self.choice.engine_version), self.serving_fit or shipped_fit()
+        return start_engine(self.runtime.server, release, self.device, self.layout.tp, self.server, fit)
+
+    @property
+    def rental(self) -> Price | None:
+        """The price of one of its devices."""
+        return self.terms.known_prices.get(self.device.name)
+
+    @cached_property
+    def as_run(self) -> "Job":
+        """With the layout and the framework of a recorded script.
+
+        They choose the fitted numbers and size the job. They are not lowered, since the trace has their work already.
+        """
+        loop = self.trace.loop
+        if loop is None:
+            return self
+        layout = _layout_of(self.trace, loop) if self.layout == Layout() else self.layout
+        recipe = replace(self.recipe, framework=loop.framework) if self.recipe.framework == "pytorch" else self.recipe
+        return replace(self, layout=layout, recipe=recipe)
+
+    def check(self) -> None:
+        """Raises RuncastError if its options do not suit its trace, whatever the device."""
+        trace, options = self.trace, self.trace.options
+        if options.mode == "train":
+            if runtime_for(self.choice.engine).server:
+                raise RuncastError('a serving engine does not train. Choose the engine "eager" or "compiled".')
+            if options.quantize not in (None, "none", "fp8") and not options.lora_rank:
+                raise RuncastError(f"{options.quantize} weights cannot be trained. Add lora_rank to train adapters.")
+        else:
+            chosen = self.recipe.words()
+            chosen += [name for name in _FOR_TRAINING if getattr(self.layout, name) != getattr(Layout, name)]
+            if chosen:
+                raise RuncastError(f'{chosen[0]} needs mode "train", but the mode is "{options.mode}".')
+        if trace.loop and trace.loop.devices > 1 and self.layout != Layout():
+            raise RuncastError(
+                f"{trace.name} was recorded on {trace.loop.devices} devices, and its work is divided already. "
+                "Leave the layout out, or run the script again with other --gpus."
+            )
+
+
+def _layout_of(trace: Trace, loop: Loop) -> Layout:
+    """That with which a recorded loop ran."""
+    calls = {op.call for segment in trace.segments for op in segment.ops if op.call.name == "collective"}
+    sharded = {each.args["kind"] for each in calls if len(each.inputs[0].shape if each.inputs else ()) == 1}
+    shard = "fsdp" if {"all_gather", "reduce_scatter"} <= sharded and loop.replicas > 1 else "none"
+    return Layout(dp=loop.replicas, tp=loop.devices // loop.replicas, accumulate=loop.passes, shard=shard)

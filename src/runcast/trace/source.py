@@ -1,0 +1,28 @@
+"""What every way into runcast offers. `runcast.sources` has them."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from runcast.trace.trace import Trace
+from runcast.trace.workload_options import Options
+
+
+class Source(Protocol):
+    """It gives the trace of a workload, and alone decides whether to rescale, to trace again or to use the cache."""
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether its trace was made earlier, so that only what rescaling can do may change."""
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether a new trace runs code that the user wrote or chose to trust."""
+
+    def workload(self, given: Mapping[str, Any]) -> Options:
+        """The workload that these options ask for, with the source's own defaults."""
+
+    def at_hand(self, workload: Options) -> Trace | None:
+        """The trace, if no model has to be run for it."""
+
+    def trace(self, workload: Options) -> Trace:
+        """Equal workloads give the same object. Raises RuncastError if it cannot give this one."""
