@@ -1,5 +1,7 @@
 import pytest
 
+from runcast.trace.summary import trace_of
+
 ROW_BYTES, ROW_MACS = 4 * 32000, 2 * 512 * 32000  # of the output; forward, and the gradient of the weights
 
 
@@ -130,6 +132,7 @@ def test_a_ramp_that_cannot_be_followed_leaves_fitting_unknown(run_loop):
         """)
     assert found.fits is None
     assert noted(found, "its steps were still growing")
+    assert "its steps were still growing" in trace_of(found.profile).loop.memory_outlook.doubt
 
 
 def test_the_longest_batch_of_a_loader_is_found_and_takes_no_part_in_the_time(run_loop):

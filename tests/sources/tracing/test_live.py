@@ -88,7 +88,7 @@ def test_steps_are_found_and_evaluation_is_set_aside(update, passes):
     assert several.macs == 3 * (one.macs + 500 * 64 * 72)
     assert several.params == 64 * 64 + 64 + 2 * (64 * 8 + 8)
     loop = trace_of(several).loop
-    assert (loop.steps, loop.passes, loop.samples) == (3, passes, 4 * passes)
+    assert (loop.steps, loop.layout.accumulate, loop.samples) == (3, passes, 4 * passes)
     single, mean = (runcast.predict(each, on="t4", samples=1_200_000) for each in (one, several))
     assert mean.seconds == pytest.approx(single.seconds, rel=0.02)
     assert mean.job_hours == pytest.approx(1_200_000 / (4 * passes) * single.seconds / 3600, rel=0.02)

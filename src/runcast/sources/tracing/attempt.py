@@ -5,7 +5,7 @@ from collections import UserDict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -47,6 +47,13 @@ def ordinary_tokens(module: nn.Module, kwargs: Mapping[str, Any]) -> list[int]:
     return [token for token in range(3, 259) if token not in special]
 
 
+class _Loan(NamedTuple):
+    original: torch.Tensor
+    stand_in: torch.Tensor
+    role: str
+    name: str
+
+
 @dataclass(slots=True)
 class Attempt:
     workload: Workload
@@ -75,11 +82,11 @@ class Attempt:
                 stack.enter_context(torch.device("cpu"))  # where shadow values live
             guard = stack.enter_context(Guard().restoring())
             stack.enter_context(seeded(list({each.device for each in (*module.parameters(), *tensors_in(inputs))})))
-            declared: list[tuple[torch.Tensor, torch.Tensor, str, str]] = []
+            declared: list[_Loan] = []
 
             def replace(tensor: torch.Tensor, role: str, name: str) -> torch.Tensor:
-                declared.append((tensor, self._stand_in(tensor, role, guard), role, name))
-                return declared[-1][1]
+                declared.append(_Loan(tensor, self._stand_in(tensor, role, guard), role, name))
+                return declared[-1].stand_in
 
             stack.enter_context(lent(module, replace))
             stack.enter_context(in_mode(module, options.mode))

@@ -69,7 +69,9 @@ def mark_gradients(recorder: Recorder, parameters: Iterable[tuple[str, torch.Ten
 
 def caches_in(output: Any) -> list[Any]:
     """The key-value caches and recurrent states that a transformers model returns."""
-    values = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
+    if isinstance(output, dict):
+        output = tuple(output.values())
+    values = output if isinstance(output, tuple) else ()
     return [value for value in values if type(value).__name__.endswith("Cache")]
 
 

@@ -144,7 +144,9 @@ def _has_inputs(workload: Workload) -> bool:
 def _as_inputs(args: Any, kwargs: Any) -> Inputs:
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise RuncastError(f"kwargs must be a dict of keyword inputs, not {type(kwargs).__name__}.")
-    positional = () if args is None else tuple(args) if type(args) in (tuple, list) else (args,)
+    if args is None:
+        args = ()
+    positional = tuple(args) if type(args) in (tuple, list) else (args,)
     return positional, dict(kwargs or {})
 
 

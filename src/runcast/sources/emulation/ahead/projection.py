@@ -37,8 +37,10 @@ def projected_steps(loops: Sequence[FollowedLoop], drifts: Mapping[LoopSite, Dri
 
 def _exits(loop: FollowedLoop, drift: Drift | None) -> list[tuple[int, bool]]:
     """For each test that will end the loop, in how many periods it does, and whether it ends the whole job."""
+    if drift is None:
+        return []
     exits, conditions = [], loop.snapshots[-1].conditions
-    for number, slope in drift.slopes.items() if drift else ():
+    for number, slope in drift.slopes.items():
         condition = probes.CONDITIONS[number]
         periods = periods_until_change(number, conditions[number], slope) if number in conditions else None
         if periods and condition.leaves and (condition.reads_a_counter or condition.leaves is loop.site):

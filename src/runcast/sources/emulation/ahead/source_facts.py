@@ -21,7 +21,9 @@ def name_of(node: ast.AST) -> str:
     """The last word of `step`, `self.step` or `state["step"]`. Empty for anything else."""
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):
         return node.slice.value
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    if isinstance(node, ast.Name):
+        return node.id
+    return node.attr if isinstance(node, ast.Attribute) else ""
 
 
 def called_names(node: ast.AST) -> set[str]:

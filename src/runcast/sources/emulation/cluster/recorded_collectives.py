@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
 from torch._ops import OpOverload
 
-from runcast.sources.emulation.cluster.recorded_layout import Sharding
+from runcast.sources.emulation.cluster.recorded_layout import RankGroup, Sharding
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU, is_stand_in, place_of, put
 from runcast.sources.tracing.weightless.meta_execution import give_shadow_values, is_small
@@ -40,13 +40,14 @@ class Collectives:
         if group.group_name not in self._ranks:
             self._ranks[group.group_name] = sorted(dist.get_process_group_ranks(group))
         ranks, stream = self._ranks[group.group_name], self._gpu.streams.current
-        args = {"kind": kind, "input": list(inputs), "ranks": len(ranks), "stride": ranks[1] - ranks[0]}
+        among = RankGroup(ranks=len(ranks), stride=ranks[1] - ranks[0])
+        args = {"kind": kind, "input": list(inputs), "ranks": among.ranks, "stride": among.stride}
         args["blocking"] = blocking and not stream.stream_id
         if stream.stream_id and stream.reached:
             args["lead"] = self._recorder.position() - stream.reached
         if kind == "send":
             self._gpu.note("Each rank is taken to send and compute what rank 0 does, and never to wait for a peer.")
-        self._sharding.observe(kind, len(ranks), inputs, self._recorder.phase)
+        self._sharding.observe(kind, among, inputs, self._recorder.phase)
         self._recorder.record_logical("collective", args, outputs)
 
     def _in_place(self, operator: OpOverload, args: dict[str, Any]) -> Any:

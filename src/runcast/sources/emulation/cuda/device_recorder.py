@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from math import prod
 from time import perf_counter
 from typing import Any
@@ -74,7 +75,7 @@ class DeviceRecorder(Recorder):
         self.uploaded_bytes = 0
         self.began_seconds = 0.0  # when the latest operator did
         self._elsewhere = _Unrecorded(execute=Weightless(_Unguarded()))
-        self._routes: dict[Any, tuple[Schema, Handler | None]] = {}
+        self._schema_and_handler = cache(self._look_up)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         candid, THREAD.candid = THREAD.candid, True
@@ -90,11 +91,12 @@ class DeviceRecorder(Recorder):
         finally:
             THREAD.candid = candid
 
+    def _look_up(self, func: OpOverload) -> tuple[Schema, Handler | None]:
+        schema = schema_of(func)
+        return schema, self.handlers.get(schema.name) or self.handlers.get(func.namespace)
+
     def _route(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (route := self._routes.get(func)) is None:
-            schema = schema_of(func)
-            route = self._routes[func] = (schema, self.handlers.get(schema.name) or self.handlers.get(func.namespace))
-        schema, handler = route
+        schema, handler = self._schema_and_handler(func)
         if handler is not None and (result := handler(func, schema.bind(args, kwargs))) is not NotImplemented:
             return result
         if schema.is_composite:
@@ -121,8 +123,9 @@ class DeviceRecorder(Recorder):
             self._elsewhere.storages.find(args[0]).shadow_values = None
             return args[0]  # an initialiser, as a rule
         result = self._elsewhere.__torch_dispatch__(func, (), args, kwargs)
-        for tensor in () if schema.mutated else tensors_in(result):
-            put(tensor, place)
+        if not schema.mutated:
+            for tensor in tensors_in(result):
+                put(tensor, place)
         return result
 
     def _destination(self, tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any]) -> str:

@@ -64,7 +64,9 @@ def _tell_places(gpu: EmulatedGpu) -> None:
         return property(lambda self: real(self) if THREAD.candid or not is_stand_in(self) else claim(place_of(self)))
 
     def device(place: str) -> torch.device:
-        return gpu.device if place == GPU else CPU if place == HOST else META
+        if place == GPU:
+            return gpu.device
+        return CPU if place == HOST else META
 
     assign(
         torch.Tensor,

@@ -52,7 +52,7 @@ def run_in_copy(request: IsolationRequest) -> Ending:
     }
     (scratch / _REFUSED_FILE).touch()
     status = run_command(request, environment, _copy_with_links(Path.cwd(), scratch / "project"))
-    return Ending(status, [*(scratch / _REFUSED_FILE).read_text().splitlines(), *refused])
+    return Ending(status, [*(scratch / _REFUSED_FILE).read_text(encoding="utf-8").splitlines(), *refused])
 
 
 def _copy_with_links(source: Path, target: Path) -> str:
@@ -125,7 +125,7 @@ class _Guard:
         host = os.fsdecode(address) if is_local_socket else f"{os.fsdecode(address[0] or '')}:{address[1]}"
         if host == self._gateway or (is_local_socket and "\0" not in host and self._is_own(host)):
             return
-        with (self._scratch / _REFUSED_FILE).open("a") as refused:
+        with (self._scratch / _REFUSED_FILE).open("a", encoding="utf-8") as refused:
             print(host, file=refused)
         raise ConnectionRefusedError(f"runcast keeps the script from reaching {host}")
 

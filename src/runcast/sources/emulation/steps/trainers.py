@@ -91,7 +91,9 @@ def _trainers() -> Iterator[RunningTrainer]:
     for frame in frames():
         may_be_one = "train" in frame.f_code.co_filename.lower() or "lightning" in module_of(frame)
         owner = variables_of(frame).get("self") if may_be_one else None
-        for path in _TRAINERS if owner is not None else ():
+        if owner is None:
+            continue
+        for path in _TRAINERS:
             if steps := _count(_follow(owner, path)):
                 yield RunningTrainer(owner, path, steps)
 

@@ -87,7 +87,12 @@ def placed_in_product(name: str, operands: Mapping[str, Sequence[Marked]]) -> di
         return {}
     factors = [operands[factor][0] for factor in _FACTORS[name]]
     lone = [any(mark.kind == BATCH and mark.extent == 1 for mark in factor.marks) for factor in factors]
-    axes = (0, 0) if len(factors[0].shape) == 3 else (1, 0) if all(lone) else (0, 1)
+    if len(factors[0].shape) == 3:
+        axes = (0, 0)
+    elif all(lone):
+        axes = (1, 0)
+    else:
+        axes = (0, 1)
     for side, ((shape, marks), axis) in enumerate(zip(factors, axes, strict=True)):
         if lone[side] and not any(mark.kind == BATCH and mark.axis == axis for mark in marks):
             others = [mark for mark in marks if mark.kind != BATCH]
