@@ -13,8 +13,7 @@ if TYPE_CHECKING:
     from runcast.jobs.advise import advise
     from runcast.jobs.plan import plan
     from runcast.jobs.planning.advice import Advice
-    from runcast.jobs.planning.ranking import Plan
-    from runcast.jobs.planning.serving_plan import ServingPlan
+    from runcast.jobs.planning.result import Plan, ServingPlan
     from runcast.jobs.predict import predict
     from runcast.jobs.prediction.result import Prediction
     from runcast.jobs.profile import Profile, load, profile, profiling, register_formula
@@ -63,8 +62,7 @@ _HOMES = {
     "jobs.run": ("run",),
     "jobs.simulate": ("simulate",),
     "jobs.serving.simulation": ("Simulation",),
-    "jobs.planning.ranking": ("Plan",),
-    "jobs.planning.serving_plan": ("ServingPlan",),
+    "jobs.planning.result": ("Plan", "ServingPlan"),
     "jobs.prediction.result": ("Prediction",),
     "results.benchmark_record": ("Record",),
 }

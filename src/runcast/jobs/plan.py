@@ -1,23 +1,41 @@
 """`runcast.plan`"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any, overload
 
 from runcast.base.errors import RuncastError
-from runcast.base.options import options_of, take, with_keywords
+from runcast.base.options import options_of, refuse_unknown, take, with_keywords
 from runcast.hardware.own_prices import all_prices, left_out_for_currency, read_prices
-from runcast.jobs.parsing import STEP_OPTIONS, parse_jobs
-from runcast.jobs.plan_serving import FOR_A_RATE, plan_serving
-from runcast.jobs.planning.layout_search import search_for
+from runcast.jobs.parsing import STEP_OPTIONS, Devices, parse_jobs
+from runcast.jobs.planning import ranking
+from runcast.jobs.planning.batch_search import search_batches
+from runcast.jobs.planning.evaluating import Evaluator
+from runcast.jobs.planning.layout_search import LayoutSearch
 from runcast.jobs.planning.limits import Limits
-from runcast.jobs.planning.ranking import Plan, make_plan
-from runcast.jobs.planning.serving_plan import ServingPlan
+from runcast.jobs.planning.question import PlanQuestion
+from runcast.jobs.planning.ranking import make_plan
+from runcast.jobs.planning.result import Plan, ServingPlan
+from runcast.jobs.planning.serving_search import search_servers
+from runcast.jobs.serving.deployment import NOT_DEPLOYED
+from runcast.jobs.serving.traffic import Targets
+from runcast.jobs.simulate import SERVING_OPTIONS, correction_of, parse_serving_jobs
 from runcast.runtimes.layout import Layout
 from runcast.sources.workloads.naming import Published
+from runcast.step.job import Job
+from runcast.trace.workload_options import Options
 
 # A plan chooses the layout itself, and has no single device to scale from or to set a clock on.
 NOT_PLANNED = (*(name for name in options_of(Layout) if name != "accumulate"), "clock_mhz", "measured_seconds")
+# For a rate it also chooses the replicas, and looks at a steady state.
+_CHOSEN_FOR_A_RATE = ("tp", "pp", "ep", "dp", "prefill_replicas", "concurrency", "num_requests")
+_WITHOUT_A_RATE = options_of(Limits, *STEP_OPTIONS, Options)
+_WITH_A_RATE = {*options_of(Targets, *SERVING_OPTIONS, Options), "max_devices"} - {*_CHOSEN_FOR_A_RATE, *NOT_DEPLOYED}
+# The options that only a plan for a rate takes.
+FOR_A_RATE = tuple(name for name in options_of(*SERVING_OPTIONS) if name in _WITH_A_RATE - _WITHOUT_A_RATE.keys())
+
+_MAX_DEVICES_FOR_A_RATE = 1024
 _TRAINING_TOKENS = 4096  # in a sample, where a training run states none
 
 
@@ -41,20 +59,71 @@ def plan(
 
     With a `rate` of requests a second, it finds the servers for that load, and takes the options of `simulate`.
     """
-    if rate is not None:
-        return plan_serving(model, on, options | {"rate": rate})
-    if served := [name for name in (*FOR_A_RATE, "measured") if name in options]:
-        raise RuncastError(f"{served[0]} is for a plan under load. Give a rate too.")
-    if fixed := [name for name in NOT_PLANNED if name in options]:
-        raise RuncastError(f"plan takes no {fixed[0]}. Use predict for a setup that you have chosen.")
-    given: dict[str, Any] = options | {"measured_seconds": {}, "prices": read_prices(options.get("prices"))}
+    return answer_plan(parse_plan(model, on, options | {"rate": rate}))
+
+
+def answer_plan(question: PlanQuestion) -> Plan | ServingPlan:
+    if question.traffic:
+        served: ServingPlan = make_plan(ServingPlan, question, search_servers(question), lambda each: each.answer)
+        return served
+    evaluator = Evaluator(question)
+    if question.limits.global_batch:
+        LayoutSearch(evaluator).run()
+    else:
+        search_batches(evaluator)
+    found: ranking.Plan = make_plan(ranking.Plan, question, evaluator.findings, evaluator.choice)
+    return replace(found, _search=evaluator)
+
+
+def parse_plan(model: Any, on: Devices | None, options: Mapping[str, Any]) -> PlanQuestion:
+    given = {name: value for name, value in options.items() if value is not None}
+    prices = read_prices(given.pop("prices", None))
+    devices = list(all_prices(prices)) if on is None else on
+    notes = tuple(left_out_for_currency(prices)) if on is None else ()
+
+    if "rate" not in given:
+        _check_without_a_rate(given)
+        limits = take(Limits, given)
+        jobs = parse_jobs(model, devices, given | {"prices": prices, "measured_seconds": {}})
+        if limits.global_batch:
+            jobs = _with_training_length(model, jobs)
+        limits.check(jobs[0])
+        return PlanQuestion(jobs=tuple(jobs), limits=limits, notes=notes, fixed_batch="batch" in given)
+
+    measured = given.pop("measured", None)
+    _check_with_a_rate(given)
+    given.setdefault("max_devices", _MAX_DEVICES_FOR_A_RATE)
     limits = take(Limits, given)
-    jobs = parse_jobs(model, on if on is not None else list(all_prices(given["prices"])), given)
-    job, trace = jobs[0], jobs[0].trace
+    if str(given.get("engine")).lower() == "serving":
+        del given["engine"]
+    jobs, traffic = parse_serving_jobs(model, devices, given | {"prices": prices})
+    slowdown, corrections = correction_of(jobs[0], measured)
+    return PlanQuestion(
+        jobs=tuple(jobs), limits=limits, notes=(*corrections, *notes), traffic=traffic, slowdown=slowdown
+    )
+
+
+def _check_without_a_rate(given: Mapping[str, Any]) -> None:
+    for name in given:
+        if name in (*FOR_A_RATE, "measured"):
+            raise RuncastError(f"{name} is for a plan under load. Give a rate too.")
+        if name in NOT_PLANNED:
+            raise RuncastError(f"plan takes no {name}. Use predict for a setup that you have chosen.")
+
+
+def _check_with_a_rate(given: Mapping[str, Any]) -> None:
+    for name in given:
+        if name in _CHOSEN_FOR_A_RATE:
+            raise RuncastError(f"a plan for a rate takes no {name}. Use simulate for a setup that you have chosen.")
+        if name in _WITHOUT_A_RATE and name not in _WITH_A_RATE:
+            raise RuncastError(f"a plan for a rate takes no {name}.")
+    refuse_unknown(given, *SERVING_OPTIONS, Limits, Options)
+
+
+def _with_training_length(model: Any, jobs: list[Job]) -> list[Job]:
+    """A named model is traced with short samples by default, which no training run uses."""
+    job = jobs[0]
     is_named = isinstance(model, str | PathLike | Published) and not job.source.is_fixed
-    if limits.global_batch and is_named and not job.workload.seq and trace.options.lengths and trace.max_context:
-        job = job.changed(seq=min(_TRAINING_TOKENS, trace.max_context))
-    search = search_for(job, limits, fixed_batch=given.get("batch") is not None)
-    if on is None:
-        search.notes += left_out_for_currency(job.terms.prices)
-    return make_plan(search, [each.device for each in jobs])
+    if not is_named or job.workload.seq or not job.trace.options.lengths or not job.trace.max_context:
+        return jobs
+    return [each.changed(seq=min(_TRAINING_TOKENS, job.trace.max_context)) for each in jobs]

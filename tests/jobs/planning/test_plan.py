@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 
@@ -88,3 +89,13 @@ def test_plan_refuses_limits_that_cannot_apply(llama):
         runcast.plan(llama(), max_latency_seconds=0)
     with pytest.raises(RuncastError, match="t4 has no bf16"):
         runcast.plan(llama(), on="t4")
+
+
+def test_a_pickled_plan_keeps_the_points_of_its_chart(served):
+    tradeoff = pickle.loads(pickle.dumps(served)).tradeoff
+    assert (tradeoff.time_title, tradeoff.cost_title) == ("Latency, seconds", "Cost per million tokens")
+    assert [(each.time, each.cost) for each in tradeoff.frontier] == [
+        (each.seconds, pytest.approx(each.cost_per_million_tokens)) for each in served.pareto
+    ]
+    assert max(each.time for each in tradeoff.points if each.meets_limits) < tradeoff.time_limit == 0.2
+    assert max(each.time for each in tradeoff.points) > 0.2

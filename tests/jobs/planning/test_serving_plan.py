@@ -1,3 +1,4 @@
+import pickle
 import shlex
 
 import pytest
@@ -60,3 +61,21 @@ def test_options_that_do_not_go_together_are_refused(model, options, cause):
 
 def test_every_checkpoint_belongs_to_a_preset():
     assert CHECKPOINTS.keys() <= PRESETS.keys()
+
+
+def test_a_plan_for_a_rate_has_the_fields_of_any_other_and_pickles(model):
+    plan = runcast.plan(model, on="l4,h100-sxm", prices={"l4": 0.1, "h100-sxm": 9}, **LOAD)
+    assert isinstance(plan, runcast.Plan)
+    assert isinstance(plan, runcast.ServingPlan)
+    assert [each.device for each in plan.pareto] == ["h100-sxm", "l4"]
+    assert [(each.time, each.cost) for each in plan.tradeoff.frontier] == [
+        (each.e2el_seconds, pytest.approx(each.cost_per_hour)) for each in plan.pareto
+    ]
+    assert list(plan.to_dict()) == ["best", "choices", "pareto", "excluded", "problem", "closest", "notes"]
+    assert pickle.loads(pickle.dumps(plan)) == plan
+
+
+def test_every_limit_that_a_rate_misses_is_named(model):
+    plan = runcast.plan(model, on="l4", max_prefill_seconds=1e-4, max_decode_step_seconds=1e-5, max_devices=1, rate=1)
+    assert "the first-token limit of 100 us" in plan.problem
+    assert "the per-token limit of 10 us" in plan.problem

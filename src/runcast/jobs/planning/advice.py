@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from runcast.base.errors import RuncastError
 from runcast.hardware.catalogue import find_device, shipped_devices
 from runcast.hardware.device import Device
+from runcast.jobs.planning.candidate import throughput
 from runcast.jobs.planning.capacity import largest_batch
-from runcast.jobs.planning.limits import throughput
 from runcast.jobs.prediction.predictor import PricedJob, predict_job
 from runcast.jobs.prediction.result import Prediction
 from runcast.jobs.prediction.scaling import is_scaled

@@ -9,15 +9,15 @@ import numpy as np
 from runcast.base.errors import RuncastError
 from runcast.base.progress import progress
 from runcast.hardware.device import Device
-from runcast.jobs.planning.framework_settings import settings_for, trainer_of
+from runcast.jobs.planning.candidate import Candidate
+from runcast.jobs.planning.evaluating import MAX_BATCH, Evaluator, rented_devices
+from runcast.jobs.planning.framework_settings import trainer_of
 from runcast.jobs.planning.layout_screening import Screening
-from runcast.jobs.planning.limits import Limits
-from runcast.jobs.planning.search import MAX_BATCH, Candidate, Search
 from runcast.jobs.planning.thinning import blocks_of, thinned
+from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.target import USUAL_NODE_DEVICES, Target
 from runcast.step.costs.cost_model import Array
-from runcast.step.job import Job
 from runcast.step.pricing import cost_model_of
 from runcast.step.step import training_situation
 from runcast.trace.rescaling import NotRescalable, at_batch
@@ -30,19 +30,14 @@ _FASTER_SIZES = 3
 _EQUAL_COST = 1.1  # inside the error of a prediction, and not worth months of waiting
 
 
-def search_for(job: Job, limits: Limits, *, fixed_batch: bool) -> Search:
-    trace = job.trace
-    limits.check(job)
-    if limits.global_batch and trace.loop and (trace.loop.devices > 1 or trace.loop.passes > 1):
-        raise RuncastError(
-            f"{trace.name} was recorded with a layout of its own. Give a profile of one pass on one device."
-        )
-    kind = LayoutSearch if limits.global_batch else Search
-    return kind(job, limits, fixed_batch=fixed_batch)
+class LayoutSearch:
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.job, self.trace, self.limits = evaluator, evaluator.job, evaluator.trace, evaluator.limits
+        self.notes, self.errors = evaluator.findings.notes, evaluator.findings.errors
+        evaluator.findings.cost_tolerance = np.inf if self._wants_speed else _EQUAL_COST
 
-
-class LayoutSearch(Search):
-    def run(self, devices: Sequence[Device]) -> None:
+    def run(self) -> None:
+        devices = self.evaluator.devices
         self._settle_recipe()
         screening = self._screening(devices)
         self.notes.append(f"{len(screening.sketches):,} layouts were screened, and the best were predicted in full.")
@@ -53,7 +48,7 @@ class LayoutSearch(Search):
             except RuncastError as error:
                 self.errors[device.name] = str(error)
         ranked = sorted(figures, key=lambda device: min(zip(*figures[device][:2], strict=True)))
-        finalists, done = ranked[:_DEVICES_IN_FULL], dict[int, dict[Device, Candidate | None]]()
+        finalists, done = ranked[:_DEVICES_IN_FULL], dict[int, dict[Device, Candidate[Prediction]]]()
         for device in ranked[_DEVICES_IN_FULL:]:
             reason = "misses a limit" if figures[device][0].min() > 1 else f"ranks below {len(finalists)} others"
             self.errors[device.name] = f"By a first estimate it {reason}. Name it with --on for a full prediction."
@@ -66,8 +61,8 @@ class LayoutSearch(Search):
             ]
             for number in order[: wanted + _TRIES * (miss.min() == 1)]:
                 if number not in done:
-                    done[number] = self.price(*screening.job(number), finalists)
-                if not (wanted := wanted - bool((found := done[number][device]) and not found.misses)):
+                    done[number] = self.evaluator.evaluate(self.evaluator.at_batch(*screening.job(number)), finalists)
+                if not (wanted := wanted - bool((found := done[number].get(device)) and not found.misses)):
                     return
 
         with progress("Searching", len(finalists)) as advance:
@@ -97,19 +92,25 @@ class LayoutSearch(Search):
         self.notes.append(f"The settings are for {trainer.title}. Add your model, data and learning rate.")
 
     def _screening(self, devices: Sequence[Device]) -> Screening:
-        whole, most = self.limits.global_batch or 1, self.max_devices
+        whole, most = self.limits.global_batch or 1, self.limits.max_devices
         few = {blocks: thinned(self.trace, blocks) for blocks in (1, 2)}
 
         @cache
         def thin(blocks: int, batch: int) -> Trace:
             try:
-                return at_batch(few[blocks], batch) if self.scalable else few[blocks]
+                return at_batch(few[blocks], batch) if self.evaluator.varies_batch else few[blocks]
             except NotRescalable:
-                return thinned(self.at_batch(self.job, batch).trace, blocks)
+                return thinned(self.evaluator.at_batch(self.job, batch).trace, blocks)
 
-        sizes = range(self.smallest, min(whole, MAX_BATCH) + 1, self.smallest) if self.scalable else [self.smallest]
+        sizes = (
+            range(self.evaluator.smallest_batch, min(whole, MAX_BATCH) + 1, self.evaluator.smallest_batch)
+            if self.evaluator.varies_batch
+            else [self.evaluator.smallest_batch]
+        )
         if not (batches := [each for each in sizes if whole % each == 0]):
-            raise RuncastError(f"a batch of {self.smallest} does not divide the global batch of {whole:,}.")
+            raise RuncastError(
+                f"a batch of {self.evaluator.smallest_batch} does not divide the global batch of {whole:,}."
+            )
         node = self.job.wiring.gpus_per_node or USUAL_NODE_DEVICES
         counts = {most // node * node or most, *(2**power for power in range(most.bit_length()))}
         counts |= {each for each in range(node, most + 1, node) if whole % each == 0}
@@ -135,7 +136,7 @@ class LayoutSearch(Search):
             (slowest, limits.min_throughput and (tokens or whole) / limits.min_throughput),
         )
         miss = np.max([value / limit for value, limit in ratios if limit], axis=0).clip(1)
-        partial = [count for count in set(screening.devices.tolist()) if self.rented(device, count) > count]
+        partial = [count for count in set(screening.devices.tolist()) if rented_devices(job, count) > count]
         miss[np.isin(screening.devices, partial)] = np.inf
         cheap = cost.clip(cost[miss == miss.min()].min() * _EQUAL_COST**0.7)  # screening errs too
         return miss, seconds if self._wants_speed else cheap, seconds
@@ -143,14 +144,3 @@ class LayoutSearch(Search):
     @property
     def _wants_speed(self) -> bool:
         return bool(self.limits.max_job_cost and not self.limits.max_job_seconds)
-
-    def preferred(self, cheapest_first: Sequence[Candidate]) -> Candidate:
-        """The fastest that the budget buys, or the fastest of those that cost about the least."""
-        most = np.inf if self._wants_speed else _EQUAL_COST * self.cost(cheapest_first[0])
-        return min((each for each in cheapest_first if self.cost(each) <= most), key=self.pace)
-
-    def refine(self, candidate: Candidate) -> None:
-        """The global batch leaves no batches in between."""
-
-    def settings(self, candidate: Candidate) -> str | None:
-        return settings_for(candidate.job, candidate.prediction.batch or 1)

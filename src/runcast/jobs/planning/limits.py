@@ -1,25 +1,20 @@
 """The limits that a plan must meet."""
 
+from collections.abc import Iterator
 from math import inf
-from typing import NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.base.options import Bytes, Duration, Money, Rate, Whole, declared, option
 from runcast.base.units import format_bytes, format_count, format_money, format_seconds
+from runcast.jobs.planning.candidate import Miss, throughput, worst_first
 from runcast.jobs.prediction.result import Prediction
+from runcast.jobs.serving.traffic import Targets
 from runcast.runtimes.layout import MAX_DEVICES
 from runcast.step.job import Job
 
 
-class Miss(NamedTuple):
-    limit: str  # such as "the latency limit of 200 ms"
-    reached: str
-    ratio: float  # above 1
-    worsens: bool  # with a larger batch
-
-
 @declared
-class Limits:
+class Limits(Targets):
     max_latency_seconds: Duration | None = option(None, "Of a step or a whole generation.", flag="--max-latency")
     max_prefill_seconds: Duration | None = option(None, "When generating.", flag="--max-first-token")
     max_decode_step_seconds: Duration | None = option(None, "For each later token.", flag="--max-per-token")
@@ -35,55 +30,23 @@ class Limits:
             raise RuncastError(f"max_devices is {self.max_devices:,}, over the limit of {MAX_DEVICES:,} devices.")
 
     def check(self, job: Job) -> None:
-        options = job.trace.options
+        """Raises RuncastError for a limit that cannot apply to the job."""
+        options, loop = job.trace.options, job.trace.loop
         if self.global_batch and options.mode != "train":
             raise RuncastError(f'global_batch needs mode "train", but the mode is "{options.mode}".')
         if self.global_batch and job.layout.accumulate > 1:
             raise RuncastError("a global batch decides how many passes are accumulated. Leave accumulate out.")
+        if self.global_batch and loop and (loop.devices > 1 or loop.passes > 1):
+            raise RuncastError(
+                f"{job.trace.name} was recorded with a layout of its own. Give a profile of one pass on one device."
+            )
         if (self.max_job_seconds or self.max_job_cost) and not (job.terms.tokens or job.terms.samples):
             raise RuncastError("a deadline or a budget needs the job's size. Give tokens or samples.")
         if (self.max_prefill_seconds or self.max_decode_step_seconds) and options.mode != "generate":
             raise RuncastError(f'a limit per token needs mode "generate", but the mode is "{options.mode}".')
 
-    def missed_by(self, prediction: Prediction) -> list[Miss]:
-        """Worst first. Times and costs are judged by the slow end of their interval.
-
-        The device's own memory is always a limit.
-        """
-        each, peak = prediction, prediction.peak_memory_bytes or 0
-        slower = (each.high_seconds or 1) / (each.seconds or 1)
-        timed = (
-            ("latency limit", self.max_latency_seconds, each.seconds, format_seconds, True),
-            ("first-token limit", self.max_prefill_seconds, each.prefill_seconds, format_seconds, True),
-            ("per-token limit", self.max_decode_step_seconds, each.decode_step_seconds, format_seconds, True),
-            ("deadline", self.max_job_seconds, (each.job_hours or 0) * 3600, format_seconds, False),
-            ("budget", self.max_job_cost, each.job_cost, format_money, False),
-        )
-        misses = [
-            Miss(f"the {name} of {show(limit)}", f"up to {show(value * slower)}", value * slower / limit, worsens)
-            for name, limit, value, show, worsens in timed
-            if limit and value and value * slower > limit
-        ]
-        sizes = (
-            ("the memory limit", self.max_memory_bytes, peak),
-            ("the device's memory", each.device_memory_bytes, peak + (each.headroom_bytes or 0)),
-        )
-        misses += [
-            Miss(f"{name} of {format_bytes(limit)}", format_bytes(size), size / limit, worsens=True)
-            for name, limit, size in sizes
-            if limit and size > limit
-        ]
-        if self.max_job_cost and each.job_cost is None:
-            misses.append(Miss(f"the budget of {format_money(self.max_job_cost)}", "no price", inf, worsens=True))
-        if self.min_throughput and (rate := assured_throughput(each)) < self.min_throughput:
-            unit = "tokens/s" if each.tokens_per_second else "samples/s"
-            limit = f"the throughput limit of {format_count(self.min_throughput)} {unit}"
-            reached = f"as few as {format_count(rate)} {unit}"
-            misses.append(Miss(limit, reached, self.min_throughput / rate, worsens=False))
-        return sorted(misses, key=lambda miss: -miss.ratio)
-
     def words(self) -> list[str]:
-        """Such as ["latency at most 200 ms", "up to 8 devices"]."""
+        """The limits in words such as ["latency at most 200 ms", "up to 8 devices"]."""
         stated = (
             ("latency at most", self.max_latency_seconds, format_seconds),
             ("first token within", self.max_prefill_seconds, format_seconds),
@@ -94,15 +57,66 @@ class Limits:
             ("a budget of", self.max_job_cost, format_money),
             ("a global batch of", self.global_batch, "{:,}".format),
         )
-        devices = f"up to {self.max_devices:,} device{'s' * (self.max_devices > 1)}"
+        devices = f"up to {count_devices(self.max_devices)}"
         return [*(f"{name} {show(value)}" for name, value, show in stated if value), devices]
+
+    def missed_by(self, prediction: Prediction) -> tuple[Miss, ...]:
+        """The limits that it misses, worst first. The device's own memory is always one of the limits."""
+        return worst_first(
+            [*self._time_misses(prediction), *self._memory_misses(prediction), *self._rate_misses(prediction)]
+        )
+
+    def _time_misses(self, prediction: Prediction) -> Iterator[Miss]:
+        slower = _slow_end_factor(prediction)
+        for name, limit, seconds in (
+            ("latency limit", self.max_latency_seconds, prediction.seconds),
+            ("first-token limit", self.max_prefill_seconds, prediction.prefill_seconds),
+            ("per-token limit", self.max_decode_step_seconds, prediction.decode_step_seconds),
+        ):
+            slowest = (seconds or 0) * slower
+            if limit and slowest > limit:
+                reached = f"up to {format_seconds(slowest)}"
+                yield Miss(f"the {name} of {format_seconds(limit)}", reached, slowest / limit, final=True)
+
+    def _memory_misses(self, prediction: Prediction) -> Iterator[Miss]:
+        peak = prediction.peak_memory_bytes or 0
+        for name, limit, size in (
+            ("the memory limit", self.max_memory_bytes, peak),
+            ("the device's memory", prediction.device_memory_bytes, peak + (prediction.headroom_bytes or 0)),
+        ):
+            if limit and size > limit:
+                yield Miss(f"{name} of {format_bytes(limit)}", format_bytes(size), size / limit, final=True)
+
+    def _rate_misses(self, prediction: Prediction) -> Iterator[Miss]:
+        """Of the deadline, the budget and the throughput, all of which a larger batch may still meet."""
+        slower = _slow_end_factor(prediction)
+        for name, limit, value, show in (
+            ("deadline", self.max_job_seconds, (prediction.job_hours or 0) * 3600, format_seconds),
+            ("budget", self.max_job_cost, prediction.job_cost or 0, format_money),
+        ):
+            if limit and value * slower > limit:
+                yield Miss(f"the {name} of {show(limit)}", f"up to {show(value * slower)}", value * slower / limit)
+        if self.max_job_cost and prediction.job_cost is None:
+            yield Miss(f"the budget of {format_money(self.max_job_cost)}", "no price", inf, final=True)
+        rate = assured_throughput(prediction)
+        if self.min_throughput and rate < self.min_throughput:
+            unit = "tokens/s" if prediction.tokens_per_second else "samples/s"
+            wanted = f"the throughput limit of {format_count(self.min_throughput)} {unit}"
+            yield Miss(wanted, f"as few as {format_count(rate)} {unit}", self.min_throughput / rate)
+
+
+def count_devices(count: int) -> str:
+    return "1 device" if count == 1 else f"{count:,} devices"
 
 
 def assured_throughput(prediction: Prediction) -> float:
-    """At the slow end of the interval."""
-    return throughput(prediction) * (prediction.seconds or 1) / (prediction.high_seconds or 1)
+    """The throughput at the slow end of the interval."""
+    return throughput(prediction) / _slow_end_factor(prediction)
 
 
-def throughput(prediction: Prediction) -> float:
-    """A workload with no known batch counts each step as a sample."""
-    return prediction.tokens_per_second or prediction.samples_per_second or prediction.dp / (prediction.seconds or 1e-9)
+def _slow_end_factor(prediction: Prediction) -> float:
+    """Times and costs are judged by the slow end of their interval, which is this many times the prediction."""
+    return (prediction.high_seconds or 1) / (prediction.seconds or 1)
+
+
+__all__ = ["throughput"]  # until `views/pages/plan_page.py` draws `Plan.tradeoff`
