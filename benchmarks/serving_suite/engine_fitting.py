@@ -6,20 +6,20 @@ few typical steps, each with its share of each measured figure. The fit then rep
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import log2
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from runcast.jobs.serving.replica import model_on
-from runcast.jobs.serving.step_costs import LAUNCH_OVERLAP, StepCosts
-from runcast.jobs.serving.step_tables import STEP_PARTS, StepTables
 from runcast.runtimes.serving_fit import ServingFit
 from runcast.step.costs.cost_model import Array
+from runcast.step.engine_costs import KERNEL_FACTORS, LAUNCH_OVERLAP, seconds_by_factor
+from runcast.step.pricing import price
+from runcast.step.serving import model_on
 from serving_suite.runs import MeasuredRun
 
-KERNELS = (*STEP_PARTS, "attention.decode", "attention.prefill", "attention.padded", "attention.triton")
+KERNELS = KERNEL_FACTORS
 # Name -> the value expected before any fit, and the bounds of its physical range.
 HOST = {
     "step_us": (300, 20, 20000),
@@ -34,7 +34,7 @@ PRIORS = dict.fromkeys(KERNELS, (1, 0.4, 3)) | {"attention.decode": (1, 0.7, 12)
 # Spreads are standard deviations of logarithms: of a shared value round its prior, and of an engine's own round that.
 SHARED = dict.fromkeys(KERNELS, 0.35) | dict.fromkeys(HOST, 1.0)
 # A product of one row only streams its weights, at a bandwidth that is well known.
-SHARED |= {name: 0.1 for name in STEP_PARTS if name.endswith(".start") and not name.startswith(("stream", "link"))}
+SHARED |= {name: 0.1 for name in KERNELS if name.endswith(".start") and not name.startswith(("stream", "link"))}
 OWN = dict.fromkeys(KERNELS, 0.07) | dict.fromkeys(HOST, 1.0)
 OWN["attention.decode"] = 0.4  # an engine without a paged cache copies it in every step
 # Column -> the error that is taken as noise.
@@ -55,18 +55,12 @@ class Sketch:
     predicted: Array  # FIGURES
 
 
-def sketch(run: MeasuredRun, fit: ServingFit, units: dict[StepTables, list[StepCosts]]) -> Sketch | None:
+def sketch(run: MeasuredRun, fit: ServingFit) -> Sketch | None:
     if (simulation := run.simulate(fit)) is None or simulation._run is None:
         return None
     replica, _, served = simulation._run
     assert served is not None
-    costs, log, fitted = replica.costs, served.schedulers[0].log, replica.costs.engine.fitted
-    if costs.tables not in units:
-        nothing = dict.fromkeys(PRIORS, 0.0)
-        engines = (replace(costs.engine, fitted=nothing | {name: 1.0}) for name in KERNELS)
-        units[costs.tables] = [
-            StepCosts(costs.tables, each, dp_attention_size=costs.dp_attention_size) for each in engines
-        ]
+    job, log, fitted = replica.job, served.schedulers[0].log, replica.job.engine.fitted
     arrival, first, finish, prompt, output = np.array(
         [(each.arrival, each.first_token, each.finish, each.prompt, each.output) for each in served.requests]
     ).T
@@ -88,25 +82,21 @@ def sketch(run: MeasuredRun, fit: ServingFit, units: dict[StepTables, list[StepC
     for members in groups.values():
         mean = np.average(seconds[members], weights=(end - start)[members])
         typical.append(members[np.abs(seconds[members] - mean).argmin()])
-    steps = [log[number] for number in typical]
-    rows = [(each.decoding + sum(tokens for tokens, _ in each.chunks)) / costs.dp_attention_size for each in steps]
+    shapes = [replica.table.shape_of(log[each].decoding, log[each].context, log[each].chunks) for each in typical]
+    priced = price(job, shapes)
+    steps = [schedule.engine_step for schedule in priced.lowered.schedules]
+    by_launch = seconds_by_factor(priced.timeline.engine_launches, priced.costs.seconds, job.device)
+    is_replayed = np.array([job.engine.facts.replays(each.tokens, each.context, each.has_prompts) for each in steps])
     grouped = np.array([shares[:, members].sum(axis=1) for members in groups.values()]).T
     front = np.array([1e-3, 1e-6 * prompt.mean()])
     front /= front @ (fitted["request_ms"], fitted["prompt_token_us"])
     return Sketch(
         run,
-        costs.engine.facts.label,
-        parts=np.array([[unit.seconds(*each[3:6]) for unit in units[costs.tables]] for each in steps]),
-        requests=np.array([(each.decoding + len(each.chunks)) / costs.dp_attention_size for each in steps]),
-        launches=np.array(
-            [
-                not costs.engine.facts.replays(n, each.context, bool(each.chunks))
-                for n, each in zip(rows, steps, strict=True)
-            ]
-        )
-        * costs.tables.launching
-        * 1e6,
-        seconds=np.array([costs.seconds(*each[3:6]) for each in steps]),
+        job.engine.facts.label,
+        parts=np.add.reduceat(by_launch, priced.timeline.starts[:-1])[:, : len(KERNELS)],
+        requests=np.array([each.requests for each in steps]),
+        launches=np.where(is_replayed, 0, 1e6 * priced.engine_host.launch_seconds / fitted["launch_cost"]),
+        seconds=priced.path.seconds + priced.between,
         shares=grouped,
         front_end=np.outer(1 - grouped.sum(axis=1), front),
         predicted=np.array(

@@ -25,8 +25,7 @@ def fit_and_leave_out(
 
     caches = [run for run in runs if run.measured("kv_cache_gib")]
     start = _with_shared(start, fit_memory(caches, start) if caches else {})
-    units: dict = {}
-    sketches = [each for run in runs if not (run in caches or run.unexplained) and (each := sketch(run, start, units))]
+    sketches = [each for run in runs if not (run in caches or run.unexplained) and (each := sketch(run, start))]
     problem = Problem(sketches)
 
     def fit_without(left_out: object) -> ServingFit:

@@ -18,11 +18,11 @@ from runcast.jobs.parsing import Devices, find_devices, one_or_all, parse_parts
 from runcast.jobs.serving.bench_files import correction, read_bench
 from runcast.jobs.serving.deployment import NOT_DEPLOYED, check_deployment
 from runcast.jobs.serving.replica import replica_of
-from runcast.jobs.serving.served_model import check_servable
 from runcast.jobs.serving.simulation import Simulation, described, simulate_load
 from runcast.jobs.serving.traffic import Load, Targets, Traffic
 from runcast.runtimes.choosing import ServerChoice
 from runcast.runtimes.layout import Layout
+from runcast.runtimes.served_model import check_servable
 from runcast.runtimes.server_settings import ServerSettings
 from runcast.sources.choosing import source_of
 from runcast.sources.inputs import ModelInputs

@@ -17,6 +17,7 @@ class Engine:
     facts: ServingFacts
     fitted: Mapping[str, float]
     intervals: Intervals
+    is_fitted: bool  # on runs of its own
 
     @property
     def version(self) -> str | None:
@@ -46,4 +47,5 @@ def start_engine(
     if settings.enable_chunked_prefill and defaults.mixes_chunks:
         asked["mixed_batches"] = True
     facts = replace(defaults, **{name: value for name, value in asked.items() if value is not None})
-    return Engine(server, release, facts, fit.values_of(facts.label), fit.intervals_of(facts.label))
+    label = facts.label
+    return Engine(server, release, facts, fit.values_of(label), fit.intervals_of(label), label in fit.intervals)

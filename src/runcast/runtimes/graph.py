@@ -46,6 +46,7 @@ class Node:
     collectives: tuple[Collective, ...] = ()  # run after the kernels; the next op waits for them
     before: tuple[Kernel, ...] = ()  # run ahead of the kernels
     compiled: bool = False  # launched by compiled code, not through torch's dispatcher
+    on_host: bool = False  # its `kernels` run on the job's second device
 
     def copy(self) -> "Node":
         return Node(*_NODE_FIELDS(self))
@@ -64,15 +65,16 @@ class Buffer:
     name: str = ""
     share: float = 1.0
     narrowed: float = 1.0  # the share of its bytes that it has in the type that is computed with
+    most_tokens: int = 0  # of each request, that a cache with a window keeps
+    on_host: bool = False  # it lies in the host's memory
 
     def copy(self) -> "Buffer":
         return Buffer(*_BUFFER_FIELDS(self))
 
-    most_tokens: int = 0  # of each request, that a cache with a window keeps
-
     @property
     def held_bytes(self) -> float:
-        return self.size_bytes * self.share
+        """In the device's own memory."""
+        return 0.0 if self.on_host else self.size_bytes * self.share
 
 
 _NODE_FIELDS, _BUFFER_FIELDS = attrgetter(*Node.__slots__), attrgetter(*Buffer.__slots__)

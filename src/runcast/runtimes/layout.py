@@ -53,6 +53,11 @@ class Layout:
         """The devices that hold the same weights."""
         return self.dp * self.cp
 
+    @property
+    def dp_attention_size(self) -> int:
+        """In serving: how many replicas share their experts, and so step together."""
+        return max(1, self.ep // self.tp)
+
     def stride(self, axis: str) -> int:
         """How many ranks lie between two neighbours on the axis. Experts are spread over neighbouring ranks."""
         return 1 if axis == "ep" else prod(getattr(self, inner) for inner in AXES[: AXES.index(axis)])

@@ -34,6 +34,8 @@ class Lowered:
     schedules: tuple[Schedule, ...]
     lifetimes: tuple[Lifetimes, ...]  # for each segment of the trace, and in a pipeline for each kind of rank
     notes: tuple[str, ...]
+    host_kernels: tuple[int, ...] = ()  # those of `kernels` that the job's second device runs
+    host_lifetimes: tuple[Lifetimes, ...] = ()  # of what lies in the host's memory, where anything does
 
     @cached_property
     def memory(self) -> Memory:
@@ -58,7 +60,7 @@ def narrowed(target: Target, trace: Trace) -> Target:
 def _lower(trace: Trace, target: Target) -> Lowered:
     lowering, index = _Lowering(trace, target), KernelIndex(trace.modules)
     prompt_tokens = max(trace.options.lengths, default=0)
-    schedules, lifetimes, notes = [], [], []
+    schedules, lifetimes, host_lifetimes, notes = [], [], [], []
     generated = 0
     for number, segment in enumerate(trace.segments):
         decodes = bool(segment.ops) and segment.ops[0].phase == "decode"
@@ -74,8 +76,19 @@ def _lower(trace: Trace, target: Target) -> Lowered:
                 notes += graph.notes
         generated = generated_at_end
         context = prompt_tokens + generated if prompt_tokens else 0
-        lifetimes += [lifetimes_of(graph, context, decodes=decodes) for graph in graphs]
-    return Lowered(target, tuple(index.kernels), tuple(schedules), tuple(lifetimes), tuple(dict.fromkeys(notes)))
+        for graph in graphs:
+            lifetimes.append(lifetimes_of(graph, context, decodes=decodes))
+            if any(buffer.on_host for buffer in graph.buffers):
+                host_lifetimes.append(lifetimes_of(graph, context, decodes=decodes, on_host=True))
+    return Lowered(
+        target=target,
+        kernels=tuple(index.kernels),
+        schedules=tuple(schedules),
+        lifetimes=tuple(lifetimes),
+        notes=tuple(dict.fromkeys(notes)),
+        host_kernels=tuple(index.on_host.values()),
+        host_lifetimes=tuple(host_lifetimes),
+    )
 
 
 def last_step(trace: Trace, target: Target) -> list[Graph]:

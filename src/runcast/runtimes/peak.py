@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,46 +52,40 @@ class Lifetimes:
             most = self.most_tokens[windowed]
             sizes[windowed] *= np.minimum(self.context + more_tokens, most) / np.minimum(self.context, most)
         if (prompts := self.chunked_tokens * batch * tokens) > PREFILL_CHUNK_TOKENS:
-            sizes = np.where((self.part == 3) & (self.token_power > 0), sizes * PREFILL_CHUNK_TOKENS / prompts, sizes)
+            is_chunked = (self.part == _PART_OF["activation"]) & (self.token_power > 0)
+            sizes = np.where(is_chunked, sizes * PREFILL_CHUNK_TOKENS / prompts, sizes)
         width = self.positions + 1
-        changes = np.bincount(self.part * width + self.born, sizes, len(PARTS) * width)
+        changes = np.bincount(self.part * width + self.born, sizes, len(PARTS) * width).astype(float)
         changes -= np.bincount(self.part * width + self.freed + 1, sizes, len(PARTS) * width)
         return changes.reshape(len(PARTS), width).cumsum(axis=1)[:, :-1]
 
 
-def lifetimes_of(graph: Graph, context: int, *, decodes: bool) -> Lifetimes:
-    rows = [
-        (
-            each.held_bytes,
-            _PART_OF[each.role],
-            each.born,
-            each.freed,
-            each.batch_power,
-            each.token_power,
-            each.most_tokens,
-        )
-        for each in graph.buffers
-        if each.size_bytes
-    ]
-    sizes, *columns = np.array(rows, dtype=np.float64).reshape(-1, 7).T
-    part, born, freed, batch_power, token_power, most_tokens = (column.astype(np.int64) for column in columns)
+def lifetimes_of(graph: Graph, context: int, *, decodes: bool, on_host: bool = False) -> Lifetimes:
+    """Of the tensors in the device's own memory, or of those in its host's."""
+    buffers = [each for each in graph.buffers if each.size_bytes and each.on_host == on_host]
+
+    def column(name: str) -> NDArray[np.int64]:
+        return np.fromiter(map(attrgetter(name), buffers), np.int64, len(buffers))
+
     last = max(0, len(graph.nodes) - 1)
+    part = np.array([_PART_OF[each.role] for each in buffers], np.int64)
+    token_power, most_tokens = column("token_power"), column("most_tokens")
     if decodes:  # a decode segment marks no token axes, but its cache grows with the context
         token_power = np.where(part == _PART_OF["kv_cache"], most_tokens == 0, token_power)
-    span = (born.clip(0, last), freed.clip(0, last))
     return Lifetimes(
-        last + 1,
-        sizes,
-        part,
-        *span,
-        batch_power,
-        token_power,
-        most_tokens,
-        context,
-        graph.chunked_tokens,
-        tuple(node.op.phase for node in graph.nodes),
-        graph.ranks,
-        graph.lighter_bytes or (0,) * len(graph.ranks),
+        positions=last + 1,
+        size_bytes=np.array([each.size_bytes * each.share for each in buffers], np.float64),
+        part=part,
+        born=column("born").clip(0, last),
+        freed=column("freed").clip(0, last),
+        batch_power=column("batch_power"),
+        token_power=token_power,
+        most_tokens=most_tokens,
+        context=context,
+        chunked_tokens=graph.chunked_tokens,
+        phases=tuple(node.op.phase for node in graph.nodes),
+        ranks=graph.ranks,
+        lighter_bytes=graph.lighter_bytes or (0,) * len(graph.ranks),
     )
 
 

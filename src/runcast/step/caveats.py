@@ -5,13 +5,17 @@ from functools import lru_cache
 
 from runcast.runtimes.lower import Lowered
 from runcast.runtimes.peak import PARTS, PREFILL_CHUNK_TOKENS
+from runcast.step.serving import engine_notes
 from runcast.step.step import Step
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Trace
 
 
 def caveats(step: Step) -> tuple[str, ...]:
-    return (*_of_workload(step.trace, step.lowered), *step.costs.notes)
+    notes = (*_of_workload(step.trace, step.lowered), *step.costs.notes)
+    if step.serving:
+        return (*notes, *engine_notes(step.job, step.serving.model))
+    return notes
 
 
 @lru_cache(maxsize=8)
@@ -26,7 +30,8 @@ def _of_operators(trace: Trace, lowered: Lowered) -> Iterator[str]:
         yield f"Priced by their memory traffic alone, for lack of a formula: {', '.join(unknown)}."
     if custom := sorted(name for name, family in families.items() if family == "custom"):
         yield f"Priced as if their MACs were one matrix product: {', '.join(custom)}."
-    if any("grouped_mm" in name for name in families):
+    is_routed = any(schedule.engine_step for schedule in lowered.schedules)
+    if any("grouped_mm" in name for name in families) and not is_routed:
         yield "Tokens are taken to spread evenly over the experts."
 
 

@@ -1,7 +1,7 @@
 """A job: one workload, run by one runtime in one layout on one kind of device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -22,7 +22,7 @@ from runcast.runtimes.serving_facts import Release
 from runcast.runtimes.serving_fit import ServingFit, shipped_fit
 from runcast.step.costs.datasheet.parameters import Parameters
 from runcast.trace.source import Source
-from runcast.trace.trace import Loop, Trace
+from runcast.trace.trace import Trace
 from runcast.trace.workload_options import Options
 
 _FOR_TRAINING = ("accumulate", "shard", "virtual_stages")
@@ -79,6 +79,7 @@ class Job:
 
     source: Source
     device: Device
+    host: Device | None = None  # a second device with a memory of its own, where the runtime uses one
     workload: Options = field(default_factory=Options)
     choice: EngineChoice = field(default_factory=EngineChoice)
     layout: Layout = field(default_factory=Layout)
@@ -136,7 +137,7 @@ class Job:
         loop = self.trace.loop
         if loop is None:
             return self
-        layout = _layout_of(self.trace, loop) if self.layout == Layout() else self.layout
+        layout = Layout(**asdict(loop.layout)) if self.layout == Layout() else self.layout
         recipe = replace(self.recipe, framework=loop.framework) if self.recipe.framework == "pytorch" else self.recipe
         return replace(self, layout=layout, recipe=recipe)
 
@@ -158,11 +159,3 @@ class Job:
                 f"{trace.name} was recorded on {trace.loop.devices} devices, and its work is divided already. "
                 "Leave the layout out, or run the script again with other --gpus."
             )
-
-
-def _layout_of(trace: Trace, loop: Loop) -> Layout:
-    """That with which a recorded loop ran."""
-    calls = {op.call for segment in trace.segments for op in segment.ops if op.call.name == "collective"}
-    sharded = {each.args["kind"] for each in calls if len(each.inputs[0].shape if each.inputs else ()) == 1}
-    shard = "fsdp" if {"all_gather", "reduce_scatter"} <= sharded and loop.replicas > 1 else "none"
-    return Layout(dp=loop.replicas, tp=loop.devices // loop.replicas, accumulate=loop.passes, shard=shard)

@@ -1,39 +1,53 @@
 """`price`: the one place where a job becomes seconds and bytes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
+from runcast.base.errors import RuncastError
 from runcast.runtimes.lower import Lowered, lower
+from runcast.runtimes.served_generation import lower_generation
+from runcast.runtimes.served_model import NotServable
+from runcast.runtimes.served_steps import Serving, eager_launches, lower_steps
+from runcast.runtimes.step_shape import StepShape
 from runcast.runtimes.target import Target
 from runcast.step.costs.choosing import cost_model_for
-from runcast.step.costs.cost_model import LINK, Array, CostModel
+from runcast.step.costs.cost_model import LINK, Array, CostModel, Costs
 from runcast.step.costs.datasheet.parameters import training_traits
+from runcast.step.engine_costs import EngineHost, factor_values, seconds_by_factor
 from runcast.step.job import Job
+from runcast.step.serving import serving_of
 from runcast.step.step import Step
 from runcast.step.timeline import Timeline
 
 
-def price(job: Job, *, op_factors: Sequence[Array] | None = None) -> Step:
-    """Raises RuncastError if the job cannot run on its device.
+def price(job: Job, shapes: Sequence[StepShape] | None = None, *, op_factors: Sequence[Array] | None = None) -> Step:
+    """The job's own workload or, for a serving engine, steps of these shapes one after another.
 
     `op_factors` multiply the time of each op of each segment, as a measurement of the same trace asks.
+    Raises RuncastError if the job cannot run on its device.
     """
     job.check()
-    trace, model = job.trace, cost_model_of(job)
-    lowered = lower(trace, target_of(job, model))
-    timeline, costs = _timeline(lowered), model.price(lowered.kernels)
+    model = cost_model_of(job)
+    lowered, serving = _lowered(job, model, shapes)
+    timeline, costs = _timeline(lowered), _kernel_costs(job, model, lowered)
     factors = None
-    if op_factors:
+    if serving:
+        factors = _engine_factors(job, timeline, costs)
+    elif op_factors:
         factors = np.concatenate([op_factors[each.segment][each.op] for each in lowered.schedules])
         factors[costs.bound[timeline.kernel] == LINK] = 1
-    between = np.zeros(len(lowered.schedules))
-    if not job.runtime.compiled:
-        by_segment = [model.between_seconds(segment) for segment in trace.segments]
-        between = np.array([by_segment[schedule.segment] for schedule in lowered.schedules])
     path = timeline.follow(costs.seconds, costs.host_seconds, model.host_costs(), factors)
-    return Step(job, model, lowered, costs, timeline, path, between)
+    step = Step(job, model, lowered, costs, timeline, path, np.zeros(len(lowered.schedules)))
+    if serving:
+        return _with_engine_host(step, serving)
+    if job.runtime.compiled:
+        return step
+    by_segment = [model.between_seconds(segment) for segment in job.trace.segments]
+    return replace(step, between=np.array([by_segment[schedule.segment] for schedule in lowered.schedules]))
 
 
 def cost_model_of(job: Job) -> CostModel:
@@ -50,6 +64,60 @@ def target_of(job: Job, model: CostModel | None = None) -> Target:
     return (model or cost_model_of(job)).targeting(Target(job.runtime, job.layout))
 
 
+def _lowered(job: Job, model: CostModel, shapes: Sequence[StepShape] | None) -> tuple[Lowered, Serving | None]:
+    """Also how the engine takes the model, if its steps were lowered by their shapes."""
+    if shapes is not None:
+        serving = serving_of(job)
+        return lower_steps(serving, tuple(shapes)), serving
+    trace = job.trace
+    traced = lower(trace, target_of(job, model))
+    if job.runtime.server and trace.options.lengths and not (trace.loop or traced.host_kernels) and job.layout.cp == 1:
+        with suppress(NotServable):
+            serving = serving_of(job)
+            return lower_generation(trace, traced, serving, job.engine.facts), serving
+    return traced, None
+
+
 @lru_cache(maxsize=8)
 def _timeline(lowered: Lowered) -> Timeline:
     return Timeline([lowered])
+
+
+def _kernel_costs(job: Job, model: CostModel, lowered: Lowered) -> Costs:
+    """Each kernel is priced on the device that runs it."""
+    kernels, on_host = lowered.kernels, lowered.host_kernels
+    if not on_host:
+        return model.price(kernels)
+    if job.host is None:
+        raise RuncastError(f"{job.runtime.name} runs a part of the model on the host, and the job names none.")
+    own = model.price([kernel for number, kernel in enumerate(kernels) if number not in on_host])
+    hosts = cost_model_for(job.host, parameters=job.parameters).price([kernels[number] for number in on_host])
+    places = np.array(on_host) - np.arange(len(on_host))
+    return Costs(
+        seconds=np.insert(own.seconds, places, hosts.seconds),
+        bound=np.insert(own.bound, places, hosts.bound),
+        host_seconds=np.insert(own.host_seconds, places, hosts.host_seconds),
+        notes=(*own.notes, *hosts.notes),
+    )
+
+
+def _engine_factors(job: Job, timeline: Timeline, costs: Costs) -> Array:
+    """For each launch: how often it runs, times the speed of the engine's own kernel against the cost model's."""
+    factors = np.ones(len(timeline.kernel))
+    launches = timeline.engine_launches
+    seconds = seconds_by_factor(launches, costs.seconds, job.device) @ factor_values(job.engine.fitted)
+    factors[launches.launch] = seconds / costs.seconds[launches.kernel]
+    return factors
+
+
+def _with_engine_host(step: Step, serving: Serving) -> Step:
+    kernels, counts = zip(*eager_launches(serving), strict=True)
+    eager_launch_seconds = float(step.model.price(kernels).host_seconds @ counts)
+    host = EngineHost.of(step.job.engine.facts, step.job.engine.fitted, eager_launch_seconds)
+    between = []
+    for schedule, device_seconds in zip(step.lowered.schedules, step.path.seconds.tolist(), strict=True):
+        seconds, shape = device_seconds, schedule.engine_step
+        if shape:
+            seconds = host.whole_step(device_seconds, shape.tokens, shape.requests, shape.context, shape.has_prompts)
+        between.append(seconds - device_seconds)
+    return replace(step, between=np.array(between), serving=serving, engine_host=host)

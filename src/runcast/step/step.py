@@ -6,11 +6,15 @@ import numpy as np
 
 from runcast.runtimes.kernels import Collective, Kernel
 from runcast.runtimes.lower import Lowered
+from runcast.runtimes.peak import Memory, peak_of
 from runcast.runtimes.schedule import PARTS
+from runcast.runtimes.served_steps import Serving
 from runcast.runtimes.target import Target
-from runcast.step.costs.cost_model import BOUNDS, LINK, Array, CostModel, Costs
+from runcast.step.costs.cost_model import BOUNDS, LINK, Array, CostModel, Costs, HostCosts
+from runcast.step.engine_costs import EngineHost
 from runcast.step.job import Job
-from runcast.step.timeline import Path, Timeline
+from runcast.step.serving import engine_intervals
+from runcast.step.timeline import Flags, Path, Timeline
 from runcast.trace.trace import Trace
 
 
@@ -24,12 +28,24 @@ class Step:
     costs: Costs
     timeline: Timeline
     path: Path
-    between: Array  # of each schedule: what the cost model adds besides the launches
+    between: Array  # of each schedule: the host's time besides the launches, such as an engine's scheduling
+    serving: Serving | None = None  # these two are set where the schedules are a serving engine's steps
+    engine_host: EngineHost | None = None
     scale: float = 1.0  # measured over predicted, where the user has a measurement
 
     @property
     def trace(self) -> Trace:
         return self.job.trace
+
+    @property
+    def memory(self) -> Memory:
+        """What one device holds at its peak."""
+        return self.lowered.memory
+
+    @property
+    def host_memory(self) -> Memory | None:
+        """The most that one device keeps in its host's memory, if it keeps anything there."""
+        return peak_of(self.lowered.host_lifetimes) if self.lowered.host_lifetimes else None
 
     def scaled(self, ratio: float) -> "Step":
         return replace(self, scale=self.scale * ratio)
@@ -44,42 +60,58 @@ class Step:
 
     def by_limit(self) -> dict[str, float]:
         """The critical path, split by what bounds each part."""
-        path, bound = self.path, self.costs.bound[self.timeline.kernel]
-        on_device = np.bincount(bound, self.launch_seconds() * path.on_device, len(BOUNDS)).astype(float)
-        on_device[LINK] += self.scale * self._lost_to_collectives() @ path.repeats
-        return dict(zip(BOUNDS, on_device.tolist(), strict=True)) | {
-            "host": max(0.0, self.seconds() - on_device.sum().item())
-        }
+        path, line = self.path, self.timeline
+        repeats = path.repeats[line.schedule_of]
+        on_device = np.where(path.on_device, path.device, 0) * repeats
+        seconds = np.bincount(self.costs.bound[line.kernel], on_device, len(BOUNDS)).astype(float)
+        seconds[LINK] += self._lost_to_background() @ path.repeats
+        idle = line.idle_work @ np.array(self.model.host_costs()) + self.between
+        host = np.where(path.on_host, path.launch, 0) @ repeats + idle @ path.repeats
+        limits = dict(zip(BOUNDS, seconds.tolist(), strict=True)) | {"host": float(host)}
+        return {name: self.scale * seconds for name, seconds in limits.items()}
 
     def by_phase(self, repeats: Array | None = None) -> dict[str, float]:
         """The time of the slowest stage, split by what it does. `repeats` counts other schedules instead."""
         path, line = self.path, self.timeline
-        own = path.repeats - path.bubble if repeats is None else repeats
-        parts = np.concatenate([schedule.part for schedule in line.schedules])
-        busy = path.device * path.on_device * own[line.schedule_of]
+        counted = path.repeats - path.bubble if repeats is None else repeats
+        of_launch = counted[line.schedule_of]
+        on_device = np.where(path.on_device, path.device, 0) * of_launch
+        on_host = np.where(path.on_host, path.launch, 0) * of_launch
         # A copy to the host, or an update there, belongs to the phase that needs it.
-        between_devices = np.array([_joins_devices(kernel) for kernel in line.kernels], bool)
-        linked = between_devices[line.kernel]
-        seconds = np.bincount(parts, busy * ~linked + path.launch * path.on_host * own[line.schedule_of], len(PARTS))
+        joins_devices = np.array([_joins_devices(kernel) for kernel in line.kernels], bool)
+        is_exchange = joins_devices[line.kernel]
+        part = np.concatenate([schedule.part for schedule in line.schedules])
+        seconds = np.bincount(part, np.where(is_exchange, 0, on_device) + on_host, len(PARTS))
         phases = dict(zip(PARTS, map(float, seconds), strict=True))
-        lost = self._lost_to_collectives()
-        communicates = np.bincount(line.behind_schedule, between_devices[line.behind_kernel], len(lost)) > 0
-        exchanges = np.logical_or.reduceat(between_devices[line.behind_kernel], line.runs)
-        schedule_of_run, on_copies = line.behind_schedule[line.runs], np.where(exchanges, 0, path.waits.seconds)
-        lost_to_copies = np.where(communicates, np.bincount(schedule_of_run, on_copies, len(lost)), lost)
-        phases["communication"] = float(busy[linked].sum() + (lost - lost_to_copies) @ own)
-        phases["backward"] += float(lost_to_copies @ own) / 2  # activations go out, and as many come back
-        steps = np.array([schedule.updates and "training_step" in schedule.idle for schedule in line.schedules])
-        phases["optimizer"] += self.model.host_costs().training_step * float(steps @ own)
-        phases["forward"] += float((path.seconds + self.between) @ own) - sum(phases.values())
-        phases["bubble"] = float(path.seconds @ path.bubble) if repeats is None else 0.0
+
+        lost_to_copies = float(self._lost_to_copies(joins_devices) @ counted)
+        lost_to_exchanges = float(self._lost_to_background() @ counted) - lost_to_copies
+        phases["communication"] = float(on_device[is_exchange].sum()) + lost_to_exchanges
+        # Activations go out to the host, and as many come back.
+        phases["forward"] += lost_to_copies / 2
+        phases["backward"] += lost_to_copies / 2
+
+        # The host prepares a micro-batch before its forward pass, and an update before the optimizer's kernels.
+        idle = counted @ line.idle_work * np.array(self.model.host_costs())
+        for name, idle_seconds in zip(HostCosts._fields, idle.tolist(), strict=True):
+            phases["optimizer" if name == "training_step" else "forward"] += idle_seconds
+        phases["forward"] += float(self.between @ counted)
+        phases["bubble"] = float((path.seconds + self.between) @ path.bubble) if repeats is None else 0.0
         return {name: self.scale * seconds for name, seconds in phases.items()}
 
-    def _lost_to_collectives(self) -> Array:
-        """By schedule, to those that run behind the launches."""
+    def _lost_to_background(self) -> Array:
+        """By schedule: the wait for the collectives behind the launches, and how much they slow those beside them."""
         waits, line = self.path.waits, self.timeline
         waited = np.bincount(line.behind_schedule[line.runs], waits.seconds, len(line.schedules))
         return waited + self.model.host_costs().overlap_share * waits.hidden
+
+    def _lost_to_copies(self, joins_devices: Flags) -> Array:
+        """The part of that which copies to the host cause."""
+        line, lost = self.timeline, self._lost_to_background()
+        is_exchange = joins_devices[line.behind_kernel]
+        has_exchanges = np.bincount(line.behind_schedule, is_exchange, len(lost)) > 0
+        waited = np.where(np.logical_or.reduceat(is_exchange, line.runs), 0, self.path.waits.seconds)
+        return np.where(has_exchanges, np.bincount(line.behind_schedule[line.runs], waited, len(lost)), lost)
 
     def by_module(self) -> Array:
         """Device time in the order of the trace's modules, children not included."""
@@ -91,7 +123,11 @@ class Step:
         ran = self.job.as_run
         target = self.model.targeting(Target(ran.runtime, ran.layout))
         host_share = self.by_limit()["host"] / (self.seconds() or 1)
-        return self.model.interval(situation_of(target, self.trace.options.mode, host_share))
+        low, high = self.model.interval(situation_of(target, self.trace.options.mode, host_share))
+        if self.serving:  # the engine's own runs show how far its steps can be off, too
+            engine_low, engine_high = engine_intervals(self.job, self.serving.model)["tpot"]
+            return min(low, engine_low), max(high, engine_high)
+        return low, high
 
 
 def _joins_devices(kernel: Kernel) -> bool:

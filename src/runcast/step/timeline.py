@@ -5,6 +5,7 @@ Predictions and the fit both follow this one timeline. Once its critical path is
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from runcast.runtimes.kernels import Kernel
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import Lowered
-from runcast.runtimes.schedule import Indices, Schedule
+from runcast.runtimes.schedule import Indices, KernelIndex, Schedule
 from runcast.step.costs.cost_model import Array, HostCosts
 
 Flags = NDArray[np.bool_]
@@ -26,6 +27,16 @@ class Waits(NamedTuple):
     awaited: Flags  # of each collective: the wait is their time,
     meanwhile: tuple[Indices, Indices]  # less that of the launches from the first of these up to the second
     hidden: Array  # of each schedule: the collectives' time that nothing waits for
+
+
+class EngineLaunches(NamedTuple):
+    """The launches of a serving engine's steps. The last three are as in `EngineStep`."""
+
+    launch: Indices  # in the timeline
+    kernel: Indices
+    one_row_kernel: Indices
+    kind: Indices
+    runs: Array
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,32 +58,20 @@ class Timeline:
 
     def __init__(self, steps: Sequence[Lowered]) -> None:
         self.steps = steps
-        numbers: dict[Kernel, int] = {}
-        own = [np.array([numbers.setdefault(each, len(numbers)) for each in step.kernels], np.int64) for step in steps]
-        self.kernels = tuple(numbers)
+        self.kernels, numbers = _shared_kernels(steps)
         self.schedules: list[Schedule] = [schedule for step in steps for schedule in step.schedules]
         self.step_of = np.repeat(np.arange(len(steps)), [len(step.schedules) for step in steps])
         sizes = [len(schedule.kernel) for schedule in self.schedules]
         self.starts = np.concatenate(([0], np.cumsum(sizes)))
         self.schedule_of = np.repeat(np.arange(len(sizes)), sizes)
-        placed = list(zip(self.schedules, self.step_of, self.starts, strict=False))
-        self.kernel = np.concatenate([own[step][each.kernel] for each, step, _ in placed])
-        self.ends = np.concatenate([start + each.waits for each, _, start in placed])
-        overlaps = [
-            (
-                np.full(len(each.kernel), number),
-                own[step][each.kernel],
-                start + each.after,
-                np.full(len(each.kernel), start + each.until),
-            )
-            for number, (schedule, step, start) in enumerate(placed)
-            for each in schedule.overlaps
-        ]
-        # One entry for each collective behind the launches. `runs` has the first of each run.
-        columns = [np.concatenate(column) for column in zip(*overlaps, strict=True)] or [np.zeros(0, np.int64)] * 4
-        self.behind_schedule, self.behind_kernel, self._after, self._until = columns
-        self._sizes = np.array([len(each[0]) for each in overlaps], np.int64)
-        self.runs = np.cumsum(self._sizes) - self._sizes
+        self._numbers = [numbers[step] for step in self.step_of]  # by schedule: its kernels among `kernels`
+        self.kernel = np.concatenate(
+            [own[each.kernel] for each, own in zip(self.schedules, self._numbers, strict=True)]
+        )
+        self.ends = np.concatenate(
+            [start + each.waits for each, start in zip(self.schedules, self.starts, strict=False)]
+        )
+        self._list_background()
         self._pipelines = [
             (step.target.layout, np.flatnonzero(self.step_of == number))
             for number, step in enumerate(steps)
@@ -81,9 +80,38 @@ class Timeline:
         # For each launch: whether it pays its kernel's own host time, and how often it pays the first of HostCosts.
         work = np.concatenate([each.host_work for each in self.schedules], axis=1)
         self.dispatched, self.host_work = work[0], work[1:]
-        self.idle_work = np.array(
-            [[each.idle.count(name) for name in HostCosts._fields] for each in self.schedules], dtype=float
-        )
+        self.idle_work = np.zeros((len(self.schedules), len(HostCosts._fields)))
+        for number, schedule in enumerate(self.schedules):
+            for name in schedule.idle:
+                self.idle_work[number, HostCosts._fields.index(name)] += 1
+
+    def _list_background(self) -> None:
+        """One entry for each collective behind the launches. `runs` has the first of each run of them."""
+        schedule, kernel, after, until, sizes = [], [], [], [], []
+        for number, (each, own, start) in enumerate(zip(self.schedules, self._numbers, self.starts, strict=False)):
+            for overlap in each.overlaps:
+                sizes.append(len(overlap.kernel))
+                schedule.append(np.full(sizes[-1], number))
+                kernel.append(own[overlap.kernel])
+                after.append(start + overlap.after)
+                until.append(np.full(sizes[-1], start + overlap.until))
+        self.behind_schedule, self.behind_kernel = _joined(schedule), _joined(kernel)
+        self._after, self._until = _joined(after), _joined(until)
+        self._sizes = np.array(sizes, np.int64)
+        self.runs = np.cumsum(self._sizes) - self._sizes
+
+    @cached_property
+    def engine_launches(self) -> EngineLaunches:
+        """Those of all the schedules that are a serving engine's steps."""
+        runs, kind, one_row_kernel = [], [], []
+        for schedule, own in zip(self.schedules, self._numbers, strict=True):
+            if step := schedule.engine_step:
+                runs.append(step.runs)
+                kind.append(step.kind)
+                one_row_kernel.append(own[step.one_row_kernel])
+        is_engine_step = np.array([each.engine_step is not None for each in self.schedules])
+        launch = np.flatnonzero(is_engine_step[self.schedule_of])
+        return EngineLaunches(launch, self.kernel[launch], _joined(one_row_kernel), _joined(kind), np.concatenate(runs))
 
     def follow(self, seconds: Array, host_seconds: Array, host: HostCosts, factors: Array | None = None) -> Path:
         """`seconds` and `host_seconds` are those of `kernels`. `factors` multiply the time of each launch."""
@@ -92,7 +120,7 @@ class Timeline:
         for work, cost in zip(self.host_work, host, strict=False):
             launch += work * cost
         on_device, on_host = critical_path(launch, device, self.ends)
-        critical = device * on_device + launch * on_host
+        critical = np.where(on_device, device, 0) + np.where(on_host, launch, 0)
         waits, count = self._waits(seconds[self.behind_kernel], critical), len(self.schedules)
         total = self.idle_work @ np.array(host) + np.bincount(self.schedule_of, critical, count)
         total += np.bincount(self.behind_schedule[self.runs], waits.seconds, count) + host.overlap_share * waits.hidden
@@ -105,31 +133,54 @@ class Timeline:
         """Each collective starts when its launch is done and the one before it has ended."""
         if not len(seconds):
             return Waits(seconds, seconds > 0, (self.runs, self.runs), np.zeros(len(self.schedules)))
-        done, sent, positions = np.cumsum(critical), np.cumsum(seconds), np.arange(len(seconds))
+        launches_done, sent, positions = np.cumsum(critical), np.cumsum(seconds), np.arange(len(seconds))
+        # The time of each collective and of the later ones in its run.
         remaining = np.repeat(sent[self.runs + self._sizes - 1], self._sizes) - sent + seconds
-        late = done[self._after] + remaining - done[self._until]
-        latest = np.maximum.reduceat(late, self.runs)
-        first = np.maximum.reduceat(positions * (late == np.repeat(latest, self._sizes)), self.runs)
-        awaited = positions >= np.repeat(np.where(latest > 0, first, len(seconds)), self._sizes)
-        stop = self._until[first] + 1
-        waited, count = latest.clip(0), len(self.schedules)
-        hidden = np.bincount(self.behind_schedule[self.runs], remaining[self.runs] - waited, count)
-        return Waits(waited, awaited, (np.where(latest > 0, self._after[first] + 1, stop), stop), hidden.astype(float))
+        # How late the run would end if the link were never idle from this collective on.
+        lateness = launches_done[self._after] + remaining - launches_done[self._until]
+        latest = np.maximum.reduceat(lateness, self.runs)
+        decides = lateness == np.repeat(latest, self._sizes)
+        first_awaited = np.maximum.reduceat(np.where(decides, positions, 0), self.runs)
+        is_late = latest > 0
+        awaited = positions >= np.repeat(np.where(is_late, first_awaited, len(seconds)), self._sizes)
+        stop = self._until[first_awaited] + 1
+        start = np.where(is_late, self._after[first_awaited] + 1, stop)
+        waited = latest.clip(0)
+        hidden = np.bincount(self.behind_schedule[self.runs], remaining[self.runs] - waited, len(self.schedules))
+        return Waits(waited, awaited, (start, stop), hidden.astype(float))
+
+
+def _shared_kernels(steps: Sequence[Lowered]) -> tuple[tuple[Kernel, ...], list[Indices]]:
+    """The distinct kernels of all the steps, and where each step's own are among them."""
+    if len(steps) == 1:
+        return steps[0].kernels, [np.arange(len(steps[0].kernels))]
+    index = KernelIndex(())
+    numbers: list[Indices] = [np.array(index.numbers(step.kernels), np.int64) for step in steps]
+    return tuple(index.kernels), numbers
+
+
+def _joined(arrays: Sequence[Indices]) -> Indices:
+    return np.concatenate(arrays) if arrays else np.zeros(0, np.int64)
 
 
 def pipeline_repeats(layout: Layout, schedules: Sequence[Schedule], seconds: Array) -> tuple[Array, Array]:
-    """The slowest stage runs every micro-batch, and waits for one to go through all the others and back.
+    """How often each schedule lies on the critical path, and how much of that is the bubble.
 
-    Interleaving cuts that wait. The schedules come in pairs: a stage's last pass, then one of its earlier ones.
+    The slowest stage runs every micro-batch, and waits for one to go through all the others and back. Interleaving
+    cuts that wait. The schedules come in pairs: a stage's last micro-batch, then one of its earlier ones.
     """
-    passes, updates = seconds[1::2], seconds[0::2] - seconds[1::2]
-    slowest, last = 2 * int(passes.argmax()) + 1, 2 * int(updates.argmax())
-    bubble = np.array([len(each.ranks) * (not each.updates) for each in schedules], float)
-    bubble[slowest] -= 1
-    repeats = bubble / layout.virtual_stages
+    micro_batch_seconds = seconds[1::2]
+    update_seconds = seconds[0::2] - micro_batch_seconds
+    slowest, longest_update = 2 * int(micro_batch_seconds.argmax()) + 1, 2 * int(update_seconds.argmax())
+    other_stages = np.array([0 if each.updates else len(each.ranks) for each in schedules], float)
+    other_stages[slowest] -= 1
+    bubble = other_stages / layout.virtual_stages
+    repeats = bubble.copy()
     repeats[slowest] += layout.accumulate
-    repeats[last : last + 2] += (1, -1)
-    return repeats, bubble / layout.virtual_stages
+    # The update alone is the last micro-batch less an earlier one.
+    repeats[longest_update] += 1
+    repeats[longest_update + 1] -= 1
+    return repeats, bubble
 
 
 def critical_path(launch: Array, device: Array, ends: Indices) -> tuple[Flags, Flags]:
@@ -142,5 +193,5 @@ def critical_path(launch: Array, device: Array, ends: Indices) -> tuple[Flags, F
     lead = np.cumsum(launch - device) + device
     starts, positions = np.concatenate(([0], ends[:-1] + 1)), np.arange(len(lead))
     finds_idle = lead == np.repeat(np.maximum.reduceat(lead, starts), ends - starts + 1)
-    last_idle = np.repeat(np.maximum.reduceat(positions * finds_idle, starts), ends - starts + 1)
+    last_idle = np.repeat(np.maximum.reduceat(np.where(finds_idle, positions, 0), starts), ends - starts + 1)
     return positions >= last_idle, positions <= last_idle

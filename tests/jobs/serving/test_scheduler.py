@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runcast.jobs.serving.paged_cache import CacheShape
 from runcast.jobs.serving.scheduler import Policy, Request, Scheduler
+from runcast.step.kv_cache import CacheShape
 
 
 def cache_of(tokens):

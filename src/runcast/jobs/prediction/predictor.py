@@ -1,7 +1,6 @@
 """From a job to its `Prediction`."""
 
 import math
-import re
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,11 +18,11 @@ from runcast.step.job import Job
 from runcast.step.pricing import price
 from runcast.step.step import Step
 from runcast.step.utilisation import mfu_of
+from runcast.trace.blocks import across_blocks
 from runcast.trace.trace import Trace
 
 MODULES_LISTED = 10
 
-_INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
 _cache_causes = lru_cache(maxsize=2)(cache_causes)
 
 
@@ -123,12 +122,12 @@ def _costliest_modules(step: Step) -> dict[str, float]:
 def _module_groups(trace: Trace) -> tuple[list[str], list[int]]:
     """The modules' names with "*" for the number of a repeated block, and which of them each module has."""
     groups: dict[str, int] = {}
-    group_of = [groups.setdefault(_INDEX.sub("*", path), len(groups)) for path in trace.modules]
+    group_of = [groups.setdefault(across_blocks(path), len(groups)) for path in trace.modules]
     return list(groups), group_of
 
 
 def _memory(step: Step) -> dict[str, Any]:
-    memory, device = step.lowered.memory, step.job.device
+    memory, device = step.memory, step.job.device
     reserved_bytes = None
     if step.trace.options.mode == "train" and not step.lowered.target.cpu:
         causes = _cache_causes(step.lowered.lifetimes)
@@ -139,8 +138,13 @@ def _memory(step: Step) -> dict[str, Any]:
         "reserved_memory_bytes": reserved_bytes,
         "headroom_bytes": ALLOCATOR.headroom_bytes(memory),
         "device_memory_bytes": device.memory_bytes,
-        "fits": ALLOCATOR.needed_bytes(memory) <= device.memory_bytes,
+        "fits": ALLOCATOR.needed_bytes(memory) <= device.memory_bytes and _fits_host(step),
     }
+
+
+def _fits_host(step: Step) -> bool:
+    host, held = step.job.host, step.host_memory
+    return not (host and held) or peak.total_bytes(held) <= host.memory_bytes
 
 
 def _rates(job: Job, seconds: float, layout: Layout) -> dict[str, Any]:

@@ -12,8 +12,6 @@ from runcast.base.errors import RuncastError
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.request_files import MAX_REQUESTS
 from runcast.jobs.serving.scheduler import Request, Scheduler
-from runcast.jobs.serving.step_costs import along
-from runcast.jobs.serving.step_tables import ROWS
 from runcast.jobs.serving.traffic import Audience, Traffic
 from runcast.step.costs.cost_model import Array
 
@@ -48,9 +46,11 @@ def latencies(served: Served) -> tuple[Array, Array, Array]:
 def _scheduler(replica: Replica, longest: int, *, prefill_only: bool = False) -> Scheduler:
     """A pipeline keeps as many batches in flight as it has stages. Each is scheduled on its own, with its share."""
     policy, cache, stages = replica.policy, replica.cache, replica.job.layout.pp
-    capacity = max(cache.capacity_bytes * policy.dp_attention_size / stages, cache.bytes_of(longest + 2 * policy.width))
+    capacity = max(
+        cache.capacity_bytes * policy.dp_attention_size / stages, cache.bytes_of(longest + 2 * policy.decode_tokens)
+    )
     policy = policy._replace(max_requests=ceil(policy.max_requests / stages), prefill_only=prefill_only)
-    return Scheduler(policy, replace(cache, capacity_bytes=capacity), replica.costs.seconds)
+    return Scheduler(policy, replace(cache, capacity_bytes=capacity), replica.step_seconds)
 
 
 def _lanes(replica: Replica) -> tuple[int, int]:
@@ -75,7 +75,7 @@ def _requests(
     # Where prompts share steps with decoding, a client that falls behind stays behind, so clients drift apart.
     # Where decoding waits for prompts, they stay in step. No answer grows past the room that there is.
     drift, room = CLIENT_DRIFT * replica.policy.mixed_batches, 2 * (prompt + output)
-    fits = replica.cache.bytes_of(room + 2 * replica.policy.width) <= replica.cache.capacity_bytes
+    fits = replica.cache.bytes_of(room + 2 * replica.policy.decode_tokens) <= replica.cache.capacity_bytes
     room = min(replica.max_model_len or room, room if fits else prompt + output)
     audience = Audience(one_in, replica.policy.dp_attention_size, replica.cache.page_tokens)
     return traffic.requests(count, rate, audience, drift=drift, room=room)
@@ -85,10 +85,9 @@ def serve(
     replica: Replica, requests: list[Request], lanes: tuple[int, int], clients: int | None = None
 ) -> list[Scheduler]:
     """Requests go to the schedulers in turn. With `clients`, each later one is sent when an earlier one ends."""
-    longest, costs = max(each.prompt + each.output for each in requests), replica.costs
+    longest = max(each.prompt + each.output for each in requests)
     decoders = [_scheduler(replica, longest) for _ in range(min(lanes[0], len(requests)))]
     fillers = [_scheduler(replica, longest, prefill_only=True) for _ in range(min(lanes[1], len(requests)))]
-    fitted, handover = costs.engine.fitted, costs.tables.handover.tolist()
     clients, client_of = clients or len(requests), {}
     unsent: list[deque[Request]] = [deque() for _ in decoders]
     for number in range(clients, len(requests)):
@@ -96,12 +95,11 @@ def serve(
 
     def send(request: Request, client: int) -> None:
         entries, client_of[request] = fillers or decoders, client
-        front_end = fitted["request_ms"] * 1e-3 + fitted["prompt_token_us"] * 1e-6 * request.prompt
-        entries[client % len(entries)].submit(request, request.arrival + front_end * costs.slowdown)
+        entries[client % len(entries)].submit(request, request.arrival + replica.front_end_seconds(request.prompt))
 
     def done(request: Request, now: float) -> None:
         if request.finish == inf:
-            request.first_token = now + along(ROWS, handover, request.prompt)
+            request.first_token = now + replica.table.kv_transfer_seconds(request.prompt)
             decoders[client_of[request] % len(decoders)].submit(request, request.first_token)
         elif queue := unsent[client_of[request] % len(decoders)]:
             following = queue.popleft()
@@ -114,7 +112,7 @@ def serve(
     for scheduler in schedulers:
         scheduler.done = done
     # Where one scheduler's clients feed another, none may get ahead by more than the shortest step.
-    stride = costs.seconds(1, 1) / 2 if fillers and any(unsent) else inf
+    stride = replica.step_seconds(1, 1, ()) / 2 if fillers and any(unsent) else inf
     while (now := min(each.next_time for each in schedulers)) < inf:
         for scheduler in schedulers:
             scheduler.run(now + stride)

@@ -13,8 +13,12 @@ from itertools import count
 from math import ceil, inf
 from typing import NamedTuple
 
-from runcast.jobs.serving.paged_cache import CacheShape, PrefixPool
-from runcast.jobs.serving.step_costs import Chunk
+from runcast.jobs.serving.prefix_cache import PrefixPool
+from runcast.jobs.serving.step_table import Chunk
+from runcast.step.kv_cache import CacheShape
+
+# From a step's decoding requests, their mean context and its chunks of prompts.
+StepSeconds = Callable[[int, float, Sequence[Chunk]], float]
 
 
 @dataclass(slots=True, eq=False)
@@ -42,8 +46,8 @@ class Policy(NamedTuple):
     async_scheduling: bool = False
     max_waiting_steps: int = 0
     prefix_caching: bool = True
-    width: int = 1  # tokens that a decoding request puts into a step
-    gain: float = 1  # and those that it keeps
+    decode_tokens: int = 1  # tokens that a decoding request puts into a step
+    accepted_tokens: float = 1  # and those that it keeps
     dp_attention_size: int = 1  # replicas that step together, each with these limits
     prefill_only: bool = False
 
@@ -67,7 +71,7 @@ class Scheduler:
         self,
         policy: Policy,
         cache: CacheShape,
-        seconds: Callable[[int, float, Sequence[Chunk]], float],
+        seconds: StepSeconds,
         done: Callable[[Request, float], None] = lambda request, now: None,
     ) -> None:
         """Every request must fit the cache on its own. `done` hears of each that leaves."""
@@ -109,13 +113,13 @@ class Scheduler:
             if not chunks and self.preemptions == before and not (waiting and policy.max_waiting_steps):
                 arrival = inbox[0][0] + seconds * policy.async_scheduling if inbox else inf
                 if (steps := self._quiet_steps((min(arrival, until) - now) / seconds)) > 1:
-                    context += policy.gain * (steps - 1) / 2
+                    context += policy.accepted_tokens * (steps - 1) / 2
                     seconds = self.seconds(active, context, ())
             self.now, self._lag = now + steps * seconds, seconds * policy.async_scheduling
             if active:
                 self._step += steps
-                self._context += active * steps * policy.gain
-                self.used_bytes += self._growth_bytes * steps * policy.gain
+                self._context += active * steps * policy.accepted_tokens
+                self.used_bytes += self._growth_bytes * steps * policy.accepted_tokens
             running = len(decoding) + len(self._filling)
             sizes = tuple(chunk for _, chunk in chunks)
             self.log.append(Steps(now, self.now, steps, active, context, sizes, len(waiting), running, self.used_bytes))
@@ -129,12 +133,15 @@ class Scheduler:
             heappop(ends)
         steps = min(ends[0][0] - self._step, until_arrival + 1 - 1e-9)
         if self._growth_bytes > 0.5:
-            steps = min(steps, (self.cache.capacity_bytes - self.used_bytes) / (self._growth_bytes * self.policy.gain))
+            steps = min(
+                steps,
+                (self.cache.capacity_bytes - self.used_bytes) / (self._growth_bytes * self.policy.accepted_tokens),
+            )
         return max(1, int(steps))
 
     def _make_room(self) -> None:
         """The newest request gives up its cache, and later computes it again."""
-        while self.used_bytes + self._growth_bytes * self.policy.gain > self.cache.capacity_bytes + 0.5:
+        while self.used_bytes + self._growth_bytes * self.policy.accepted_tokens > self.cache.capacity_bytes + 0.5:
             request = self._filling.pop() if self._filling else next(reversed(self._decoding))
             self._release(request)
             request.computed = 0
@@ -144,7 +151,8 @@ class Scheduler:
     def _prompts(self, *, admits: bool) -> list[tuple[Request, Chunk]]:
         policy, filling = self.policy, self._filling
         budget = (
-            policy.max_tokens * policy.dp_attention_size - len(self._decoding) * policy.width * policy.mixed_batches
+            policy.max_tokens * policy.dp_attention_size
+            - len(self._decoding) * policy.decode_tokens * policy.mixed_batches
         )
         if policy.max_waiting_steps and self._decoding:
             patience = 1 - (self._step - self._last_prefill) / policy.max_waiting_steps
@@ -155,7 +163,7 @@ class Scheduler:
                 if not (admits and self._waiting and self._admit(self._waiting[0], budget if chunks else inf)):
                     break
                 if len(chunks) == len(filling):  # it came with its cache
-                    budget -= policy.width
+                    budget -= policy.decode_tokens
                     continue
             request = filling[len(chunks)]
             tokens = ceil(request.prompt + request.made - request.computed)
@@ -168,7 +176,7 @@ class Scheduler:
         policy, tokens = self.policy, request.prompt + request.made
         if len(self._decoding) + len(self._filling) >= policy.max_requests * policy.dp_attention_size:
             return False
-        final = request.prompt + (1 if policy.prefill_only else request.output) + policy.width - 1
+        final = request.prompt + (1 if policy.prefill_only else request.output) + policy.decode_tokens - 1
         fixed, token_bytes = self.cache.charge(final)
         blocks = request.blocks if policy.prefix_caching else ()
         block_bytes = request.block_tokens * token_bytes
@@ -179,7 +187,7 @@ class Scheduler:
             cached = min(self._prefixes.hits(blocks) * request.block_tokens, request.prompt - 1)
         growth = (
             self._growth_bytes + token_bytes * bool(request.computed and not policy.reserve_full_kv)
-        ) * policy.gain
+        ) * policy.accepted_tokens
         if self.used_bytes + size + growth > self.cache.capacity_bytes + 0.5 and self.used_bytes > 0.5:
             return False
         if not (policy.chunked or request.computed) and tokens - cached > budget:
@@ -216,14 +224,14 @@ class Scheduler:
 
     def _start_decoding(self, request: Request) -> None:
         request.since, self._decoding[request] = self._step, next(self._order)
-        steps = ceil((request.output - request.made) / self.policy.gain - 1e-9)
+        steps = ceil((request.output - request.made) / self.policy.accepted_tokens - 1e-9)
         heappush(self._ends, (self._step + steps, self._decoding[request], request))
         self._context += request.computed + 1
         self._growth_bytes += request.token_bytes
 
     def _release(self, request: Request) -> None:
         if self._decoding.pop(request, None) is not None:
-            gained = (self._step - request.since) * self.policy.gain
+            gained = (self._step - request.since) * self.policy.accepted_tokens
             request.made += gained
             request.held_bytes += gained * request.token_bytes
             self._context -= request.computed + 1 + gained

@@ -170,7 +170,7 @@ def summarise(
         figures |= {"cost_per_million_tokens": cost, "price_per_hour": price.per_hour, "price_basis": price.basis}
     return Simulation(
         **described(replica.job),
-        engine_version=replica.costs.engine.version,
+        engine_version=replica.job.engine.version,
         max_num_seqs=replica.policy.max_requests,
         max_num_batched_tokens=replica.policy.max_tokens,
         overloaded=overloaded,

@@ -82,7 +82,7 @@ def _replace_attention(graph: Graph, context: Context, at: int, kernel: Attentio
     node.kernels = (*absorbed, attending(kernel, _requests(batch, queries, keys, lengths, generated), window))
     for index in caches:
         if index in writer and writer[index].facts.call.name == "cat" and len(writer[index].reads) == 2:
-            _append_in_place(graph, writer[index], window.tokens, cache_share)
+            _append_in_place(graph, writer[index], window.kept_tokens, cache_share)
 
 
 def _behind(index: int, writer: dict[int, Node]) -> tuple[int, int]:
@@ -138,7 +138,7 @@ def _requests(batch: int, queries: int, keys: int, lengths: tuple[int, ...], gen
     return tuple((count * batch // len(lengths), *sizes) for sizes, count in sorted(counts.items()))
 
 
-def _append_in_place(graph: Graph, node: Node, window: int, cache_share: float) -> None:
+def _append_in_place(graph: Graph, node: Node, kept_tokens: int, cache_share: float) -> None:
     """A paged cache takes the new tokens without copying the old ones, and frees those outside a window.
 
     `cache_share` is the size of the cache's type against the model's.
@@ -150,10 +150,10 @@ def _append_in_place(graph: Graph, node: Node, window: int, cache_share: float) 
         )
         node.facts = node.facts._replace(inputs=(new,), input_bytes=(new.stored_bytes,))
         old, grown = graph.buffers[node.reads[0]], graph.buffers[node.op.writes[0]]
-        if window and grown.role == "kv_cache":
+        if kept_tokens and grown.role == "kv_cache":
             whole = node.op.call.outputs[0]
-            grown.size_bytes = whole.stored_bytes * min(1, window / whole.shape[-2])
-            grown.token_power, grown.most_tokens = 0, window
+            grown.size_bytes = whole.stored_bytes * min(1, kept_tokens / whole.shape[-2])
+            grown.token_power, grown.most_tokens = 0, kept_tokens
         if grown.role == "kv_cache":
             grown.size_bytes *= cache_share
         if old.role == "kv_cache":

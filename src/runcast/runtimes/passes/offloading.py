@@ -26,6 +26,7 @@ def offload_activations(graph: Graph, context: Context) -> None:
         buffer = graph.buffers[index]
         if buffer.role == "activation" and buffer.held_bytes >= _LEAST_BYTES and first_backward[index] <= buffer.freed:
             graph.buffers.append(replace(buffer, born=first_backward[index]))
+            graph.buffers.append(replace(buffer, born=last_forward[index], freed=first_backward[index], on_host=True))
             buffer.freed = last_forward[index]
             copies.append((last_forward[index], Collective("offload", ceil(buffer.held_bytes), 1)))
     copies.sort(key=lambda each: each[0])

@@ -53,7 +53,8 @@ def keep_training_state(graph: Graph, context: Context) -> None:
     elif kind.startswith("paged"):
         kernels += (_host("offload", state_bytes, context),)
     if framework.offloads("optimizer") or kind.startswith("paged"):
-        _drop(state)
+        for buffer in state:
+            buffer.on_host = True
     if fused or framework.offloads("optimizer"):
         _drop(scratch)
     if framework.clips_gradients:

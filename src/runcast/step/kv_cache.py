@@ -1,0 +1,130 @@
+"""The key-value cache of one device: how large an engine makes it, and what a request holds of it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import NamedTuple
+
+from runcast.runtimes.served_model import HeldBlock, ServedModel
+from runcast.runtimes.served_steps import Serving
+from runcast.runtimes.serving_facts import GIB, MemoryNeeds
+from runcast.step.job import Job
+
+_MOST_SAMPLED_IN_WARM_UP = 1024
+_TYPICAL_REQUEST_TOKENS = 4096
+# The buffers for collectives were measured over NVSwitch. They go by the channels, of which PCIe has far fewer.
+_PCIE_CHANNELS_SHARE = 1 / 8
+
+
+@dataclass(frozen=True, slots=True)
+class CacheShape:
+    """Of the pipeline stage that has the least room."""
+
+    capacity_bytes: float
+    layers: tuple[tuple[float, int], ...]  # bytes of a token, and the window that they are kept for (0: all)
+    state_bytes: float = 0.0  # of each request
+    weights_bytes: float = 0.0
+    tokens: int = 0  # as vLLM reports it: as if every layer kept every token
+    page_tokens: int = 16
+
+    def charge(self, final_tokens: int) -> tuple[float, float]:
+        """What a request that grows to this length holds: fixed bytes, and bytes for each token that it has so far."""
+        fixed, growing = self.state_bytes, 0.0
+        for size, window in self.layers:
+            fixed += size * self.page_tokens / 2  # its last page is half empty, on average
+            if 0 < window < final_tokens:
+                fixed += size * window
+            else:
+                growing += size
+        return fixed, growing
+
+    def bytes_of(self, tokens: int) -> float:
+        fixed, growing = self.charge(tokens)
+        return fixed + growing * tokens
+
+
+class StepLimits(NamedTuple):
+    tokens: int
+    requests: int
+    context: int | None  # the longest request with its answer
+
+
+def cache_shape(job: Job, serving: Serving, limits: StepLimits) -> CacheShape:
+    """What is left after the weights and the largest step that the limits allow."""
+    blocks = serving.model.blocks
+    per_stage = ceil(len(blocks) / serving.layout.pp)
+    stages = [
+        _stage_cache(job, serving, limits, blocks[first : first + per_stage], samples=first + per_stage >= len(blocks))
+        for first in range(0, len(blocks), per_stage)
+    ]
+    return min(stages, key=lambda stage: stage.capacity_bytes / stage.bytes_of(_TYPICAL_REQUEST_TOKENS))
+
+
+def _stage_cache(
+    job: Job, serving: Serving, limits: StepLimits, blocks: Sequence[HeldBlock], *, samples: bool
+) -> CacheShape:
+    engine, model = job.engine, serving.model
+    needs = _memory_needs(job, serving, limits, blocks, samples=samples)
+    capacity_bytes = engine.server.cache_bytes(engine.facts, needs)
+    by_kept_tokens: dict[int, float] = defaultdict(float)
+    for block in blocks:
+        by_kept_tokens[block.kept_tokens] += block.token_bytes * serving.cache_share
+    reported_token_bytes = sum(by_kept_tokens.values()) * (1 + model.state_layers / len(model.blocks))
+    page_tokens, tokens = engine.facts.page_tokens, 0
+    if reported_token_bytes:
+        tokens = int(max(capacity_bytes, 0) / reported_token_bytes) // page_tokens * page_tokens
+    return CacheShape(
+        capacity_bytes=capacity_bytes,
+        layers=tuple((token_bytes, kept_tokens) for kept_tokens, token_bytes in by_kept_tokens.items()),
+        state_bytes=model.state_bytes / serving.layout.pp,
+        weights_bytes=needs.weights_bytes,
+        tokens=tokens,
+        page_tokens=page_tokens,
+    )
+
+
+def _memory_needs(
+    job: Job, serving: Serving, limits: StepLimits, blocks: Sequence[HeldBlock], *, samples: bool
+) -> MemoryNeeds:
+    fitted, model, layout = job.engine.fitted, serving.model, serving.layout
+    others_share = 1 - 1 / layout.dp_attention_size  # of the experts, that other replicas hold
+    step_bytes = limits.tokens * model.activation_bytes
+    if samples:
+        sampled = min(limits.tokens, limits.requests, _MOST_SAMPLED_IN_WARM_UP)
+        step_bytes = max(step_bytes, sampled * model.vocabulary * fitted["logit_bytes"])
+    runtime_gib, graphs_gib = fitted["runtime_gib"], 0.0
+    if layout.tp > 1:
+        runtime_gib += fitted["peers_gib"] * (_PCIE_CHANNELS_SHARE if job.device.link.startswith("pcie") else 1)
+    if job.engine.facts.decode_graph_tokens:
+        graphs_gib = fitted["graphs_gib"] + fitted["graphs_layer_gib"] * model.layers / layout.pp
+    return MemoryNeeds(
+        device=job.device,
+        release=job.engine.release,
+        weights_bytes=sum(block.weights_bytes - block.experts_bytes * others_share for block in blocks),
+        step_bytes=step_bytes,
+        runtime_bytes=runtime_gib * GIB,
+        graph_bytes=graphs_gib * GIB,
+        step_tokens=limits.tokens,
+        replica_devices=layout.tp * layout.pp,
+        context=limits.context,
+        is_multimodal=model.is_multimodal,
+    )
+
+
+class StateBlocks(NamedTuple):
+    total: int
+    per_request: int  # at the least
+
+
+def state_blocks(model: ServedModel, cache: CacheShape) -> StateBlocks:
+    """vLLM's blocks for a model with recurrent layers.
+
+    Layers go in equal groups, as large as the rarer kind of layer is many. A block has a page for each layer of a
+    group, as large as one layer's state. A request takes a block from every group.
+    """
+    attention_layers = model.attention_layers
+    group = min(model.state_layers, attention_layers or model.state_layers)
+    block_bytes = cache.state_bytes / model.state_layers * group
+    groups = ceil(model.state_layers / group) + max(ceil(attention_layers / group), 1)
+    return StateBlocks(int(cache.capacity_bytes / block_bytes), groups)

@@ -1,0 +1,68 @@
+"""How a job's serving engine takes its model, and which parts of that no measurement checks."""
+
+from runcast.runtimes.kernels import DTYPE_BYTES
+from runcast.runtimes.layout import Layout
+from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
+from runcast.runtimes.served_model import NotServable, ServedModel, served_model
+from runcast.runtimes.served_steps import Serving
+from runcast.runtimes.serving_fit import Intervals
+from runcast.runtimes.target import Target
+from runcast.step.costs.choosing import cost_model_for
+from runcast.step.engine_costs import attends_with_flash_2
+from runcast.step.job import Job
+
+
+def model_on(job: Job, tp: int) -> ServedModel:
+    """Raises NotServable if the job's steps can only be priced as they were traced."""
+    if job.device.architecture == "cpu":
+        raise NotServable(f"{job.device.name} is a CPU, and only GPU engines are simulated. Use predict.")
+    return served_model(job.trace, cost_model_for(job.device).targeting(Target(job.runtime, Layout(tp=tp))))
+
+
+def serving_of(job: Job) -> Serving:
+    layout, model = job.layout, model_on(job, job.layout.tp)
+    own_bytes = DTYPE_BYTES[job.trace.options.compute_dtype]
+    return Serving(
+        model,
+        Layout(tp=layout.tp, pp=layout.pp, ep=layout.ep, dp=layout.dp_attention_size),
+        cache_share=DTYPE_BYTES.get(cache_dtype_of(job).partition("-")[0], own_bytes) / own_bytes,
+        drafts=job.server.num_speculative_tokens or 0,
+        pads_decodes=job.engine.facts.pads_decodes and attends_with_flash_2(job.device) and not model.sinks,
+    )
+
+
+def cache_dtype_of(job: Job) -> str:
+    """The type of its cache, or "auto" for the model's own."""
+    if job.server.kv_cache_dtype == "auto" and job.engine.facts.reads_cache_dtype:
+        return checkpoint_cache_dtype(job.trace) or "auto"
+    return job.server.kv_cache_dtype
+
+
+def engine_intervals(job: Job, model: ServedModel) -> Intervals:
+    """Twice as wide, on a log scale, where something is unchecked."""
+    if not _unchecked(job, model):
+        return job.engine.intervals
+    return {name: [end**2 for end in ends] for name, ends in job.engine.intervals.items()}
+
+
+def engine_notes(job: Job, model: ServedModel) -> list[str]:
+    notes = []
+    if unchecked := _unchecked(job, model):
+        notes.append(f"No measured run checks {' or '.join(unchecked)}, so the intervals are twice as wide.")
+    if job.engine.is_newer_than_known:
+        notes.append(f"The defaults are those of {job.runtime.name} {job.engine.server.newest_release}.")
+    return notes
+
+
+def _unchecked(job: Job, model: ServedModel) -> list[str]:
+    layout, settings = job.layout, job.server
+    used = {
+        "this engine": not job.engine.is_fitted,
+        "pipelines": layout.pp > 1,
+        "layers that span nodes": max(layout.tp, layout.ep) > job.cluster.node_devices,
+        "speculative decoding": settings.num_speculative_tokens,
+        "prefill on separate devices": settings.prefill_replicas,
+        "the speed of latent attention": any(layer.is_latent for layer in model.attention),
+        "recurrent layers": model.state_layers,
+    }
+    return [name for name, is_used in used.items() if is_used]
