@@ -8,7 +8,7 @@ import json
 import random
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -19,8 +19,8 @@ from runcast.results import export
 from runcast.results.importers.scan import Scan
 from runcast.results.store.database import Database
 from runcast.results.store.writes import add_records
+from runcast.web.answer_queue import AnswerQueue
 from runcast.web.app import create_app
-from runcast.web.forecasts import Forecaster
 
 MAX_PAGE_RATIO = 2.0
 # Time per record, large over small. Linear growth gives 1, and quadratic growth 10.
@@ -78,7 +78,8 @@ def main() -> int:
                     sys.exit("Not every record was added. Are the databases empty?")
 
             imports.append(time_once(load))
-            clients.append(stack.enter_context(TestClient(create_app(database, Forecaster((), print)))))
+            answers = stack.enter_context(closing(AnswerQueue(personal=False)))
+            clients.append(stack.enter_context(TestClient(create_app(database, answers))))
         import_ratio = imports[1] / imports[0] / 10
         print(f"{'':24}{sizes[0]:>10,}{sizes[1]:>10,}  ratio")
         print(

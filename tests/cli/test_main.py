@@ -41,6 +41,36 @@ def test_light_commands_never_import_torch(arguments):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("profile gpt2 --batch 0", "batch must be"),
+        ("profile gpt2 --measure --dtype fp7", "unknown dtype"),
+        ("predict gpt2 --on t4 --mode fly", "unknown mode"),
+        ("predict gpt2 --on t4 --tp 0", "tp must be"),
+        ("predict gpt2 --on t4 --html .", "folder"),
+        ("predict gpt2 --on t4 --measured l4=1s --advice", "leave --measured out"),
+        ("simulate gpt2 --on t4 --rate 5 --quantize int3", "unknown quantize"),
+        ("simulate gpt2 --on t4 --rate 5 --engine fast", "unknown engine"),
+        ("simulate gpt2 --on t4 --rate 5 --concurrency 5", "concurrency"),
+        ("plan gpt2 --max-devices 0", "max_devices must be"),
+        ("plan gpt2 --dtype fp7", "unknown dtype"),
+        ("plan gpt2 --rate 5 --kv-cache-dtype fp7", "unknown kv_cache_dtype"),
+        ("run train.py", "train.py"),
+        ("run --gpus 0 train.py", "gpus must be"),
+        ("bench gpt2 --mode fly", "unknown mode"),
+        ("place gpt2 --batch 0", "batch must be"),
+        ("record --model gpt2 --batch 0 -o a.csv", "batch must be"),
+    ],
+)
+def test_bad_options_are_refused_before_any_model_is_built(cli, monkeypatch, tmp_path, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("transformers.GPT2Config.__init__", lambda *_, **__: pytest.fail("it built the model"))
+    monkeypatch.setattr("subprocess.Popen.__init__", lambda *_, **__: pytest.fail("it started a process"))
+    refused = cli(*arguments.split())
+    assert (refused.status, cause in refused.stderr) == (2, True), refused.stderr
+
+
 def test_the_shell_completes_commands():
     request = {"_RUNCAST_COMPLETE": "complete_bash", "COMP_WORDS": "runcast pl", "COMP_CWORD": "1"}
     result = subprocess.run([sys.executable, "-m", "runcast"], env=os.environ | request, capture_output=True, text=True)

@@ -69,8 +69,9 @@ def test_bad_input_exits_with_2_and_names_the_cause(cli, arguments, message):
 
 
 @pytest.mark.parametrize("command", [("predict", "--on", "all"), ("plan", "--on", "l4", "--max-devices", "1")])
-def test_saved_profile_never_imports_torch(saved, command):
-    code = "import sys; sys.modules['torch'] = None; from runcast.cli.main import main; main()"
+def test_saved_profile_never_imports_torch_or_what_draws_a_page(saved, command):
+    barred = ["torch", "plotly", "runcast.views.html", "runcast.views.charts"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({barred})); from runcast.cli.main import main; main()"
     result = subprocess.run([sys.executable, "-c", code, *command, saved], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "l4" in result.stdout

@@ -108,7 +108,7 @@ def test_measure_shows_times_and_rates(cli):
         (("--against", "old.json", "--max-increase", "5"), "like 5%"),
         (("--against", "model.py"), "not valid JSON"),
         (("-o", "model.py"), "already exists"),
-        (("-o", "a", "--html", "./a"), "a file of their own"),
+        (("-o", "a", "--html", "./a"), "a file of its own"),
     ],
 )
 def test_bad_input_names_the_cause(cli, folder, arguments, message):

@@ -8,10 +8,8 @@ from torch import nn
 import runcast
 from runcast.trace.lifetimes import live_bytes, memory_of
 from runcast.trace.summary import trace_of
+from runcast.views.charts.memory import memory_plot
 from runcast.views.chrome_trace import chrome_trace
-from runcast.views.pages.charts import memory_chart
-from runcast.views.pages.profile_page import notebook_view, profile_page
-from runcast.views.terminal.profile_tree import profile_text
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>[red]%{x}\x1b"
 
@@ -36,7 +34,7 @@ def test_memory_at_the_peak_is_that_of_weights_input_and_two_outputs():
 def test_a_thinned_timeline_keeps_its_peak():
     sizes = [1] * 100_000
     sizes[54_321] = 999
-    drawn = memory_chart({"activation": sizes}).unescape()
+    drawn = json.dumps(memory_plot({"activation": sizes}))
     assert "999.0" in drawn
     assert len(drawn) < 20_000
 
@@ -54,10 +52,10 @@ def test_chrome_trace_nests_operators_in_modules_and_holds_all_the_work(profile)
 
 
 def test_names_stay_text_in_the_terminal_and_the_notebook(profile):
-    assert "</script><img" in profile_text(profile)
-    assert "\x1b" not in profile_text(profile)
-    assert "&lt;/script&gt;&lt;img" in notebook_view(profile)
-    assert "<img" not in notebook_view(profile)
+    assert "</script><img" in str(profile)
+    assert "\x1b" not in str(profile)
+    assert "&lt;/script&gt;&lt;img" in profile._repr_html_()
+    assert "<img" not in profile._repr_html_()
 
 
 def test_the_page_draws_its_three_charts_offline_and_names_stay_text(profile, tmp_path, need):
@@ -65,7 +63,7 @@ def test_the_page_draws_its_three_charts_offline_and_names_stay_text(profile, tm
     from playwright.sync_api import sync_playwright
 
     path = tmp_path / "report.html"
-    path.write_text(profile_page(profile), encoding="utf-8")
+    profile.save_html(path)
     with sync_playwright() as driver:
         flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
         page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()

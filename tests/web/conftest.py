@@ -1,3 +1,5 @@
+import html
+import re
 import shutil
 import socket
 import threading
@@ -9,15 +11,13 @@ import pytest
 import uvicorn
 from playwright.sync_api import sync_playwright
 
-from runcast.cli.commands.serve import predict_preset
 from runcast.results.benchmark_record import parse_record
 from runcast.results.store import tokens
 from runcast.results.store.database import Database
 from runcast.results.store.writes import add_records
-from runcast.sources.workloads.presets import PRESETS
+from runcast.web import answer_queue
 from runcast.web.answer_queue import AnswerQueue
 from runcast.web.app import create_app
-from runcast.web.forecasts import Forecaster
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def page(browser, server):
 def server(tmp_path, answers):
     """A real server on a free loopback port, with a store of its own and one token."""
     with Database(tmp_path / "pool.db") as database, socket.create_server(("127.0.0.1", 0)) as listener:
-        app = create_app(database, Forecaster(tuple(PRESETS), predict_preset), answers)
+        app = create_app(database, answers)
         running = uvicorn.Server(uvicorn.Config(app, log_config=None))
         thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
@@ -81,3 +81,35 @@ def server(tmp_path, answers):
         finally:
             running.should_exit = True
             thread.join()
+
+
+@pytest.fixture(autouse=True)
+def no_rate_limit(monkeypatch):
+    monkeypatch.setattr(answer_queue, "MAX_PER_MINUTE", 1000)
+
+
+@pytest.fixture
+def visit(server):
+    """Gets a page, and waits for its answer as a browser would."""
+
+    def get(address):
+        while (answer := server.http.get(address)).status_code == 202:
+            pass
+        return answer
+
+    return get
+
+
+@pytest.fixture
+def ask(server, visit):
+    """Sends a form, and gives the page of its answer."""
+
+    def send(path, **fields):
+        answer = server.http.post(path, data=fields)
+        if answer.is_redirect:
+            answer = visit(answer.headers["location"])
+        found = re.search(r'role="alert">(.*?)</p>', answer.text, re.DOTALL)
+        answer.problem = found and html.unescape(found[1])
+        return answer
+
+    return send

@@ -4,9 +4,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
+import runcast
 from runcast.results.export import envelope
 from runcast.results.remote import MAX_UPLOAD_BYTES
 from runcast.results.store import tokens, writes
+from runcast.web import answer_queue
 
 RESULTS = "/api/v1/results"
 
@@ -84,6 +86,34 @@ def test_the_server_predicts_only_presets_of_bounded_size(server, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_the_api_gives_the_librarys_prediction(server):
+    expected = runcast.predict("alexnet", batch=4, on="t4").to_dict()
+    answer = server.http.get("/api/v1/predict", params={"model": "AlexNet", "on": "t4", "batch": 4}).json()
+    times = ("seconds", "low_seconds", "high_seconds", "prefill_seconds", "decode_step_seconds")
+    assert answer == {key: expected[key] for key in (*times, "peak_memory_bytes", "fits", "notes")}
+    refused = server.http.get("/api/v1/predict", params={"model": "alexnet", "on": "t4", "dtype": "bf16"})
+    assert (refused.status_code, "no bf16" in refused.json()["detail"]) == (422, True)
+
+
+def test_the_api_and_the_accuracy_page_share_the_pages_rate_limit(server, result, monkeypatch):
+    monkeypatch.setattr(answer_queue, "MAX_PER_MINUTE", 2)
+    server.add(result("alexnet", device="Tesla T4", details={"kind": "preset"}, options={"batch": 7}))
+    asked = {"model": "alexnet", "on": "t4", "dtype": "fp7"}
+    paths = ("/api/v1/predict", "/api/v1/answers/predict", "/api/v1/predict", "/predict", "/accuracy")
+    assert [server.http.get(path, params=asked).status_code for path in paths] == [422, 422, 429, 429, 429]
+
+
+def test_a_stored_record_names_no_code_and_no_size_past_the_limit(server, visit, result, tmp_path):
+    (tmp_path / "loss.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    run = {"device": "Tesla T4", "details": {"kind": "preset"}}
+    server.add(result("alexnet", options={"mode": "train", "loss": f"{tmp_path}/loss.py:f"}, **run))
+    server.add(result("alexnet", options={"batch": 5000}, **run))
+    page = visit("/accuracy").text
+    assert "1 left out: unknown workload option" in page
+    assert "limit of 4,096" in page
+    assert not (tmp_path / "ran").exists()
+
+
 def test_openapi_marks_each_write_as_needing_a_token(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     secured = {(method, "security" in operation) for path in paths.values() for method, operation in path.items()}
@@ -91,11 +121,11 @@ def test_openapi_marks_each_write_as_needing_a_token(server):
 
 
 @pytest.mark.parametrize("odd", [[], {"a": [{}]}, "x" * 300, 10**30, 0, True])
-def test_no_record_that_the_server_accepts_breaks_a_page(server, result, odd):
+def test_no_record_that_the_server_accepts_breaks_a_page(server, visit, result, odd):
     options = {"mode": "forward", "batch": 1, "seq": odd, "optimizer": odd, "task": odd, "image_size": odd}
     loose = {"choices": dict.fromkeys(["threads", "scenario", "library", "device"], odd), "layers": [{"seconds": odd}]}
     loose |= {"host": {"cpu": odd, "memory_bytes": odd}, "details": {"kind": "preset"}, "measured_at": "2020-01-01"}
     records = [result("alexnet", s, device="t4", options=options, **loose) for s in ([0, 0], [1e-320, 1e-320], [1e18])]
     server.http.post(RESULTS, json=envelope(records), headers=server.authorised).raise_for_status()
     for path in ("/", "/devices", "/history", "/pareto", "/accuracy", RESULTS, *(f"/results/{r.id}" for r in records)):
-        assert server.http.get(path).status_code == 200, path
+        assert visit(path).status_code == 200, path

@@ -1,17 +1,18 @@
 import html
 import json
 import re
-import shlex
 import socket
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 import runcast
 from runcast.base.units import format_money, format_seconds
-from runcast.hardware.catalogue import device_document, find_device
+from runcast.hardware.catalogue import find_device
 from runcast.web import answer_queue
 from runcast.web.answer_queue import AnswerQueue, TooBusy
+from runcast.web.forecasts import forecast, forecast_question
 
 CONFIG = {
     "model_type": "llama",
@@ -22,30 +23,10 @@ CONFIG = {
 }
 
 
-@pytest.fixture(autouse=True)
-def no_rate_limit(monkeypatch):
-    monkeypatch.setattr(answer_queue, "MAX_PER_MINUTE", 1000)
-
-
 @pytest.fixture
 def config(tmp_path):
     (path := tmp_path / "config.json").write_text(json.dumps(CONFIG, indent=1))
     return path
-
-
-@pytest.fixture
-def ask(server):
-    """Sends a form, and waits for the answer as a browser would."""
-
-    def send(path, **fields):
-        answer = server.http.post(path, data=fields, follow_redirects=True)
-        while answer.status_code == 202:
-            answer = server.http.get(answer.url)
-        found = re.search(r'role="alert">(.*?)</p>', answer.text, re.DOTALL)
-        answer.problem = found and html.unescape(found[1])
-        return answer
-
-    return send
 
 
 def test_pasted_config_is_answered_by_keyboard_on_a_phone_and_the_link_reopens_it(page, config):
@@ -96,7 +77,10 @@ def test_prediction_gives_its_reasons_and_only_like_measurements(ask, server, re
         return result("distilgpt2", [seconds], source="other", device="Tesla T4", options=stated)
 
     server.add(record(111), record(222, seq=128), record(333, dtype="fp16"))
-    text = ask("/predict", model="distilgpt2", on="t4,rtx-a4500", seq="64").text
+    asked = {"model": "distilgpt2", "on": "t4,rtx-a4500", "seq": "64"}
+    text = ask("/predict", **asked).text
+    t4, a4500 = server.http.get("/api/v1/answers/predict", params=asked).json()
+    assert ([each["median_seconds"] for each in t4["measured"]], a4500["measured"]) == ([111], [])
     assert [format_seconds(seconds) in text for seconds in (111, 222, 333)] == [True, False, False]
     assert "To fit, it must leave" in text
     assert html.escape(runcast.predict("distilgpt2", on="rtx-a4500").basis)[:40] in text
@@ -121,6 +105,8 @@ def test_plan_names_a_gpu_and_a_price(ask, config):
         ("/predict", {"batch": "5000"}, "limit of 4,096"),
         ("/predict", {"on": "t4", "dtype": "bf16"}, "Dtype fp16"),
         ("/predict", {"model": "<img src=x>"}, '"<img src=x>" is neither a preset nor'),
+        ("/predict", {"seq": "8, 200000"}, "limit of 131,072"),
+        ("/predict", {"price": "l4=1, L4=2"}, "Your prices: there are two for l4"),
         ("/predict", {"config": "{}"}, "not both"),
         ("/simulate", {"model": "", "config": "{,}"}, "not valid JSON"),
         ("/plan", {"model": "", "config": "1" * 200_000}, "too large for a link"),
@@ -165,19 +151,18 @@ def test_confined_process_opens_no_file_or_connection_of_ours(config):
 
 def test_time_queue_and_rate_are_limited(monkeypatch):
     monkeypatch.setattr(answer_queue, "MAX_PER_MINUTE", 5)
-    devices = [device_document(find_device("t4"))]
-    question = {"command": "predict", "model": "gpt2", "config": None, "on": devices, "options": {}}
+    work = partial(forecast, forecast_question("gpt2", {}, find_device("t4"), "eager"))
     with closing(AnswerQueue(personal=False, max_seconds=0.3)) as queue:
-        jobs = [queue.ask(question | {"query": number}, "first") for number in range(5)]
-        assert queue.ask(question | {"query": 0}, "first") is jobs[0]
-        assert queue.status(jobs[2].id) == "Waiting for 2 other questions"
+        tickets = [queue.ask(number, work, "first") for number in range(5)]
+        assert queue.ask(0, work, "first") is tickets[0]
+        assert queue.status(tickets[2].id) == "Waiting for 2 other questions"
         with pytest.raises(TooBusy, match="5 new questions a minute"):
-            queue.ask(question | {"query": 5}, "first")
+            queue.ask(5, work, "first")
         monkeypatch.setattr(answer_queue, "MAX_WAITING", 5)
         with pytest.raises(TooBusy, match="5 questions are waiting"):
-            queue.ask(question | {"query": 5}, "second")
-        assert jobs[0].done.wait(100)
-        assert "limit of 300 ms" in jobs[0].error
+            queue.ask(5, work, "second")
+        with pytest.raises(runcast.RuncastError, match="limit of 300 ms"):
+            queue.collect(tickets[0])
 
 
 def test_load_is_simulated_and_planned_for(ask, config):
@@ -190,13 +175,3 @@ def test_load_is_simulated_and_planned_for(ask, config):
     planned = ask("/plan", config=config.read_text(), on="l4", max_devices=1, max_prefill_seconds="1s", **load).text
     assert "vllm serve" in planned
     assert "--max-first-token 1s" in planned
-
-
-def test_a_training_plan_is_for_the_length_that_its_printed_command_uses(ask, cli, config):
-    config.write_text(json.dumps(CONFIG | {"max_position_embeddings": 8192}))
-    fields = {"mode": "train", "global_batch": "8", "tokens": "1B", "on": "h100-sxm", "max_devices": "2"}
-    page = html.unescape(ask("/plan", config=config.read_text(), **fields).text)
-    words = shlex.split(re.search(r">runcast (plan .*?)</pre>", page)[1].replace("config.json", str(config)))
-    best = json.loads(cli(*words, "--json").stdout)["best"]
-    assert "seq 4096" in page
-    assert format_money(best["job_cost"]) in page

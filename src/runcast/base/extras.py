@@ -11,7 +11,7 @@ MODULES = {
     "openvino": ("openvino", "onnxscript"),
     "opencl": ("pyopencl",),
     "blocks": ("iced_x86", "elftools", "google.protobuf", "google_crc32c", "safetensors"),
-    "serve": ("fastapi", "uvicorn", "psycopg"),
+    "serve": ("fastapi", "limits", "uvicorn", "psycopg"),
     "prices": ("gpuhunt",),
     "diffusion": ("diffusers",),
     "cluster": ("distributed",),

@@ -28,20 +28,23 @@ class Profile(Summary):
         return f"<Profile of {self.name}: {self.macs:,} MACs, {self.params:,} parameters>"
 
     def __str__(self) -> str:
-        from runcast.views.terminal.profile_tree import profile_text
+        from runcast.views.reports.profile import profile_report
+        from runcast.views.terminal.render import report_text
 
-        return profile_text(self)
+        return report_text(profile_report(self))
 
     def _repr_html_(self) -> str:
-        from runcast.views.pages.profile_page import notebook_view
+        from runcast.views.html import notebook_html
+        from runcast.views.reports.profile import profile_report
 
-        return notebook_view(self)
+        return notebook_html(profile_report(self))
 
     def save_html(self, path: StrPath) -> None:
         """One file that needs no network: a flame chart, a roofline plot and a memory timeline."""
-        from runcast.views.pages.profile_page import profile_page
+        from runcast.views.html import html_file
+        from runcast.views.reports.profile import profile_report
 
-        write_text(path, profile_page(self))
+        write_text(path, html_file(profile_report(self, for_page=True)))
 
     def save_chrome_trace(self, path: StrPath) -> None:
         """For Perfetto or chrome://tracing."""

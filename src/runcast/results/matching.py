@@ -29,7 +29,7 @@ def measured_records(
     with Database() as database:
         entries = islice(each(database, Filter(model=name, mode=options.mode, batch=options.batch)), _MAX_EXAMINED)
         matches = (
-            _brief(record)
+            brief_of(record)
             for record in (entry.record for entry in entries)
             if record.status == "ok" and record.median_seconds is not None
             if name_key(record.model) == name_key(name) and same_workload(record, options, params)
@@ -67,7 +67,8 @@ def same_workload(record: "Record", options: Options, params: int | None) -> boo
     return record.options.get("seq") == wanted.get("seq") and all(wanted.get(k) == v for k, v in record.options.items())
 
 
-def _brief(record: "Record") -> dict[str, Any]:
+def brief_of(record: "Record") -> dict[str, Any]:
+    """What is shown of a record beside a prediction."""
     return {
         "id": record.id,
         "median_seconds": record.median_seconds,

@@ -1,1 +1,1 @@
-"""Terminal, HTML and JSON views."""
+"""Reports: what they hold, how each kind of answer becomes one, and how they are shown."""

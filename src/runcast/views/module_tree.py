@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from runcast.trace.blocks import equal_blocks
 from runcast.trace.summary import Figures, Summary, total, trace_of
 
 
@@ -25,6 +26,8 @@ class TreeNode:
 def module_tree(summary: Summary) -> TreeNode:
     """Modules with no parameters and no work are left out."""
     classes, figures = trace_of(summary).modules, summary.modules
+    groups = equal_blocks(trace_of(summary))
+    group_of = {path: number for number, group in enumerate(groups) for path in group.paths}
     children: dict[str, list[str]] = defaultdict(list)
     for path in classes:
         if path and (figures[path].params or figures[path].calls):
@@ -38,7 +41,11 @@ def module_tree(summary: Summary) -> TreeNode:
 
         def likeness(name: str) -> object:
             first = by_name[name][0]
-            return (classes[first], figures[first].params, figures[first].macs) if name.isdigit() else name
+            if first in group_of:
+                return group_of[first]
+            if name.isdigit():  # a list inside a block, such as its experts
+                return classes[first], figures[first].params, figures[first].macs
+            return name
 
         runs = [list(run) for _, run in groupby(by_name, likeness)]
         parts = [

@@ -1,4 +1,4 @@
-"""What every view of a profile shows: the headline, the notes and the rows of its tables."""
+"""What is shown of a profile: the headline, the notes, the rows of its tables and its JSON."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,9 +11,9 @@ from runcast.trace.lifetimes import memory_of
 from runcast.trace.summary import Figures, Summary, total, trace_of
 from runcast.trace.trace import PHASES, Trace
 from runcast.views.module_tree import TreeNode, module_tree
+from runcast.views.report import Figure
+from runcast.views.wording import counted
 
-DEFAULT_DEPTH = 4
-DEFAULT_TOP = 8
 ROLE_NAMES = {
     "weight": "weights",
     "buffer": "buffers",
@@ -25,7 +25,6 @@ ROLE_NAMES = {
 }
 
 Rows = list[tuple[str, Figures]]
-Columns = dict[str, Callable[[Figures], str]]
 
 
 def format_rate(flops_per_second: float) -> str:
@@ -33,40 +32,42 @@ def format_rate(flops_per_second: float) -> str:
     return f"{number} {prefix}FLOP/s"
 
 
-def headline(summary: Summary) -> list[tuple[str, str, str]]:
-    """(name, value, detail) for each total."""
-    parameters = {"active": summary.active_params}
-    if trace_of(summary).options.mode == "train":
-        parameters["trainable"] = summary.trainable_params
+def headline(summary: Summary) -> list[Figure]:
+    """The totals, and the times of a measured profile."""
     memory = memory_of(trace_of(summary))
     roles = {ROLE_NAMES[role]: size for role, size in memory.roles.items() if size > memory.peak_bytes / 200}
-    again = summary.recomputed_macs
-    lines = [
-        (
-            "Parameters",
-            format_count(summary.params),
-            ", ".join(f"{format_count(count)} {kind}" for kind, count in parameters.items() if count != summary.params),
-        ),
-        ("MACs", format_count(summary.macs), f"{format_count(again)} of them recomputed" if again else ""),
-        ("FLOPs", format_count(summary.flops), ""),
-        ("Bytes moved", format_bytes(summary.bytes_moved), ""),
-        (
-            "Peak memory",
-            format_bytes(memory.peak_bytes),
-            ", ".join(f"{name} {format_bytes(size)}" for name, size in roles.items()),
-        ),
+    at_the_peak = ", ".join(f"{name} {format_bytes(size)}" for name, size in roles.items())
+    recomputed = f"{format_count(summary.recomputed_macs)} of them recomputed" if summary.recomputed_macs else ""
+    return [
+        Figure("Parameters", format_count(summary.params), _parameters_in_use(summary)),
+        Figure("MACs", format_count(summary.macs), recomputed),
+        Figure("FLOPs", format_count(summary.flops)),
+        Figure("Bytes moved", format_bytes(summary.bytes_moved)),
+        Figure("Peak memory", format_bytes(memory.peak_bytes), at_the_peak),
+        *_measured_figures(summary),
     ]
+
+
+def _parameters_in_use(summary: Summary) -> str:
+    counts = {"active": summary.active_params}
+    if trace_of(summary).options.mode == "train":
+        counts["trainable"] = summary.trainable_params
+    return ", ".join(f"{format_count(count)} {kind}" for kind, count in counts.items() if count != summary.params)
+
+
+def _measured_figures(summary: Summary) -> Iterator[Figure]:
     measured = trace_of(summary).measured
     if measured and (seconds := summary.measured_seconds):
-        runs = len(measured.samples_seconds)
-        where = f"median of {runs} run{'s' * (runs > 1)} on {measured.device}"
-        lines.append(("Measured time", format_seconds(seconds), f"{format_rate(summary.flops / seconds)}, {where}"))
-    tokens = {"First token": summary.first_token_seconds, "Per token": summary.per_token_seconds}
-    return lines + [(name, format_seconds(seconds), "") for name, seconds in tokens.items() if seconds is not None]
+        where = f"median of {counted(len(measured.samples_seconds), 'run')} on {measured.device}"
+        yield Figure("Measured time", format_seconds(seconds), f"{format_rate(summary.flops / seconds)}, {where}")
+    if summary.first_token_seconds is not None:
+        yield Figure("First token", format_seconds(summary.first_token_seconds))
+    if summary.per_token_seconds is not None:
+        yield Figure("Per token", format_seconds(summary.per_token_seconds))
 
 
 def stored_weights_bytes(trace: Trace) -> int:
-    """Unlike the traced figures, this follows quantisation."""
+    """The size of the weights. Unlike the traced figures, it follows quantisation."""
     if not trace.options.quantize:
         return sum(each.size_bytes for each in trace.segments[0].storages if each.role in ("weight", "buffer"))
     if trace.options.mode == "train":  # where lowering refuses weights that cannot be trained
@@ -84,56 +85,24 @@ def notes_of(summary: Summary) -> list[str]:
     return notes
 
 
-def _is_timed(summary: Summary) -> bool:
+def is_timed(summary: Summary) -> bool:
     return summary.modules[""].seconds is not None
 
 
-def _weight(summary: Summary) -> Callable[[Figures], float]:
+def weight_of(summary: Summary) -> Callable[[Figures], float]:
     """What rows are ranked by, and their share is of."""
-    return (lambda figures: figures.seconds or 0.0) if _is_timed(summary) else (lambda figures: figures.flops)
-
-
-def columns_of(summary: Summary, *, wide: bool, of_modules: bool) -> Columns:
-    """Headers in the form of `console.table`. A narrow view of a measured profile gives up counts for times."""
-    weight, timed, whole = _weight(summary), _is_timed(summary), summary.modules[""]
-
-    def cell(field: str, show: Callable[[float], str]) -> Callable[[Figures], str]:
-        return lambda figures: show(value) if (value := getattr(figures, field)) else "-"
-
-    def share(figures: Figures) -> str:
-        return f"{weight(figures) / weight(whole):.1%}".replace("100.0", "100") if weight(figures) else "-"
-
-    def rate(figures: Figures) -> str:
-        return format_count(figures.flops / figures.seconds) if figures.seconds and figures.flops else "-"
-
-    counts = wide or not timed
-    backward = timed and of_modules and whole.backward_seconds is not None
-    offered = [
-        (of_modules and (wide or not backward), ">Params", cell("params", format_count)),
-        (wide and of_modules and whole.active_params != whole.params, ">Active", cell("active_params", format_count)),
-        (not of_modules, ">Calls", cell("calls", "{:,}".format)),
-        (True, ">MACs", cell("macs", format_count)),
-        (wide and whole.recomputed_macs > 0, ">Recomputed", cell("recomputed_macs", format_count)),
-        (counts, ">FLOPs", cell("flops", format_count)),
-        (timed, ">Time", cell("seconds", format_seconds)),
-        (True, ">Share", share),
-        (backward, ">Backward", cell("backward_seconds", format_seconds)),
-        (timed, ">FLOP/s", rate),
-        (counts, ">Moved", cell("bytes_moved", format_bytes)),
-        (True, ">Memory", cell("memory_bytes", format_bytes)),
-    ]
-    return {header: show for wanted, header, show in offered if wanted}
+    return (lambda figures: figures.seconds or 0.0) if is_timed(summary) else (lambda figures: figures.flops)
 
 
 def phase_rows(summary: Summary) -> Rows:
-    """Empty if there is only one phase, which would repeat the totals."""
+    """A row for each phase, or none if there is only one, which would repeat the totals."""
     rows = [(phase, summary.phases[phase]) for phase in PHASES if phase in summary.phases]
     return rows if len(rows) > 1 else []
 
 
 def module_rows(summary: Summary, depth: int, top: int) -> Rows:
     """The tree down to `depth`. Under each module, all but the `top` costliest children share one row."""
-    weight = _weight(summary)
+    weight = weight_of(summary)
 
     def below(node: TreeNode, indent: str, levels: int) -> Iterator[tuple[str, Figures]]:
         kept, rest = _split([(child, child.figures) for child in node.children], weight, top) if levels else ([], [])
@@ -149,7 +118,7 @@ def module_rows(summary: Summary, depth: int, top: int) -> Rows:
 
 
 def operator_rows(summary: Summary, top: int) -> Rows:
-    weight = _weight(summary)
+    weight = weight_of(summary)
     ranked = sorted(summary.operators.items(), key=lambda row: (-weight(row[1]), -row[1].bytes_moved))
     kept, rest = _split(ranked, weight, top)
     return kept + ([(f"{len(rest)} more", total(figures for _, figures in rest))] if rest else [])

@@ -4,14 +4,13 @@ from typing import Any
 
 from runcast.base.units import format_bytes, format_count, format_seconds
 from runcast.results.benchmark_record import Record, flatten, process_samples
+from runcast.views.wording import counted, time_text
+
+PUBLISHED_NOTE = "* The source gives only its published percentile, not the median."
 
 _LEADING = ("mode", "batch", "seq", "new_tokens", "dtype")
 # Stated in a record's detail, but too common to tell two rows apart.
 _USUAL = {"attention": "sdpa", "optimizer": "adamw", "image_size": 224}
-
-
-def time_text(seconds: float | None) -> str:
-    return "-" if seconds is None else format_seconds(seconds)
 
 
 def rate_text(record: Record) -> str:
@@ -23,7 +22,8 @@ def rate_text(record: Record) -> str:
 
 def latency_text(record: Record) -> str:
     """The median, marked where it is really a published percentile."""
-    return time_text(record.median_seconds) + "*" * record.is_percentile
+    median = time_text(record.median_seconds)
+    return f"{median}*" if record.is_percentile else median
 
 
 def workload_text(record: Record) -> str:
@@ -36,7 +36,7 @@ def options_text(options: dict[str, Any], choices: dict[str, Any]) -> str:
     if scenario := choices.get("scenario"):
         words.append(str(scenario))
     if (threads := choices.get("threads")) and choices.get("device", "cpu") == "cpu":
-        words.append(f"{threads} thread{'s' * (threads != 1)}")
+        words.append(counted(threads, "thread"))
     return ", ".join(words)
 
 
@@ -54,14 +54,16 @@ def value_text(name: str, value: Any) -> str:
     if type(value) in (int, float) and 0 <= value < 1e18:
         if name.endswith("seconds"):
             return format_seconds(value)
-        return format_bytes(value) if "bytes" in name else f"{value:,.10g}" if value >= 1e4 else f"{value:.6g}"
+        if "bytes" in name:
+            return format_bytes(value)
+        return f"{value:,.10g}" if value >= 1e4 else f"{value:.6g}"
     return "-" if value is None else str(value)
 
 
 def figures(record: Record) -> list[tuple[str, str]]:
-    """Those that the record has."""
+    """The names and values of the times and rates that the record has."""
     processes = len(process_samples(record))
-    samples = f"{len(record.samples_seconds):,} in {processes} process{'es' * (processes != 1)}"
+    samples = f"{len(record.samples_seconds):,} in {counted(processes, 'process', 'processes')}"
     named = {
         "Published percentile" if record.is_percentile else "Median": time_text(record.median_seconds),
         "Minimum": time_text(record.min_seconds),
@@ -96,9 +98,3 @@ def facts(record: Record) -> dict[str, list[tuple[str, str]]]:
 
 def date_text(record: Record) -> str:
     return record.measured_at[:16].replace("T", " ") if record.measured_at else "-"
-
-
-def slowest_layers(record: Record, count: int) -> list[tuple[str, str, float]]:
-    timed = [layer for layer in record.layers if type(layer.get("seconds")) in (int, float)]
-    slowest = sorted(timed, key=lambda layer: layer["seconds"], reverse=True)[:count]
-    return [(str(layer.get("name", "")), str(layer.get("direction", "")), layer["seconds"]) for layer in slowest]

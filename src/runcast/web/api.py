@@ -1,10 +1,12 @@
 """The JSON API. Reading is open; writing needs a token."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Path, Query
+from fastapi import APIRouter, Path, Query, Request
 from pydantic import TypeAdapter
+from starlette.concurrency import run_in_threadpool
 
 from runcast.base.errors import RuncastError
 from runcast.results import export
@@ -12,7 +14,11 @@ from runcast.results.benchmark_record import DERIVED, Record, parse_record
 from runcast.results.selection import Filter
 from runcast.results.shared_devices import shared_device
 from runcast.results.store import pool, queries
-from runcast.web.dependencies import Predicting, Store, Upload, Uploader
+from runcast.web.answer_queue import Ticket
+from runcast.web.dependencies import Devices, Queue, Store, Upload, Uploader, Visitor
+from runcast.web.forecasts import forecast, forecast_question
+from runcast.web.known_devices import device_named
+from runcast.web.questions import Command, Question, ask, question_form, read_question, with_measured
 
 router = APIRouter()
 
@@ -110,9 +116,10 @@ def list_retractions(database: Store, cursor: Hex = "") -> dict[str, Any]:
 
 
 @router.get("/predict")
-def predict(
-    database: Store,
-    predictor: Predicting,
+async def predict(
+    devices: Devices,
+    queue: Queue,
+    visitor: Visitor,
     model: str,
     on: str,
     engine: str = "eager",
@@ -124,4 +131,21 @@ def predict(
 ) -> dict[str, Any]:
     """Predict a preset on one device."""
     options = {"mode": mode, "batch": batch, "seq": seq, "new_tokens": new_tokens, "dtype": dtype}
-    return asdict(predictor.estimate(model, options, predictor.device(database, on), engine))
+    question = forecast_question(model, options, device_named(on, devices), engine)
+    ticket = queue.ask(question, partial(forecast, question), visitor)
+    return asdict(await queue.collect_when_ready(ticket))
+
+
+@router.get("/answers/{command}")
+async def answer(
+    request: Request, database: Store, devices: Devices, queue: Queue, visitor: Visitor, command: Command
+) -> Any:
+    """What predict, plan or simulate prints with --json. The query is that of the page's address."""
+
+    def enqueue() -> tuple[Question, Ticket]:
+        question = read_question(command, *question_form(request, command, devices), devices)
+        return question, ask(queue, question, visitor)
+
+    question, ticket = await run_in_threadpool(enqueue)
+    report = await run_in_threadpool(with_measured, await queue.collect_when_ready(ticket), question, database)
+    return report.document()

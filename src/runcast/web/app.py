@@ -13,9 +13,9 @@ from runcast.results.remote import API, is_loopback
 from runcast.results.store.database import Database, StoreError
 from runcast.results.store.pool import NotYours
 from runcast.results.store.queries import UnknownRecord
-from runcast.web import accuracy_page, api, pages, question_pages, rendering
+from runcast.views.report import Report
+from runcast.web import accuracy_page, api, chart_pages, question_pages, record_pages, rendering
 from runcast.web.answer_queue import AnswerQueue, TooBusy
-from runcast.web.forecasts import Forecaster
 
 _STATUSES: dict[type, int] = {UnknownRecord: 404, NotYours: 403, StoreError: 503, TooBusy: 429}
 _HEADERS = {
@@ -25,16 +25,17 @@ _HEADERS = {
 
 
 def create_app(
-    database: Database, predictor: Forecaster, answers: AnswerQueue | None = None, *, personal: bool = False
+    database: Database, answers: AnswerQueue, *, personal: bool = False, own_devices: bool = True
 ) -> FastAPI:
-    """Without `answers`, it has no pages that predict, plan or simulate."""
+    """A `personal` store is served to this machine only. `own_devices` offers those that the owner added too."""
     # FastAPI's own documentation pages load their scripts from the internet, so /api stands in for them.
     app = FastAPI(title="runcast", version=version("runcast"), docs_url=None, redoc_url=None)
-    app.state.database, app.state.predictor, app.state.personal = database, predictor, personal
-    app.state.answers = answers
+    app.state.database, app.state.answers = database, answers
+    app.state.personal, app.state.own_devices = personal, own_devices
+    app.state.forecasts = accuracy_page.RecentForecasts()
     app.include_router(api.router, prefix=API)
-    for router in (pages.router, accuracy_page.router, rendering.router, *[question_pages.router] * bool(answers)):
-        app.include_router(router, include_in_schema=False)
+    for pages in (record_pages, chart_pages, accuracy_page, rendering, question_pages):
+        app.include_router(pages.router, include_in_schema=False)
     app.add_exception_handler(RuncastError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
     app.middleware("http")(_add_headers)
@@ -55,7 +56,7 @@ def _refuse(request: Request, error: Exception) -> Response:
     title = "Not found" if status == 404 else "That did not work"
     if form := getattr(request.state, "form", None):
         title, message = rendering.NAVIGATION[request.url.path], form.relabelled(message)
-    return rendering.respond(request, title, form=form, problem=message, status=status)
+    return rendering.respond(request, Report(title=title), form=form, problem=message, status=status)
 
 
 async def _add_headers(request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:

@@ -1,4 +1,4 @@
-"""What the routes are given: the store, the uploader, and an upload within its limits."""
+"""What the routes are given: the store, the queue, the devices, who asks, and an upload within its limits."""
 
 from typing import Annotated, Any
 
@@ -9,10 +9,12 @@ from starlette.requests import ClientDisconnect
 
 from runcast.base.files.documents import parse_json
 from runcast.base.units import format_bytes
+from runcast.hardware.device import Device
 from runcast.results.remote import MAX_UPLOAD_BYTES
 from runcast.results.store.database import Database
 from runcast.results.store.tokens import token_owner
-from runcast.web.forecasts import Forecaster
+from runcast.web.answer_queue import AnswerQueue
+from runcast.web.known_devices import known_devices
 
 _BEARER = HTTPBearer(auto_error=False, description="From `runcast results token create`.")
 
@@ -21,12 +23,22 @@ async def _database(request: Request) -> Any:
     return request.app.state.database
 
 
-async def _predictor(request: Request) -> Any:
-    return request.app.state.predictor
+async def _queue(request: Request) -> Any:
+    return request.app.state.answers
+
+
+async def _visitor(request: Request) -> str:
+    return request.client.host if request.client else ""
+
+
+def _devices(request: Request) -> list[Device]:
+    return known_devices(request.app.state.database, own_devices=request.app.state.own_devices)
 
 
 Store = Annotated[Database, Depends(_database)]
-Predicting = Annotated[Forecaster, Depends(_predictor)]
+Queue = Annotated[AnswerQueue, Depends(_queue)]
+Visitor = Annotated[str, Depends(_visitor)]  # whose rate of questions is limited
+Devices = Annotated[list[Device], Depends(_devices)]
 
 
 def _uploader(database: Store, sent: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from runcast.base.errors import RuncastError
 from runcast.base.files.tables import parse_number
 from runcast.base.options import options_of, typed
+from runcast.hardware.catalogue import is_named, shipped_devices
+from runcast.hardware.own_prices import currencies_in, parse_price
 from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.serving.deployment import NOT_DEPLOYED
@@ -18,15 +20,32 @@ from runcast.web.web_forms import Field
 # What the tracer is told beside the options, by the name of its flag.
 SETTINGS = {"steps": "num_inference_steps", "guidance": "guidance_scale", "images": "images"}
 
+DEFAULT_DEVICE = "h100-sxm"
+
 _NOT_FOR_VISITORS = ("trust_remote_code", "requests")  # code, and a file
 _MORE = "More options"
 _TITLES = {
-    **{"seq": "Tokens", "tp": "Tensor parallel", "pp": "Pipeline stages", "dp": "Replicas", "ep": "Expert parallel"},
-    **{"cp": "Context parallel", "tokens": "Job tokens", "samples": "Job samples", "rate": "Requests per second"},
-    **{"max_latency_seconds": "Max latency", "max_prefill_seconds": "Max first token", "clock_mhz": "Clock in MHz"},
-    **{"max_decode_step_seconds": "Max per token", "max_memory_bytes": "Max memory", "max_job_seconds": "Deadline"},
-    **{"max_job_cost": "Budget", "gpus_per_node": "GPUs per node", "kv_cache_dtype": "KV cache dtype"},
-    **{"lora_rank": "LoRA rank", "lora_targets": "LoRA targets", "lora_dropout": "LoRA dropout"},
+    "seq": "Tokens",
+    "tp": "Tensor parallel",
+    "pp": "Pipeline stages",
+    "dp": "Replicas",
+    "ep": "Expert parallel",
+    "cp": "Context parallel",
+    "tokens": "Job tokens",
+    "samples": "Job samples",
+    "rate": "Requests per second",
+    "max_latency_seconds": "Max latency",
+    "max_prefill_seconds": "Max first token",
+    "clock_mhz": "Clock in MHz",
+    "max_decode_step_seconds": "Max per token",
+    "max_memory_bytes": "Max memory",
+    "max_job_seconds": "Deadline",
+    "max_job_cost": "Budget",
+    "gpus_per_node": "GPUs per node",
+    "kv_cache_dtype": "KV cache dtype",
+    "lora_rank": "LoRA rank",
+    "lora_targets": "LoRA targets",
+    "lora_dropout": "LoRA dropout",
     "gpu_memory_utilization": "GPU memory share",
 }
 _EXAMPLES = {"TIME": "e.g. 200ms", "SIZE": "e.g. 24GB"}
@@ -70,12 +89,19 @@ def fields_for(command: str, presets: Sequence[str], devices: Sequence[str]) -> 
             "on",
             "Devices",
             choices=devices,
-            blank="all with a price" if command == "plan" else "h100-sxm",
+            blank="all with a price" if command == "plan" else DEFAULT_DEVICE,
             about=several,
         ),
         *first,
         Field("config", "config.json", "area", blank='{"model_type": "llama", ...}', fold="Paste a config.json"),
-        Field("price", "Your prices", blank="l4=0.70, h100-sxm=2.50", about="Per device and hour.", fold=_MORE),
+        Field(
+            "price",
+            "Your prices",
+            blank="l4=0.70, h100-sxm=2.50",
+            parse=_prices,
+            about="Per device and hour.",
+            fold=_MORE,
+        ),
         *(_field(each, _MORE, command) for each in declared.values()),
         *(() if command == "simulate" else _settings()),
     ]
@@ -90,16 +116,8 @@ def _settings() -> Iterator[Field]:
 def _field(declared: dataclasses.Field[object], fold: str, command: str) -> Field:
     name, kind = declared.name, typed(declared)
     default = "default" if declared.default is None else str(declared.default)
-    field = Field(
-        name,
-        _TITLES.get(name) or name.replace("_", " ").capitalize(),
-        "short",
-        (),
-        default,
-        str,
-        declared.metadata["about"],
-        fold,
-    )
+    title = _TITLES.get(name) or name.replace("_", " ").capitalize()
+    field = Field(name, title, kind="short", blank=default, about=declared.metadata["about"], fold=fold)
     if kind is None:
         return dataclasses.replace(field, kind="select", choices=("yes", "no"), blank="default", parse=_switch)
     if (command, name) == ("plan", "engine"):
@@ -110,6 +128,18 @@ def _field(declared: dataclasses.Field[object], fold: str, command: str) -> Fiel
         return dataclasses.replace(field, kind="number")
     parse = parse_number if kind.parse is float else kind.parse
     return dataclasses.replace(field, parse=parse, blank=_EXAMPLES.get(kind.metavar, default))
+
+
+def _prices(text: str) -> dict[str, float]:
+    pairs = [pair.partition("=") for pair in text.split(",") if pair.strip()]
+    if not all(sign for _, sign, _ in pairs) or set(currencies_in(text)) - {"USD"}:
+        raise RuncastError("write them in US dollars, like l4=0.70, h100-sxm=2.50.")
+    prices: dict[str, float] = {}
+    for name, _, price in pairs:
+        device = next((each.name for each in shipped_devices() if is_named(each, name.strip())), name.strip())
+        if prices.setdefault(device, parse_price(price)) != parse_price(price):
+            raise RuncastError(f"there are two for {device}. Keep one.")
+    return prices
 
 
 def _switch(text: str) -> bool:

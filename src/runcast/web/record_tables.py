@@ -1,34 +1,33 @@
-"""Records as rows of a page."""
+"""Records as rows of a page, each with a link to its own."""
 
 from collections.abc import Sequence
-
-from markupsafe import Markup
+from typing import Any
 
 from runcast.results.benchmark_record import Record
 from runcast.views import record_text as text
-from runcast.views.pages import html
-from runcast.views.terminal.record_views import PUBLISHED_NOTE
-from runcast.web.rendering import link
-
-_HEADERS = ("Model", "Workload", "Device", "Source", ">Median", ">Throughput", ">Measured")
+from runcast.views.report import Cells, Column, Span, Table, table_of
 
 
-def record_link(record: Record) -> Markup:
-    return link(record.model or "(no name)", f"/results/{record.id}")
+def record_link(record: Record) -> Span:
+    return Span(record.model or "(no name)", f"/results/{record.id}")
 
 
-def records_table(records: Sequence[Record]) -> Markup:
-    def row(record: Record) -> list[object]:
-        badge = Markup('<span class="status {0}">{0}</span>').format(record.status)
-        figures = [text.latency_text(record), text.rate_text(record)] if record.status == "ok" else [badge, ""]
-        source = Markup('<span class="unbroken">{}</span>').format(record.source[:24])
-        names = [record_link(record), text.workload_text(record), record.device, source]
-        return [*names, *figures, text.date_text(record)[:10]]
+def records_table(records: Sequence[Record], **card: Any) -> Table:
+    """`card` takes the other fields of a `Table`, such as its title."""
+    cells: Cells[Record] = {
+        "Model": record_link,
+        "Workload": text.workload_text,
+        "Device": lambda record: record.device,
+        Column("Source", unbroken=True): lambda record: record.source[:24],
+        ">Median": _median_or_status,
+        ">Throughput": lambda record: text.rate_text(record) if record.status == "ok" else "",
+        ">Measured": lambda record: text.date_text(record)[:10],
+    }
+    notes = [text.PUBLISHED_NOTE] if any(record.is_percentile for record in records) else []
+    return table_of(records, cells, notes=notes, **card)
 
-    starred = any(text.latency_text(record).endswith("*") for record in records)
-    footnote = Markup('<p class="muted links">{}</p>').format(PUBLISHED_NOTE) if starred else ""
-    return html.table(_HEADERS, [row(record) for record in records]) + footnote
 
-
-def links(*items: Markup) -> Markup:
-    return Markup('<p class="links">{}</p>').format(Markup("").join(items))
+def _median_or_status(record: Record) -> str | Span:
+    if record.status == "ok":
+        return text.latency_text(record)
+    return record.status if record.status == "description" else Span(record.status, style="badge")

@@ -1,6 +1,5 @@
 """The frame round every page, and the files that pages load."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 from urllib.parse import urlencode
@@ -8,14 +7,16 @@ from urllib.parse import urlencode
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import ChoiceLoader, Environment, PackageLoader
-from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from runcast.views.pages import html
+from runcast.views import html
+from runcast.views.report import Column, Report, Span, table
+from runcast.web.answer_queue import Ticket
 from runcast.web.web_forms import WebForm
 
 router = APIRouter()
 
+WAIT_SECONDS = 1.5  # for an answer, before a page of progress is sent instead
 NAVIGATION = {
     "/predict": "Predict",
     "/plan": "Plan",
@@ -35,47 +36,30 @@ def _environment() -> Environment:
     return html.environment().overlay(loader=ChoiceLoader(loaders))
 
 
-def _render(template: str, **values: Any) -> Markup:
-    return Markup(_environment().get_template(template).render(**values))
-
-
 def respond(
     request: Request,
-    title: str,
-    sections: Sequence[html.Section] = (),
+    report: Report,
     *,
-    subtitle: str = "",
     form: WebForm | None = None,
-    figures: Sequence[tuple[str, str]] = (),
-    notes: Sequence[str] = (),
     problem: str = "",
-    waiting: Markup | None = None,
+    progress: dict[str, str] | None = None,
     status: int = 200,
 ) -> HTMLResponse:
-    page = _render(
-        "page.html",
-        **{"title": title, "subtitle": subtitle, "form": form, "figures": figures, "notes": notes},
-        **{"problem": problem, "waiting": waiting},
-        sections=sections,
-        has_charts=any('class="chart"' in section.body for section in sections),
-        navigation=NAVIGATION,
-        path=request.url.path,
-    )
-    return HTMLResponse(page, status)
+    """The report as one of the server's pages, under the navigation and any form."""
+    template = _environment().get_template("page.html")
+    frame = {"navigation": NAVIGATION, "path": request.url.path, "form": form, "problem": problem, "progress": progress}
+    return HTMLResponse(template.render(report=report, sections=report.all_sections(), **frame), status)
 
 
-def progress_note(status: str, address: str) -> Markup:
-    """It asks `address` for the status, and loads the page again when there is none."""
-    return _render("progress.html", status=status, address=address)
+def respond_waiting(request: Request, report: Report, form: WebForm, ticket: Ticket) -> HTMLResponse:
+    """A page that follows the question's progress, and loads itself again once there is an answer."""
+    progress = {"status": request.app.state.answers.status(ticket.id) or "", "address": f"/progress/{ticket.id}"}
+    return respond(request, report, form=form, progress=progress, status=202)
 
 
-def facts(rows: Sequence[tuple[str, object]]) -> Markup:
-    return _render("facts.html", rows=rows)
-
-
-def link(text: str, path: str, **query: Any) -> Markup:
+def link(text: str, path: str, **query: Any) -> Span:
     query = {name: value for name, value in query.items() if value}
-    return Markup('<a href="{}">{}</a>').format(f"{path}?{urlencode(query)}" if query else path, text)
+    return Span(text, f"{path}?{urlencode(query)}" if query else path)
 
 
 @cache
@@ -92,7 +76,7 @@ def plotly_script() -> Response:
 def api_page(request: Request) -> Response:
     rows = [
         (
-            Markup("<code>{} {}</code>").format(method.upper(), path),
+            Span(f"{method.upper()} {path}", style="code"),
             operation.get("description", "").replace("`", ""),
             ", ".join(each["name"] for each in operation.get("parameters", ()) if each["in"] == "query"),
             "token" if "security" in operation else "",
@@ -100,8 +84,11 @@ def api_page(request: Request) -> Response:
         for path, operations in request.app.openapi()["paths"].items()
         for method, operation in operations.items()
     ]
-    body = html.table(("Route", "What it does", "Query", "Needs"), rows)
-    schema = Markup("<p>Send a token as <code>Authorization: Bearer TOKEN</code>. The full schema is {}.</p>")
-    return respond(
-        request, "API", [html.Section("Routes", body + schema.format(link("openapi.json", "/openapi.json")))]
+    routes = table(
+        [Column("Route", unbroken=True), "What it does", "Query", "Needs"],
+        rows,
+        title="Routes",
+        notes=['Send a token as "Authorization: Bearer TOKEN".'],
+        links=[link("The full schema", "/openapi.json")],
     )
+    return respond(request, Report(title="API", sections=[routes]))

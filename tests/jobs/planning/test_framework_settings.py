@@ -13,8 +13,8 @@ from runcast.jobs.planning.framework_settings import settings_for
 from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.choosing import runtime_for
 from runcast.runtimes.recipe import Recipe
-from runcast.views.terminal.console import as_text
-from runcast.views.terminal.plan_view import plan_view
+from runcast.views.reports.plan import plan_report
+from runcast.views.terminal.render import report_text
 
 SIZES = {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
 SIZES |= {"num_key_value_heads": 8, "vocab_size": 32000, "dtype": "bfloat16"}
@@ -150,7 +150,7 @@ def test_a_narrow_terminal_shows_the_settings_line_for_line(profile, monkeypatch
     monkeypatch.setenv("COLUMNS", "50")
     plan = runcast.plan(profile(quantize="fp8"), global_batch=64, **JOB)
     assert max(map(len, plan.best.settings.splitlines())) > 50
-    assert plan.best.settings in as_text(plan_view(plan))
+    assert plan.best.settings in report_text(plan_report(plan))
 
 
 TRAIN = """

@@ -8,8 +8,9 @@ import runcast
 from runcast import RuncastError
 from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.layout import Layout
-from runcast.views.pages.pipeline_charts import one_forward_one_backward
-from runcast.views.pages.plan_page import plan_page
+from runcast.views.charts.pipeline import one_forward_one_backward
+from runcast.views.html import html_file
+from runcast.views.reports.plan import plan_report
 
 JOB = {"on": "a100-sxm-40gb", "global_batch": 64, "tokens": 1e9, "prices": {"a100-sxm-40gb": 2.0}, "max_devices": 16}
 MICRO_BATCH = {
@@ -91,7 +92,7 @@ def test_a_deadline_holds_at_the_slow_end_and_a_budget_buys_speed(model):
 
 
 def test_the_page_states_the_limits_the_prices_and_the_settings(model):
-    page = plan_page(runcast.plan(model, max_job_seconds=30 * 86400, **JOB))
+    page = html_file(plan_report(runcast.plan(model, max_job_seconds=30 * 86400, **JOB)))
     for text in ("done within 30 days", "a global batch of 64", "2.00 an hour (your price)", "global_batch_size 64"):
         assert text in page
 

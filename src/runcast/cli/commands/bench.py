@@ -10,7 +10,8 @@ from runcast.base.units import parse_seconds
 from runcast.cli.flags import RunnableModel, workload_options
 from runcast.cli.output_flags import Json
 from runcast.cli.result_options import Label, Processes, SampleTime, Store, Timeout, TorchDevice
-from runcast.views.terminal.console import note, show_json
+from runcast.views.terminal.console import note
+from runcast.views.terminal.render import print_report
 
 
 def _values(flag: str, text: str | None) -> list[Any] | None:
@@ -52,7 +53,7 @@ def command(
     from runcast.base.timing.noise import busy_warning
     from runcast.measure.bench.benching import bench
     from runcast.views.record_text import workload_text
-    from runcast.views.terminal.record_views import show_records
+    from runcast.views.reports.records import records_report
 
     if warning := busy_warning():
         note(warning)
@@ -69,10 +70,7 @@ def command(
         store=store,
         **options,
     )
-    if as_json:
-        show_json([record.to_dict() for record in records])
-    else:
-        show_records(records)
+    print_report(records_report(records), as_json=as_json)
     for remark in dict.fromkeys(remark for record in records for remark in record.notes):
         note(remark)
     failures = [f"{workload_text(record)}: {record.error}" for record in records if record.status == "failed"]

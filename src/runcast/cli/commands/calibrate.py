@@ -8,7 +8,9 @@ import typer
 from runcast.base.units import parse_seconds
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.cli.result_options import TorchDevice
+from runcast.cli.resuming import resumable
 from runcast.views.terminal.console import note, show, show_json
+from runcast.views.terminal.render import print_report
 
 
 def command(
@@ -39,7 +41,7 @@ def command(
     """
     from runcast.fit.calibrating import calibrate
     from runcast.hardware.catalogue import load_device
-    from runcast.views.terminal.calibration_views import calibration_json, resumable, show_calibration
+    from runcast.views.reports.calibration import calibration_report
 
     with resumable():
         result = calibrate(
@@ -52,13 +54,13 @@ def command(
             data=data,
             overwrite=overwrite,
         )
-    saved = load_device(result.path)
+    report = calibration_report(load_device(result.path))
     if as_json:
         files = {"path": str(result.path), "output": output and str(output), "shared_name": result.shared_name}
         errors = {"operator_error": result.operator_error, "network_error": result.network_error}
-        show_json({**calibration_json(saved), **errors, **files, "notes": result.notes})
+        show_json({**report.document(), **errors, **files, "notes": result.notes})
         return
-    show_calibration(saved)
+    print_report(report)
     show("", f"Saved. Try: runcast predict gpt2 --on {result.name}")
     if output is not None:
         show(f"Elsewhere, `runcast devices add {output.name}` adds it as {result.shared_name}.")

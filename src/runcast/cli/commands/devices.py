@@ -9,7 +9,8 @@ from runcast.cli.output_flags import Json
 from runcast.hardware.catalogue import all_devices, find_device, load_device, save_device
 from runcast.hardware.datasheet import read_datasheet
 from runcast.hardware.device import Device
-from runcast.views.terminal.console import note, show_json
+from runcast.views.terminal.console import note
+from runcast.views.terminal.render import print_report
 
 command = typer.Typer(rich_markup_mode=None)
 
@@ -26,21 +27,15 @@ def _list(context: typer.Context, json: Json = False) -> None:
     """
     context.obj = json
     if context.invoked_subcommand is None:
-        from runcast.views.terminal.device_views import device_json, show_devices
+        from runcast.views.reports.devices import devices_report
 
-        if json:
-            show_json([device_json(device) for device in all_devices()])
-        else:
-            show_devices(all_devices())
+        print_report(devices_report(all_devices()), as_json=json)
 
 
 def _print(device: Device, json: bool) -> None:
-    from runcast.views.terminal.device_views import device_json, show_device
+    from runcast.views.reports.devices import device_report
 
-    if json:
-        show_json(device_json(device))
-    else:
-        show_device(device)
+    print_report(device_report(device), as_json=json)
 
 
 @command.command("show")

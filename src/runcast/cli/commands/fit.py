@@ -9,6 +9,7 @@ from runcast.base.errors import RuncastError
 from runcast.base.files.writing import check_output
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.views.terminal.console import note, show_json
+from runcast.views.terminal.render import print_report
 
 
 def command(
@@ -51,7 +52,7 @@ def command(
 def _fit_recordings(paths: list[Path], output: Path | None, name: str | None, json: bool) -> None:
     from runcast.fit.calibration_fit import fit_devices
     from runcast.hardware.catalogue import save_device, write_device
-    from runcast.views.terminal.calibration_views import calibration_json, show_calibration
+    from runcast.views.reports.calibration import calibration_report
 
     devices = fit_devices(paths, name=name)
     if output is not None and len(devices) > 1:
@@ -62,19 +63,20 @@ def _fit_recordings(paths: list[Path], output: Path | None, name: str | None, js
         else:  # the fit extends the saved device of its name, so it loses nothing
             note(f"Saved {device.name} in {save_device(device, overwrite=True)}.")
         if not json:
-            show_calibration(device)
+            print_report(calibration_report(device))
     if json:
-        show_json({"output": output and str(output), "devices": [calibration_json(device) for device in devices]})
+        documents = [calibration_report(device).document() for device in devices]
+        show_json({"output": output and str(output), "devices": documents})
 
 
 def _fit_tables(paths: list[Path], output: Path | None, json: bool) -> None:
     from runcast.fit.operator_tables import read_tables
     from runcast.fit.solver import fit, own_devices_only
     from runcast.step.costs.datasheet.parameters import default_parameters, for_predicting, write_parameters
-    from runcast.views.terminal.fit_view import fit_json, show_fit
+    from runcast.views.reports.fit import fit_report
 
     tables = read_tables(paths)
     parameters = fit(tables.observations, base=default_parameters(), freedom=own_devices_only)
     if output is not None:
         write_parameters(for_predicting(parameters), output)
-    (show_json if json else show_fit)(fit_json(tables, parameters, None if output is None else str(output)))
+    print_report(fit_report(tables, parameters, None if output is None else str(output)), as_json=json)

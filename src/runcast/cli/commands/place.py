@@ -10,7 +10,8 @@ from runcast.base.errors import RuncastError
 from runcast.base.files.writing import check_output
 from runcast.cli.flags import RunnableModel, workload_options
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.views.terminal.console import note, show, show_json
+from runcast.views.terminal.console import note
+from runcast.views.terminal.render import print_report
 
 
 def _names(texts: list[str] | None) -> list[str]:
@@ -102,7 +103,7 @@ def command(
     from runcast.base.timing.noise import busy_warning
     from runcast.measure.device_clocks import torch_threads
     from runcast.placement.placing import place
-    from runcast.views.terminal.placement_view import placement_view
+    from runcast.views.reports.placement import placement_report
 
     if warning := busy_warning():
         note(warning)
@@ -122,8 +123,4 @@ def command(
         )
         if output:
             placed.save(output)
-    report = placed.report.to_dict() | {"model": model}
-    if as_json:
-        show_json(report)
-    else:
-        show(*placement_view(report, verbose=verbose))
+    print_report(placement_report(placed.report.to_dict() | {"model": model}, verbose=verbose), as_json=as_json)

@@ -4,20 +4,16 @@ from typing import Annotated, Any
 
 import typer
 
-from runcast.base.files.writing import check_output, write_text
 from runcast.base.options import options_of
 from runcast.cli import running
+from runcast.cli.answering import answer
 from runcast.cli.commands.simulate import MeasuredRuns, measured_runs
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, flags_of, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.jobs.parsing import STEP_OPTIONS
-from runcast.jobs.plan import NOT_PLANNED
-from runcast.jobs.plan import plan as find_plan
-from runcast.jobs.plan_serving import FOR_A_RATE
+from runcast.jobs.plan import FOR_A_RATE, NOT_PLANNED, answer_plan, parse_plan
 from runcast.jobs.planning.limits import Limits
-from runcast.jobs.planning.serving_plan import ServingPlan
 from runcast.jobs.simulate import SERVING_OPTIONS
-from runcast.views.terminal.console import note, show, show_json
 
 
 def _print_template(asked: bool) -> None:
@@ -74,27 +70,15 @@ def command(
       runcast plan llama-3.1-70b --mode train --seq 4096 --tokens 1T \\
         --global-batch 1024 --max-devices 512 --deadline 30d
     """
-    from runcast.views.terminal.plan_view import plan_view
-    from runcast.views.terminal.serving_plan_view import serving_plan_view
+    from runcast.views.reports.plan import plan_report
 
-    asked |= served | {"engine": engine} | ({"measured": measured_runs(measured)} if measured else {})
-    asked["prices"] = running.prices_of(prices, price)
-    if html:
-        check_output(html, overwrite=overwrite)
-
-    plan: Any = find_plan(model, on=on or None, **asked, **options, **input_options(loss, steps, guidance, images))
-
-    if html:
-        from runcast.views.pages.plan_page import plan_page
-        from runcast.views.pages.simulation_page import serving_plan_page
-
-        write_text(html, serving_plan_page(plan) if isinstance(plan, ServingPlan) else plan_page(plan))
-        note(f"Wrote {html}")
-    if as_json:
-        show_json(plan.to_dict())
-    else:
-        show(*(serving_plan_view(plan) if isinstance(plan, ServingPlan) else plan_view(plan)))
-    if plan.best is None:
-        if as_json:
-            note(plan.problem or "")
-        raise typer.Exit(1)
+    asked |= served | options | input_options(loss, steps, guidance, images)
+    asked |= {"engine": engine, "prices": running.prices_of(prices, price)}
+    if measured:
+        asked["measured"] = measured_runs(measured)
+    answer(
+        lambda: plan_report(answer_plan(parse_plan(model, on or None, asked))),
+        html=html,
+        overwrite=overwrite,
+        as_json=as_json,
+    )

@@ -1,19 +1,24 @@
 """`runcast predict`"""
 
 import sys
-from functools import cache, partial
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from runcast.base.errors import RuncastError
-from runcast.base.files.writing import check_output, write_text
 from runcast.base.units import parse_seconds
 from runcast.cli import running
+from runcast.cli.answering import answer
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, flags_of, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.jobs.parsing import STEP_OPTIONS, parse_jobs
-from runcast.views.terminal.console import note, show, show_json
+from runcast.step.job import Job
+from runcast.views.report import Report
+from runcast.views.terminal.console import note
+
+if TYPE_CHECKING:
+    from runcast.jobs.prediction.predictor import PricedJob
 
 _MOST_DEVICES_ADVISED = 8  # a longer list is a survey
 
@@ -59,56 +64,50 @@ def command(
       runcast predict resnet-50 --batch 256 --measured rtx-3090=212ms --on l4
       runcast predict run.json --on all --json
     """
-    from runcast.jobs.planning.advice import advise_on, most_in_need
-    from runcast.jobs.predict import stored_timings
-    from runcast.jobs.prediction.predictor import predict_job
-    from runcast.jobs.prediction.scaling import is_scaled
-    from runcast.views.terminal.advice_view import advice_view
-    from runcast.views.terminal.prediction_view import predictions_view
-
     times = running.by_device("--measured", measured or (), parse_seconds, "rtx-3090=212ms")
+    if times and advice:
+        raise RuncastError("a measured time says nothing of a changed workload. For advice, leave --measured out.")
     asked |= {"measured_seconds": times if times or unscaled else None, "prices": running.prices_of(prices, price)}
-    if html:
-        check_output(html, overwrite=overwrite)
+    options |= input_options(loss, steps, guidance, images) | asked
+    answer(lambda: _report(model, on, options, advice, as_json), html=html, overwrite=overwrite, as_json=as_json)
 
-    options |= input_options(loss, steps, guidance, images)
-    jobs = parse_jobs(model, on, options | asked)
+
+def _report(model: str, on: list[str], options: dict[str, Any], advice: bool | None, as_json: bool) -> Report:
+    from runcast.jobs.planning.advice import advise_on
+    from runcast.jobs.prediction.predictor import predict_job
+    from runcast.views.reports.prediction import prediction_report
+
+    jobs = parse_jobs(model, on, options)
     results = [predict_job(job) for job in jobs]
-    predictions = [each.prediction for each in results]
-    try:
-        # A record does not state these.
-        records = {} if {"loss", "kwargs"} & options.keys() else {job.device.name: stored_timings(job) for job in jobs}
-    except RuncastError as error:
-        records = {}
-        note(f"Stored results were not read: {error}")
-
+    # No record states a loss or a pipeline's settings.
+    measured = {} if {"loss", "kwargs"} & options.keys() else _stored_timings(jobs)
     # Unasked, advice neither waits for torch to load nor runs the user's code again.
     is_own_code = jobs[0].source.runs_user_code or jobs[0].workload.trust_remote_code
     may_trace = bool(advice) or ("torch" in sys.modules and not is_own_code)
-    advised = [each.job for each in results if advice and each.step]
-    none_can = all(prediction.error for prediction in predictions)
-    if advice is None and not (as_json or none_can or is_scaled(jobs[0]) or len(jobs) > _MOST_DEVICES_ADVISED):
-        advised = [most_in_need(results)]
+    advised = _advised(results, advice, as_json)
+    return prediction_report(
+        results, measured=measured, advise=lambda: [advise_on(job, may_trace=may_trace) for job in advised]
+    )
 
-    advise = cache(partial(advise_on, may_trace=may_trace))
-    if html and not none_can:
-        from runcast.views.pages.prediction_page import prediction_page
 
-        write_text(html, prediction_page(results, [*map(advise, advised)]))
-        note(f"Wrote {html}")
-    if as_json:
-        more = {job.device.name: {"advice": advise(job).to_dict()} for job in advised}
-        show_json(
-            [
-                each.to_dict() | {"measured": records.get(each.device, [])} | more.get(each.device, {})
-                for each in predictions
-            ]
-        )
-    if none_can:
-        raise RuncastError(" ".join(dict.fromkeys(prediction.error or "" for prediction in predictions)))
-    if not as_json:
-        show(*predictions_view(jobs[0].trace, predictions, records))
-        sys.stdout.flush()  # the answer need not wait for the advice
-        how_to_try = "Give the model instead of its profile." if jobs[0].source.is_fixed else "--advice tries them."
-        for job in advised:
-            show(*advice_view(advise(job), how_to_try))
+def _stored_timings(jobs: Sequence[Job]) -> dict[str, list[dict[str, Any]]]:
+    from runcast.jobs.predict import stored_timings
+
+    try:
+        return {job.device.name: stored_timings(job) for job in jobs}
+    except RuncastError as error:
+        note(f"Stored results were not read: {error}")
+        return {}
+
+
+def _advised(results: Sequence["PricedJob"], advice: bool | None, as_json: bool) -> list[Job]:
+    """The jobs to give advice on: all or none if the user said so, and otherwise one."""
+    from runcast.jobs.planning.advice import most_in_need
+    from runcast.jobs.prediction.scaling import is_scaled
+
+    runnable = [each.job for each in results if each.step]
+    if advice is not None:
+        return runnable if advice else []
+    if as_json or not runnable or is_scaled(runnable[0]) or len(results) > _MOST_DEVICES_ADVISED:
+        return []
+    return [most_in_need(results)]

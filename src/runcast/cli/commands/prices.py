@@ -1,7 +1,6 @@
 """`runcast prices`"""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 
 import typer
 
@@ -9,7 +8,8 @@ from runcast.cli import running
 from runcast.cli.output_flags import Json
 from runcast.hardware.own_prices import all_prices
 from runcast.hardware.price_list import Price, updated_path
-from runcast.views.terminal.console import note, plain, show, show_json, table
+from runcast.views.terminal.console import note
+from runcast.views.terminal.render import print_report
 
 command = typer.Typer(rich_markup_mode=None)
 
@@ -51,25 +51,6 @@ def _update(context: typer.Context, json: Json = False) -> None:
 
 
 def _print(prices: Mapping[str, Price], json: bool) -> None:
-    ordered = sorted(prices.values(), key=lambda price: (-price.per_hour, price.device))
-    if json:
-        show_json([asdict(price) | {"basis": price.basis} for price in ordered])
-        return
-    rows = table("device", ">price", "provider", ">range", "node", "date")
-    for price in ordered:
-        rows.add_row(
-            plain(price.device),
-            f"{price.per_hour:.2f}",
-            plain(price.provider or "your price"),
-            f"{price.lowest_per_hour:.2f}-{price.highest_per_hour:.2f}" if price.providers > 1 else "",
-            ",".join(map(str, price.node_sizes)) or "any",
-            plain(price.date or ""),
-        )
-    show(rows)
-    if sources := sorted({price.source for price in ordered if price.source}):
-        show(
-            "",
-            "Listed prices are US dollars per GPU-hour, on demand: the median provider's.",
-            f"From {' and '.join(sources)}.",
-            "`runcast prices update` refreshes them. --price and --prices give your own.",
-        )
+    from runcast.views.reports.prices import prices_report
+
+    print_report(prices_report(prices.values()), as_json=json)

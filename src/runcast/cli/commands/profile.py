@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from runcast.base.errors import RuncastError
-from runcast.base.files.writing import check_output, write_text
 from runcast.base.units import parse_share
+from runcast.cli.answering import check_outputs, write_html
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
-from runcast.views.terminal.console import note, show, show_json
-
-_GROWN_MODULES_SHOWN = 20
+from runcast.views.report import Report
+from runcast.views.terminal.console import note
+from runcast.views.terminal.render import print_report
 
 
 @workload_options()
@@ -51,40 +51,35 @@ def command(
       runcast profile model.py:make --against old.json --max-increase 5%
     """
     from runcast.jobs.profile import profile
+    from runcast.views import growth
     from runcast.views.profile_figures import profile_document
-    from runcast.views.terminal import growth
-    from runcast.views.terminal.profile_tree import profile_view
+    from runcast.views.reports.profile import profile_report
 
     if max_increase is not None and against is None:
         raise RuncastError("--max-increase needs a saved profile to compare with. Add --against FILE.")
     limit = parse_share(max_increase or "0%")
-    written = [check_output(path, overwrite=overwrite).resolve() for path in (output, html, chrome_trace) if path]
-    if len(set(written)) < len(written):
-        raise RuncastError("--output, --html and --chrome-trace each need a file of their own.")
+    check_outputs({"--output": output, "--html": html, "--chrome-trace": chrome_trace}, overwrite=overwrite)
     baseline = growth.read_baseline(against) if against else None
 
     result = profile(model, measure=measure, **options, **input_options(loss, steps, guidance, images))
+    check = growth.compare(baseline, profile_document(result), limit) if baseline else None
 
-    comparison = growth.compare(baseline, profile_document(result), limit) if baseline else None
-    if output:
-        result.save(output)
+    def report(*, for_page: bool) -> Report:
+        made = profile_report(result, depth, top, for_page=for_page)
+        if check is None:
+            return made
+        from runcast.views.reports.growth import with_growth
+
+        return with_growth(made, check, str(against), top)
+
+    for path, save in ((output, result.save), (chrome_trace, result.save_chrome_trace)):
+        if path:
+            save(path)
+            note(f"Wrote {path}")
     if html:
-        from runcast.views.pages.profile_page import profile_page
-
-        write_text(html, profile_page(result, depth, top))
-    if chrome_trace:
-        from runcast.views import chrome_trace as timeline
-
-        write_text(chrome_trace, timeline.chrome_trace(result))
-    if as_json:
-        show_json(profile_document(result, depth, top) | ({"against": comparison.to_dict()} if comparison else {}))
-    else:
-        show(*profile_view(result, depth, top))
-        if comparison and against:
-            show("", *growth.comparison_view(comparison, against, top or _GROWN_MODULES_SHOWN))
-    for path in filter(None, (output, html, chrome_trace)):
-        note(f"Wrote {path}")
-    if incomplete := strict and result.uncounted:
+        write_html(report(for_page=True), html)
+    print_report(report(for_page=False), as_json=as_json)
+    if is_incomplete := strict and result.uncounted:
         note(f"Failed: no formula for {', '.join(result.uncounted)}.")
-    if incomplete or (comparison and not comparison.passed):
+    if is_incomplete or (check and not check.passed):
         raise typer.Exit(1)

@@ -11,8 +11,10 @@ from runcast.base.options import options_of, typed
 from runcast.base.units import parse_seconds
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.cli.result_options import TorchDevice
+from runcast.cli.resuming import resumable
 from runcast.trace.workload_options import Options
-from runcast.views.terminal.console import note, show, show_json
+from runcast.views.terminal.console import note
+from runcast.views.terminal.render import print_report
 
 # Each operator has parameters of its own, so flags that are not declared below are passed on to it.
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}
@@ -70,7 +72,7 @@ def command(
       runcast record --merge a.parquet b.csv -o all.parquet
     """
     from runcast.jobs import record as recording
-    from runcast.views.terminal.calibration_views import recording_json, resumable, show_recording
+    from runcast.views.reports.calibration import recording_report
 
     subjects, entries = _split_words(words or [])
     entries |= {
@@ -91,22 +93,15 @@ def command(
     else:
         from runcast.measure.collecting import choose_where
 
-        if model is not None:  # workers side by side would compete for memory, as the real model's operators do not
-            threads, workers = _local_threads() if threads is None else threads, 1 if workers is None else workers
-        threads = 1 if threads is None and model is None else threads
+        threads, workers = _threads_and_workers(threads, workers, of_model=model is not None)
         where = choose_where(device, threads, workers=workers, scheduler=scheduler, timeout_seconds=timeout_seconds)
         with resumable():
             if model is None:
                 result = recording.record_sweeps(subjects[0], entries, output, where, seconds=seconds)
             else:
                 result = recording.record_model(model, _model_options(entries), output, where, seconds=seconds)
-    if as_json:
-        counts = recording_json(result.measurements)
-        show_json({"output": str(output), **counts, "resumed": result.resumed, "notes": result.notes})
-    else:
-        show_recording(result.measurements)
-        resumed = f", {result.resumed:,} of them from the interrupted run" if result.resumed else ""
-        show("", f"Wrote {len(result.measurements):,} rows to {output}{resumed}.")
+    print_report(recording_report(result.measurements, output, result.resumed, result.notes), as_json=as_json)
+    if not as_json:
         for each in result.notes:
             note(each)
     if not merge and all(each.failure for each in result.measurements):
@@ -125,6 +120,14 @@ def _split_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             raise RuncastError(f"--{flag} is given twice. List its values together, as in 1,8,64.")
         flags[name] = value if equals else rest.pop(0) if rest and not rest[0].startswith("--") else True
     return plain, flags
+
+
+def _threads_and_workers(threads: int | None, workers: int | None, *, of_model: bool) -> tuple[int | None, int | None]:
+    """Fills in the defaults. None leaves the choice to the campaign."""
+    if not of_model:
+        return 1 if threads is None else threads, workers
+    # Workers side by side would compete for memory, as the real model's operators do not.
+    return _local_threads() if threads is None else threads, 1 if workers is None else workers
 
 
 def _local_threads() -> int | None:

@@ -15,6 +15,7 @@ from runcast.cli.commands import results_checks, results_sharing
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.cli.result_options import Label, Store, with_filters
 from runcast.views.terminal.console import note, show, show_json
+from runcast.views.terminal.render import print_report
 
 if TYPE_CHECKING:
     from runcast.results.benchmark_record import Record
@@ -47,7 +48,7 @@ def list_results(
       runcast results list --source mlperf --device orin --json
     """
     from runcast.results.choosing import stored
-    from runcast.views.terminal.record_views import show_records
+    from runcast.views.reports.records import records_report
 
     if as_json:
         show_json([entry.to_dict() for entry in islice(stored(store, wanted), limit)])
@@ -55,7 +56,7 @@ def list_results(
     shown = limit or _ROWS_SHOWN
     records = [entry.record for entry in islice(stored(store, wanted), shown + 1)]
     if records:
-        show_records(records[:shown])
+        print_report(records_report(records[:shown]))
     else:
         show("No results. `runcast bench` and `runcast results import` add some.")
     if len(records) > shown:
@@ -76,14 +77,14 @@ def show_result(
     """
     from runcast.results.store.database import Database
     from runcast.results.store.queries import find
-    from runcast.views.terminal.record_views import show_record
+    from runcast.views.reports.records import record_report
 
     with Database(store) as database:
         entry = find(database, id)
     if as_json:
         show_json(entry.to_dict())
     else:
-        show_record(entry.record, entry.labels)
+        print_report(record_report(entry.record, entry.labels))
 
 
 @command.command("export")

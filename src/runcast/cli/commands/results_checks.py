@@ -8,7 +8,8 @@ from runcast.base.errors import RuncastError
 from runcast.base.units import parse_seconds, parse_share
 from runcast.cli.output_flags import Json
 from runcast.cli.result_options import Label, Processes, SampleTime, Store, Timeout, TorchDevice
-from runcast.views.terminal.console import note, show_json
+from runcast.views.terminal.console import note
+from runcast.views.terminal.render import print_report
 
 _SIDE = "A label, a file of results, or ids joined by commas."
 
@@ -32,7 +33,7 @@ def compare(
     """
     from runcast.results import comparison
     from runcast.results.choosing import named_results
-    from runcast.views.terminal.record_views import show_comparisons
+    from runcast.views.reports.records import comparisons_report
 
     share = parse_share(threshold)
     comparisons = comparison.compare(named_results(baseline, store), named_results(new, store), threshold=share)
@@ -41,10 +42,7 @@ def compare(
         raise RuncastError(
             "the two sides have no timed workload in common. `runcast results list` shows what is stored."
         )
-    if as_json:
-        show_json([each.to_dict() for each in comparisons])
-    else:
-        show_comparisons(comparisons)
+    print_report(comparisons_report(comparisons), as_json=as_json)
     if set(verdicts) & set(comparison.FAILING):
         raise typer.Exit(1)
     if skipped := [c for c in comparisons if c.verdict in ("untested", "unmatched") and (c.baseline or not allow_new)]:
@@ -85,7 +83,7 @@ def replay(
     from runcast.results import comparison
     from runcast.results.store.database import Database
     from runcast.results.store.queries import find
-    from runcast.views.terminal.record_views import show_replay
+    from runcast.views.reports.records import replay_report
 
     with Database(store) as database:
         original = find(database, id).record
@@ -102,10 +100,7 @@ def replay(
         store=store,
     )
     (compared,) = comparison.judge([([original], [rerun])])
-    if as_json:
-        show_json({"original": original.to_dict(), "replay": rerun.to_dict(), "comparison": compared.to_dict()})
-    else:
-        show_replay(original, rerun, compared)
+    print_report(replay_report(original, rerun, compared), as_json=as_json)
     for remark in rerun.notes:
         note(remark)
     if rerun.status == "failed":

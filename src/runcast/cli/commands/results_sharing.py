@@ -80,9 +80,8 @@ def push(
     else:
         receipt = dict(pool.push(outgoing.records))
         summary = f"The server added {receipt['added']:,} results, and already had {receipt['known']:,}."
-        summary += f" It refused {receipt['retracted']:,} that their uploader has retracted." * bool(
-            receipt["retracted"]
-        )
+        if receipt["retracted"]:
+            summary += f" It refused {receipt['retracted']:,} that their uploader has retracted."
     show_json(receipt) if as_json else show(summary)
 
 
@@ -110,7 +109,8 @@ def pull(
         show_json(vars(pulled))
     else:
         show(f"Added {pulled.added:,} results; {pulled.known:,} were already stored.")
-        show(*[f"Removed {pulled.removed:,} that were retracted."] * bool(pulled.removed))
+        if pulled.removed:
+            show(f"Removed {pulled.removed:,} that were retracted.")
         show(*(f"Added the device {device}." for device in pulled.devices))
     for fault in pulled.faults:
         note(f"error: {fault}")
@@ -182,4 +182,4 @@ def list_tokens(store: Store = None, as_json: Json = False) -> None:
     if as_json:
         show_json([{"name": name, "revoked": revoked} for name, revoked in holders])
     else:
-        show(*[name + " (revoked)" * revoked for name, revoked in holders] or ["No tokens."])
+        show(*[f"{name} (revoked)" if revoked else name for name, revoked in holders] or ["No tokens."])

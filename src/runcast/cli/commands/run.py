@@ -5,15 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
-from runcast.base.errors import RuncastError
-from runcast.base.files.writing import check_output, write_text
 from runcast.cli import running
+from runcast.cli.answering import answer
 from runcast.cli.flags import flags_of
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.run import SETTLED, run_script
 from runcast.sources.script import ScriptLaunch
-from runcast.views.terminal.console import note, show, show_json
+from runcast.views.report import Report
+from runcast.views.terminal.console import note
 
 # All that follows the script is its own.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -48,28 +48,20 @@ def command(
       runcast run --on h100-sxm --gpus 64 --price h100-sxm=2.50 -m my.trainer
     """
     from runcast.jobs.profile import Profile
-    from runcast.views.terminal.prediction_view import predictions_view
+    from runcast.views.reports.prediction import prediction_report
 
     asked["prices"] = running.prices_of(prices, price)
-    if output and html and output.resolve() == html.resolve():
-        raise RuncastError(f"-o and --html both name {output}. Give each a file of its own.")
-    for path in filter(None, (output, html)):
-        check_output(path, overwrite=overwrite)
 
-    results = run_script(words[0], words[1:], on or _DEFAULT_DEVICE, asked, module=module, output_to_stderr=as_json)
-    predictions = [each.prediction for each in results]
-    first = next((each for each in results if not each.prediction.error), results[0])
-    if output:
-        Profile(first.job.trace).save(output)
-        note(f"Wrote {output}")
-    if html and not first.prediction.error:
-        from runcast.views.pages.prediction_page import prediction_page
+    def report() -> Report:
+        script, *arguments = words
+        results = run_script(script, arguments, on or _DEFAULT_DEVICE, asked, module=module, output_to_stderr=as_json)
+        if output:
+            first = next((each for each in results if not each.prediction.error), results[0])
+            Profile(first.job.trace).save(output)
+            note(f"Wrote {output}")
+        made = prediction_report(results)
+        if not (as_json or made.refusal):
+            print()  # after the script's own output
+        return made
 
-        write_text(html, prediction_page(results))
-        note(f"Wrote {html}")
-    if as_json:
-        show_json([each.to_dict() | {"measured": []} for each in predictions])
-    if first.prediction.error:
-        raise RuncastError(" ".join(dict.fromkeys(each.error or "" for each in predictions)))
-    if not as_json:
-        show("", *predictions_view(first.job.trace, predictions, {}))
+    answer(report, html=html, output=output, overwrite=overwrite, as_json=as_json)

@@ -4,7 +4,7 @@ import signal
 import socket
 import sys
 from contextlib import closing
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,15 +12,6 @@ from runcast.base import extras
 from runcast.base.errors import RuncastError
 from runcast.cli.result_options import Store
 from runcast.views.terminal.console import note
-
-if TYPE_CHECKING:
-    from runcast.hardware.device import Device
-
-
-def predict_preset(preset: str, options: dict[str, Any], device: "Device", engine: str) -> Any:
-    import runcast
-
-    return runcast.predict(runcast.profile(preset, **options), on=device, engine=engine)
 
 
 def command(
@@ -45,11 +36,8 @@ def command(
     from runcast.results.location import is_personal
     from runcast.results.remote import is_loopback
     from runcast.results.store.database import Database
-    from runcast.sources.workloads.pipeline_presets import PIPELINES
-    from runcast.sources.workloads.presets import PRESETS
     from runcast.web.answer_queue import AnswerQueue
     from runcast.web.app import create_app
-    from runcast.web.forecasts import Forecaster
 
     personal = is_personal(store)
     if personal and not is_loopback(host):
@@ -57,17 +45,16 @@ def command(
             f'--host "{host}" would show your own records to other machines. Give the pool a store of its own, '
             "such as --store pool.db, and push to it what you mean to share."
         )
-    six = ":" in host
+    is_ipv6 = ":" in host
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if six else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
     except (OSError, TypeError) as error:
         raise RuncastError(
             f"cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
         ) from error
     with listener, Database(store) as database, closing(AnswerQueue(personal=personal)) as answers:
-        forecaster = Forecaster((*PRESETS, *PIPELINES), predict_preset, own_devices=is_loopback(host))
-        app = create_app(database, forecaster, answers, personal=personal)
-        note(f"Serving {database.name} at http://{f'[{host}]' if six else host}:{listener.getsockname()[1]}")
+        app = create_app(database, answers, personal=personal, own_devices=is_loopback(host))
+        note(f"Serving {database.name} at http://{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}")
         # uvicorn raises the signal again once it has stopped, which by default would leave the scratch folder behind.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])

@@ -6,15 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from runcast.base.errors import RuncastError
-from runcast.base.files.writing import check_output, write_text
 from runcast.cli import running
+from runcast.cli.answering import answer
 from runcast.cli.flags import Model, flags_of, workload_options
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.traffic import Targets
 from runcast.jobs.simulate import NOT_SERVED, SERVING_OPTIONS, Measured, simulate
-from runcast.views.terminal.console import note, show, show_json
 
 MeasuredRuns = Annotated[
     list[str] | None,
@@ -47,26 +45,10 @@ def command(
       runcast simulate gpt-oss-120b --on b200 --tp 2 --concurrency 64
       runcast simulate qwen3-32b --on h200 --requests log.csv --html load.html
     """
-    from runcast.views.terminal.simulation_view import simulations_view
+    from runcast.views.reports.simulation import simulation_report
 
-    asked |= {"prices": running.prices_of(prices, price), "measured": measured_runs(measured or ())}
-    if html:
-        check_output(html, overwrite=overwrite)
-
-    simulations = simulate(model, on=on, **asked, **options)
-
-    none_can = all(each.error for each in simulations)
-    if html and not none_can:
-        from runcast.views.pages.simulation_page import simulation_page
-
-        write_text(html, simulation_page(simulations))
-        note(f"Wrote {html}")
-    if as_json:
-        show_json([each.to_dict() for each in simulations])
-    if none_can:
-        raise RuncastError(" ".join(dict.fromkeys(each.error or "" for each in simulations)))
-    if not as_json:
-        show(*simulations_view(simulations))
+    asked |= options | {"prices": running.prices_of(prices, price), "measured": measured_runs(measured or ())}
+    answer(lambda: simulation_report(simulate(model, on=on, **asked)), html=html, overwrite=overwrite, as_json=as_json)
 
 
 def measured_runs(values: Sequence[str]) -> Measured:

@@ -91,6 +91,7 @@ class PlacementReport:
         return asdict(self)
 
     def __str__(self) -> str:
-        from runcast.views.terminal.placement_view import placement_text
+        from runcast.views.reports.placement import placement_report
+        from runcast.views.terminal.render import report_text
 
-        return placement_text(self.to_dict())
+        return report_text(placement_report(self.to_dict()))

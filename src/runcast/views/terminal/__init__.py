@@ -1,1 +1,1 @@
-"""Views for the terminal."""
+"""Printing."""

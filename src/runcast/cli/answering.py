@@ -1,0 +1,52 @@
+"""What predict, run, simulate and plan do round their answer: check the outputs, write them, print and exit."""
+
+from collections.abc import Callable, Mapping
+from itertools import combinations
+from pathlib import Path
+
+import typer
+
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import check_output, write_text
+from runcast.views.report import Report
+from runcast.views.terminal.console import note
+from runcast.views.terminal.render import print_report
+
+
+def check_outputs(paths: Mapping[str, Path | None], *, overwrite: bool) -> None:
+    """Refuses a file that cannot be written, or that two flags name. `paths` is by flag."""
+    given = {flag: path for flag, path in paths.items() if path}
+    for first, second in combinations(given, 2):
+        if given[first].resolve() == given[second].resolve():
+            raise RuncastError(f"{first} and {second} both name {given[first]}. Give each a file of its own.")
+    for path in given.values():
+        check_output(path, overwrite=overwrite)
+
+
+def answer(
+    make_report: Callable[[], Report], *, html: Path | None, overwrite: bool, as_json: bool, output: Path | None = None
+) -> None:
+    """Exits with 2 if the report is a refusal, and with 1 if it is a failure.
+
+    `output` is a file that `make_report` writes itself. No work starts before both files are known to be free.
+    """
+    check_outputs({"-o": output, "--html": html}, overwrite=overwrite)
+    report = make_report()
+    if report.refusal:
+        if as_json:
+            print_report(report, as_json=True)
+        raise RuncastError(report.refusal)
+    if html:
+        write_html(report, html)
+    print_report(report, as_json=as_json)
+    if report.failure:
+        if as_json:  # the terminal's report says it already
+            note(report.failure)
+        raise typer.Exit(1)
+
+
+def write_html(report: Report, path: Path) -> None:
+    from runcast.views.html import html_file
+
+    write_text(path, html_file(report))
+    note(f"Wrote {path}")

@@ -1,0 +1,61 @@
+"""A plan's chart of cost against time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from runcast.jobs.planning.result import Point, Tradeoff
+from runcast.views.charts.plots import COLORS, INK, RED, label, plot, vertical_rule
+from runcast.views.report import Chart
+
+_PALE = "#c9ced8"
+
+
+def tradeoff_chart(tradeoff: Tradeoff, devices: Sequence[str]) -> Chart:
+    """The first of `devices` get colours of their own."""
+    colors = dict(zip(devices, COLORS[:-1], strict=False))
+    met = [each for each in tradeoff.points if each.meets_limits]
+    missed = [each for each in tradeoff.points if not each.meets_limits]
+    others = [each for each in met if each.device not in colors]
+    markers = [
+        _markers(tradeoff, "misses a limit", missed, color=_PALE, symbol="circle-open"),
+        _markers(tradeoff, "other devices", others, color=_PALE, size=6),
+    ]
+    for device, color in colors.items():
+        markers.append(_markers(tradeoff, device, [each for each in met if each.device == device], color=color))
+    frontier = {
+        "name": "Pareto front",
+        "x": [each.time for each in tradeoff.frontier],
+        "y": [each.cost for each in tradeoff.frontier],
+        "mode": "lines",
+        "line": {"color": INK, "width": 1.5, "shape": "hv"},
+        "hoverinfo": "skip",
+    }
+    layout = {
+        "xaxis": _axis(tradeoff.time_title, [each.time for each in tradeoff.points]),
+        "yaxis": _axis(tradeoff.cost_title, [each.cost for each in tradeoff.points]),
+        "shapes": [vertical_rule(tradeoff.time_limit, RED)] if tradeoff.time_limit else [],
+    }
+    return Chart(
+        title="Cost against time",
+        caption="Each point is a configuration that fits in memory. Nothing beats the line in both respects.",
+        plot=plot([*(each for each in markers if each["x"]), frontier], layout, height=460),
+    )
+
+
+def _markers(tradeoff: Tradeoff, name: str, points: Sequence[Point], **marker: Any) -> dict[str, Any]:
+    figures = f"{tradeoff.time_title}: %{{x:.3~r}}<br>{tradeoff.cost_title}: %{{y:,.3~r}}"
+    return {
+        "name": label(name),
+        "x": [each.time for each in points],
+        "y": [each.cost for each in points],
+        "text": [label(each.description) for each in points],
+        "mode": "markers",
+        "marker": {"size": 8, **marker},
+        "hovertemplate": f"%{{text}}<br>{figures}<extra></extra>",
+    }
+
+
+def _axis(title: str, values: Sequence[float]) -> dict[str, Any]:
+    """Logarithmic only for a wide range, since a narrow one would have too few ticks."""
+    scale = {"type": "log", "dtick": "D2"} if values and max(values) > 10 * min(values) else {}
+    return {"title": {"text": title}, "tickformat": ",~r", **scale}

@@ -1,0 +1,82 @@
+"""The charts of servers under load: latency against load, and the queue and the cache over time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runcast.jobs.serving.curves import History, history, load_curve
+from runcast.jobs.serving.simulation import Simulation
+from runcast.views.charts.plots import COLORS, label, plot, vertical_rule
+from runcast.views.report import Chart, Plot
+
+_MOST_DEVICES = 5
+
+
+def simulation_charts(simulations: Sequence[Simulation], over_time: Sequence[Simulation]) -> Iterator[Chart]:
+    """The queue and the cache are drawn only for those of `over_time`."""
+    curves = {each.device: load_curve(each) for each in simulations[:_MOST_DEVICES]}
+    assert simulations[0]._run is not None
+    _, traffic, _ = simulations[0]._run
+    caption = "Solid is the median, and dashed the 99th percentile. Each line ends at the highest rate that holds."
+    if len(simulations) > _MOST_DEVICES:
+        caption += f" The charts show the first {_MOST_DEVICES} devices."
+    for title, latency in (("Time to first token", "ttft"), ("Time per output token", "tpot")):
+        drawn = _latency_plot(curves, latency, traffic.offered_rate)
+        yield Chart(title=f"{title} against load", caption=caption, plot=drawn, half_width=True)
+
+    histories = {each.device: history(each) for each in over_time[:_MOST_DEVICES]}
+    caption = "Of the first replica, from an empty start."
+    yield Chart(
+        title="Queue over time",
+        caption=f"Solid is waiting, and dashed running. {caption}",
+        plot=_history_plot(histories, "Requests", waiting="solid", running="dash"),
+        half_width=True,
+    )
+    yield Chart(
+        title="KV cache over time",
+        caption=caption,
+        plot=_history_plot(histories, "Percent in use", cache_percent="solid"),
+        half_width=True,
+    )
+
+
+def _line(number: int, device: str, dash: str, x: Sequence[Any], y: Sequence[Any]) -> dict[str, Any]:
+    return {
+        "name": label(device),
+        "legendgroup": str(number),
+        "showlegend": dash == "solid",
+        "x": list(x),
+        "y": list(y),
+        "mode": "lines",
+        "hovertemplate": "%{x:.3~r}, %{y:.3~r}<extra></extra>",
+        "line": {"color": COLORS[number], "width": 2 if dash == "solid" else 1.2, "dash": dash},
+    }
+
+
+def _latency_plot(curves: dict[str, list[Simulation]], latency: str, rate: float | None) -> Plot:
+    traces = []
+    for number, (device, curve) in enumerate(curves.items()):
+        rates = [each.requests_per_second for each in curve]
+        for statistic, dash in (("median", "solid"), ("p99", "dash")):
+            seconds = [getattr(each, f"{latency}_{statistic}_seconds") for each in curve]
+            milliseconds = [None if each is None else each * 1000 for each in seconds]
+            traces.append(_line(number, device, dash, rates, milliseconds))
+    layout: dict[str, Any] = {
+        "xaxis": {"title": {"text": "Requests per second"}, "rangemode": "tozero"},
+        "yaxis": {"title": {"text": "Milliseconds"}, "type": "log", "dtick": "D2", "tickformat": ",~r"},
+        "showlegend": True,
+    }
+    if rate:
+        place = {"x": rate, "yref": "paper", "y": 0, "xanchor": "left", "showarrow": False}
+        layout |= {"shapes": [vertical_rule(rate)], "annotations": [{"text": " this load", **place}]}
+    return plot(traces, layout)
+
+
+def _history_plot(histories: dict[str, History], unit: str, **dashes: str) -> Plot:
+    """`dashes` names the fields of a history to draw, each with the style of its line."""
+    traces = [
+        _line(number, device, dash, each.seconds, getattr(each, name))
+        for number, (device, each) in enumerate(histories.items())
+        for name, dash in dashes.items()
+    ]
+    axes = {"xaxis": {"title": {"text": "Seconds"}}, "yaxis": {"title": {"text": unit}, "rangemode": "tozero"}}
+    return plot(traces, {**axes, "showlegend": True})

@@ -1,0 +1,51 @@
+"""A prediction's figures in words, as its report, advice and a plan share them."""
+
+from collections.abc import Sequence
+
+from runcast.base.units import format_bytes, format_count, format_money
+from runcast.jobs.prediction.result import Prediction
+from runcast.views.wording import by_device, price_notes, time_text
+
+_MEMORY_PARTS = {
+    "weights_bytes": "weights",
+    "gradients_bytes": "gradients",
+    "optimizer_bytes": "optimizer state",
+    "activations_bytes": "activations",
+    "kv_cache_bytes": "KV cache",
+}
+
+
+def rate_unit(prediction: Prediction) -> str:
+    return "tokens" if prediction.tokens_per_second else "samples"
+
+
+def rate_text(prediction: Prediction) -> str:
+    rate = prediction.tokens_per_second or prediction.samples_per_second
+    return format_count(rate) if rate else "-"
+
+
+def unit_cost(prediction: Prediction) -> float | None:
+    """The cost of a million of its `rate_unit`."""
+    return prediction.cost_per_million_tokens or prediction.cost_per_million_samples
+
+
+def unit_cost_text(prediction: Prediction) -> str:
+    return format_money(unit_cost(prediction))
+
+
+def job_text(prediction: Prediction) -> str:
+    return time_text(None if prediction.job_hours is None else prediction.job_hours * 3600)
+
+
+def memory_text(prediction: Prediction) -> str:
+    sizes = {name: getattr(prediction.memory, field) for field, name in _MEMORY_PARTS.items()}
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size) or "nothing"
+
+
+def footnotes(predictions: Sequence[Prediction]) -> list[str]:
+    """The prices that were used, what the times rest on, and what was assumed."""
+    return [
+        *by_device(predictions, price_notes),
+        *by_device(predictions, lambda each: [each.basis or ""]),
+        *by_device(predictions, lambda each: each.notes),
+    ]

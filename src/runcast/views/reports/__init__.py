@@ -1,0 +1,1 @@
+"""One function for each kind of answer, which builds its `Report`."""

@@ -1,0 +1,132 @@
+"""A visitor's question for predict, plan or simulate: from its address to the worker, and back as a report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from fastapi import Request
+
+from runcast.base.errors import RuncastError
+from runcast.base.files.documents import parse_json
+from runcast.hardware.catalogue import device_document
+from runcast.hardware.device import Device
+from runcast.results.benchmark_record import Record
+from runcast.results.matching import brief_of, ran_on, same_workload
+from runcast.results.selection import Filter, name_key
+from runcast.results.store import queries
+from runcast.results.store.database import Database
+from runcast.trace.workload_options import Options
+from runcast.views.report import Report
+from runcast.web.answer_queue import AnswerQueue, RunTask, Ticket
+from runcast.web.config_links import unpack_config
+from runcast.web.forecasts import PRESET_NAMES
+from runcast.web.known_devices import device_named
+from runcast.web.question_fields import DEFAULT_DEVICE, SETTINGS, fields_for
+from runcast.web.record_tables import records_table
+from runcast.web.size_limits import check_sizes
+from runcast.web.web_forms import WebForm, form_in
+
+Command = Literal["predict", "plan", "simulate"]
+
+MAX_DEVICES = 12
+
+_EXAMINED = 300
+_MEASURED_ROWS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    command: str
+    model: str | None  # a preset or a Hugging Face id
+    config: Any  # if one was pasted in place of that
+    devices: Sequence[Device]  # none in a plan that is for all with a price
+    options: Mapping[str, Any]  # under their Python names. The worker alone makes jobs of them.
+    query: Mapping[str, str]  # of the page's address
+
+
+@dataclass(frozen=True)
+class Answer:
+    report: Report
+    workload: Mapping[str, Any] | None  # of a prediction that a stored record could match
+
+
+def question_form(request: Request, command: str, devices: Sequence[Device]) -> tuple[WebForm, dict[str, str]]:
+    """The form as the address fills it in, and the address's own fields, in which a config is still packed."""
+    fields = fields_for(command, PRESET_NAMES, sorted(device.name for device in devices))
+    form = form_in(request, fields, command.capitalize(), request.query_params, "post")
+    query = dict(form.typed)
+    if "config" in query:
+        form.typed["config"] = unpack_config(form.typed.pop("config"))  # a damaged one is not shown again
+    return form, query
+
+
+def read_question(command: str, form: WebForm, query: Mapping[str, str], known: Sequence[Device]) -> Question:
+    options = form.values()
+    model, config = options.pop("model", None), options.pop("config", None)
+    if model and config:
+        raise RuncastError("name a model or paste a config, but not both.")
+    if not model and not config:
+        raise RuncastError("name a model or paste a config.")
+    devices = _devices(command, options.pop("on", ""), known)
+    if prices := options.pop("price", None):
+        options["prices"] = prices
+    if settings := {keyword: options.pop(name) for name, keyword in SETTINGS.items() if name in options}:
+        options["kwargs"] = settings
+    check_sizes(options)
+    config = parse_json(config, "the config") if config else None
+    return Question(command=command, model=model, config=config, devices=devices, options=options, query=query)
+
+
+def _devices(command: str, typed: str, known: Sequence[Device]) -> list[Device]:
+    names = [name for name in map(str.strip, typed.split(",")) if name]
+    if not names and command != "plan":
+        names = [DEFAULT_DEVICE]
+    if len(names) > MAX_DEVICES:
+        raise RuncastError(f"that is over this server's limit of {MAX_DEVICES} devices in one question.")
+    devices = [device_named(name, known) for name in names]
+    return list({device.name: device for device in devices}.values())
+
+
+def ask(queue: AnswerQueue, question: Question, visitor: str) -> Ticket:
+    """The ticket's answer is an `Answer`."""
+    naming = {"model": question.model, "config": question.config}
+    values = naming | {
+        "command": question.command,
+        "on": [device_document(device) for device in question.devices],
+        "options": question.options,
+        "query": question.query,
+    }
+
+    def work(run_task: RunTask) -> Answer:
+        answered = run_task("answer", values | {"config": run_task("fetch", naming)})
+        return Answer(Report.from_dict(answered["report"]), answered["workload"])
+
+    return queue.ask(values, work, visitor)
+
+
+def with_measured(answer: Answer, question: Question, database: Database) -> Report:
+    """The report, with the results of the same workload that the store has now. The worker cannot read the store."""
+    report = answer.report
+    records = _measured(database, report.title, answer.workload, question.devices) if answer.workload else []
+    if not records:
+        return report
+    caption = "This workload on these devices. The prediction does not use them; their software may differ."
+    first, *others = report.sections
+    by_device = {
+        device.name: [brief_of(record) for record in records if record.median_seconds and ran_on(record, device)]
+        for device in question.devices
+    }
+    return replace(
+        report,
+        sections=[first, records_table(records, title="Measured results", caption=caption), *others],
+        document=lambda: [each | {"measured": by_device[each["device"]]} for each in report.document()],
+    )
+
+
+def _measured(database: Database, model: str, workload: Mapping[str, Any], devices: Sequence[Device]) -> list[Record]:
+    options = Options.from_dict(workload["options"])
+    wanted = Filter(model=model, mode=options.mode, batch=options.batch, status="ok")
+    entries = queries.page(database, wanted, limit=_EXAMINED)
+    records = (entry.record for entry in entries if name_key(entry.record.model) == name_key(model))
+    same = (record for record in records if same_workload(record, options, workload["params"]))
+    return [record for record in same if any(ran_on(record, device) for device in devices)][:_MEASURED_ROWS]
