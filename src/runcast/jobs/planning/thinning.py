@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from runcast.runtimes.repeated_blocks import block_of
+from runcast.trace.blocks import block_of
 from runcast.trace.counting import work_of
 from runcast.trace.selecting import selected
 from runcast.trace.trace import Op, Segment, Trace

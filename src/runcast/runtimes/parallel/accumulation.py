@@ -1,28 +1,34 @@
-"""Gradient accumulation: several forward and backward passes for each optimizer step."""
+"""Gradient accumulation: several micro-batches for each optimizer step."""
 
+from functools import lru_cache
 from math import ceil
 
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Buffer, Graph
 from runcast.runtimes.kernels import MemoryBoundKernel
-from runcast.runtimes.layout import SHARDS
-from runcast.runtimes.parallel.data_parallel import defers_reduction
+from runcast.runtimes.parallel.sharding import sharding_of
 
 
 def accumulate(graph: Graph, context: Context) -> None:
     """Each fresh gradient is added to one that is kept for the whole step, unless its product adds it in place."""
-    layout = context.layout
-    graph.passes = layout.accumulate
-    deferred = defers_reduction(layout, context.training)
-    sums: dict[int, tuple[MemoryBoundKernel]] = {}
-    for gradient in graph.gradients() if graph.passes > 1 or graph.summed_in_place else ():
-        if (born := gradient.born) < 0:
+    graph.passes = context.layout.accumulate
+    if graph.passes == 1 and not graph.summed_in_place:
+        return
+    sharding = sharding_of(context.layout, context.training)
+    for gradient in graph.gradients():
+        born = gradient.born
+        if born < 0:
             continue
-        if not deferred:  # else its shard is made in the last pass
+        if not sharding.defers_reduction:  # or its shard is made in the last micro-batch
             gradient.born = -1
-        if not graph.summed_in_place:
-            size = ceil(gradient.held_bytes)
-            add = MemoryBoundKernel("elementwise", 2 * size, size, size // 4 + 1, flops=size // 4, name="add_")
-            graph.between_passes += sums.setdefault(size, (add,))
-            if SHARDS[layout.shard] < 2:  # sharded gradients have their whole copy already
-                graph.buffers.append(Buffer(gradient.size_bytes, "activation", born, born, share=gradient.share))
+        if graph.summed_in_place:
+            continue
+        graph.between_passes += (_addition(ceil(gradient.held_bytes)),)
+        if sharding.zero_stage < 2:  # sharded gradients have their whole copy already
+            graph.buffers.append(Buffer(gradient.size_bytes, "activation", born, born, share=gradient.share))
+
+
+@lru_cache(maxsize=256)
+def _addition(size_bytes: int) -> MemoryBoundKernel:
+    elements = size_bytes // 4
+    return MemoryBoundKernel("elementwise", 2 * size_bytes, size_bytes, elements + 1, flops=elements, name="add_")

@@ -28,19 +28,23 @@ def split_tokens(graph: Graph, context: Context) -> None:
 
     for node in graph.nodes:
         node.facts = shorter(node.facts.call)
-        node.kernels = node.kernels if node.family == "attention" else node.facts.kernels
+        if node.family != "attention":  # it still reads every key, and `pass_keys` divides its work
+            node.kernels = node.facts.kernels
     for buffer in graph.buffers:
         buffer.size_bytes /= devices**buffer.token_power
 
 
 def pass_keys(graph: Graph, context: Context) -> None:
-    """The parts are dealt so that each device does an equal share of the work, whatever the mask."""
+    """The keys go round behind attention, of which each device does an equal share, whatever the mask."""
     layout = context.layout
-    for at, node in enumerate(graph.nodes if layout.cp > 1 else ()):
+    if layout.cp == 1:
+        return
+    for position, node in enumerate(graph.nodes):
         if node.kernels and isinstance(kernel := node.kernels[-1], Attention):
             keys = sum(count * keys for count, _, keys in kernel.requests)
-            size = 2 * keys * kernel.kv_heads * kernel.head_dim * DTYPE_BYTES[kernel.dtype]
-            ring = layout.collective("all_gather", size * (2 if kernel.backward else 1), "cp")
-            graph.background.append(Background([(at - 1, ring)], at))
+            kv_bytes = 2 * keys * kernel.kv_heads * kernel.head_dim * DTYPE_BYTES[kernel.dtype]
+            sent_bytes = 2 * kv_bytes if kernel.backward else kv_bytes  # their gradients go round too
+            ring = layout.collective("all_gather", sent_bytes, "cp")
+            graph.background.append(Background([(position - 1, ring)], position))
             node.kernels = (replace(kernel, share=1 / layout.cp),)
-            graph.add_scratch(ceil(2 * size / layout.cp), node.reads[0], at)
+            graph.add_scratch(ceil(2 * kv_bytes / layout.cp), node.reads[0], position)

@@ -4,6 +4,7 @@ The first stage also has what comes before the blocks, and the last what comes a
 operators are lowered once. Training follows the 1F1B schedule, in which stage s keeps up to pp - s micro-batches.
 """
 
+from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate
 
@@ -11,131 +12,188 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runcast.base.errors import RuncastError
+from runcast.runtimes.block_spans import BlockSpan, handed_on_bytes, spans_of
 from runcast.runtimes.context import Context
-from runcast.runtimes.graph import Background, Buffer, Graph, scaled_traffic
+from runcast.runtimes.graph import Background, Buffer, Graph, Node, scaled_traffic
 from runcast.runtimes.layout import Layout, must_divide, nearest
-from runcast.runtimes.repeated_blocks import BlockSpan, block_of, handed_on_bytes, spans_of
+from runcast.trace.blocks import block_of
 
-_ABSENT = Buffer(0, "activation", 0, 0)
+_ABSENT = Buffer(0, "activation", 0, 0)  # stands in for another stage's buffer
+_EVERY_STAGE = -1
 
 
 def split_layers(graph: Graph, context: Context) -> list[Graph]:
-    if (layout := context.layout).pp == 1:
+    """A graph for each kind of stage."""
+    pp = context.layout.pp
+    if pp == 1:
         return [graph]
-    if not (spans := spans_of(graph)):
+    spans = spans_of(graph)
+    if not spans:
         raise RuncastError(f"pp divides a model's repeated blocks, and {context.trace.name} has none.")
-    stage_of = dict(zip(spans, _stages(graph, list(spans.values()), context), strict=True))
-    owner = _owners(graph, spans, stage_of, layout.pp)
-    kinds: dict[object, list[int]] = {}
-    for stage in range(layout.pp):
-        lengths = tuple(span.forward[1] - span.forward[0] for name, span in spans.items() if stage_of[name] == stage)
-        kinds.setdefault((stage == 0, stage == layout.pp - 1, lengths), []).append(stage)
-    sent = handed_on_bytes(graph, list(spans.values())[len(spans) // 2])
+    stage_of_block = dict(zip(spans, _stages_of_blocks(graph, list(spans.values()), context), strict=True))
+    stage_of_node = _stages_of_nodes(graph, spans, stage_of_block, pp)
+    middle_block = list(spans.values())[len(spans) // 2]
+    sent_bytes = handed_on_bytes(graph, middle_block)
     graphs = []
-    for stages in kinds.values():
-        part = _part(graph, np.flatnonzero((owner == stages[0]) | (owner < 0)).tolist())
-        part.ranks = tuple(stages)
-        _connect(part, sent, context)
-        graphs.append(part)
+    for ranks in _equal_stages(spans, stage_of_block, pp):
+        positions = np.flatnonzero((stage_of_node == ranks[0]) | (stage_of_node == _EVERY_STAGE))
+        stage = _stage_graph(graph, positions.tolist())
+        stage.ranks = tuple(ranks)
+        _add_sends(stage, sent_bytes, context)
+        if context.trace.options.mode == "train":
+            _hold_micro_batches_in_flight(stage, context.layout)
+        graphs.append(stage)
     return graphs
-
-
-def _stages(graph: Graph, spans: list[BlockSpan], context: Context) -> list[int]:
-    """The stage of each block."""
-    layout, count = context.layout, len(spans)
-    if not context.training.uneven_stages:
-        must_divide("pp", layout.pp, count, "layers")
-        must_divide("virtual_stages", layout.virtual_stages, count // layout.pp, "layers of a stage")
-        if layout.virtual_stages > 1 and layout.accumulate % layout.pp:
-            valid = range(layout.pp, layout.accumulate + 3 * layout.pp, layout.pp)
-            message = (
-                f"an interleaved pipeline needs accumulate to be a multiple of pp={layout.pp}, not {layout.accumulate}."
-            )
-            raise RuncastError(f"{message} {nearest(layout.accumulate, valid)}")
-    elif layout.pp > count + 1:
-        raise RuncastError(f"pp={layout.pp} is more than the {count} layers. {nearest(layout.pp, range(1, count + 1))}")
-    elif count % layout.pp or context.training.balances_head:
-        macs = [node.facts.work.macs * (node.op.phase != "backward") for node in graph.nodes]
-        done = list(accumulate(sum(macs[span.forward[0] : span.forward[1] + 1]) for span in spans))
-        total = max(sum(macs) if context.training.balances_head else done[-1], 1)
-        return [min(layout.pp - 1, before * layout.pp // total) for before in (0, *done[:-1])]
-    return [number * layout.pp // count for number in range(count)]
-
-
-def _owners(graph: Graph, spans: dict[str, BlockSpan], stage_of: dict[str, int], stages: int) -> NDArray[np.int64]:
-    """The stage of each node, or -1 for the optimizer's, which all of them run."""
-    head = max(span.forward[1] for span in spans.values()) + 1
-    tail = max((span.backward[1] + 1 for span in spans.values() if span.backward), default=-1)
-    owners, stage = [], 0
-    for at, node in enumerate(graph.nodes):
-        stage = stage_of.get(block_of(node.op.module), stages - 1 if at == head else 0 if at == tail else stage)
-        owners.append(-1 if node.op.phase == "optimizer" else stage)
-    return np.array(owners)
-
-
-def _part(graph: Graph, positions: list[int]) -> Graph:
-    """The graph of those nodes alone. Buffers keep their numbers."""
-    nodes = [graph.nodes[at].copy() for at in positions]
-    end, own = len(graph.nodes), set(positions)
-    used = {index for node in nodes if node.op.phase != "optimizer" for index in node.reads + node.op.writes}
-    weights = {index: source for index, source in graph.weights.items() if index in used}
-    names = {graph.buffers[source].name for source in weights.values()} - {""}
-    blocks = {block_of(node.op.module) for node in nodes} - {""}
-    after = np.searchsorted(positions, np.arange(end + 1)).tolist()  # the first of the part's positions from each on
-    buffers = [
-        replace(
-            each,
-            born=min(after[each.born], len(nodes) - 1) if each.born >= 0 else -1,
-            freed=len(nodes) if each.freed >= end else max(after[each.freed + 1] - 1, 0),
-        )
-        if (each.name in names or block_of(each.name) in blocks if each.name else index in used or each.born in own)
-        else _ABSENT
-        for index, each in enumerate(graph.buffers)
-    ]
-    last = graph.backward_end()
-    trained = (sum(each.held_bytes for each in of if each.role == "gradient") for of in (buffers, graph.buffers))
-    share = next(trained) / (next(trained) or 1)
-    for buffer in buffers:
-        buffer.born = min(buffer.born, buffer.freed)
-        if buffer.role == "activation" and buffer.born >= after[last + 1]:
-            buffer.size_bytes *= share
-    for node in nodes[after[last + 1] :]:
-        node.kernels = scaled_traffic(node.kernels, share)
-    background = [
-        Background(kept, max(after[min(each.until + 1, end)] - 1, 0), each.every_pass)
-        for each in graph.background
-        if (kept := [(after[at], collective) for at, collective in each.collectives if at in own])
-    ]
-    return replace(graph, nodes=nodes, buffers=buffers, weights=weights, background=background, notes=list(graph.notes))
-
-
-def _connect(part: Graph, sent_bytes: float, context: Context) -> None:
-    """Sending and receiving run together. The ranks of tp each send their own slice."""
-    layout = context.layout
-    sliced = 1 if context.training.sequence_parallel or not context.training.merges_projections else layout.tp
-    sends = (
-        replace(layout.collective("send", sent_bytes / sliced, "pp"), serving=part.served),
-    ) * layout.virtual_stages
-    turn = part.forward_end()
-    if context.trace.options.mode != "train":
-        part.nodes[turn].collectives += sends * (part.ranks[0] < layout.pp - 1)
-        return
-    if sliced > 1:
-        sends += (layout.collective("all_gather", sent_bytes, "tp"),) * layout.virtual_stages
-    part.nodes[turn].collectives += sends
-    part.nodes[part.backward_end()].collectives += sends
-    waiting = in_flight(layout, part.ranks[0]) - 1
-    kept: dict[tuple[int, int], float] = {}
-    for each in part.buffers:
-        if each.role == "activation" and 0 <= each.born <= turn < each.freed:
-            powers = (each.batch_power, each.token_power)
-            kept[powers] = kept.get(powers, 0) + each.held_bytes
-    part.buffers += [Buffer(size * waiting, "activation", -1, part.backward_end(), *key) for key, size in kept.items()]
-    part.lighter_bytes = tuple(sum(kept.values()) * (waiting + 1 - in_flight(layout, rank)) for rank in part.ranks)
 
 
 def in_flight(layout: Layout, rank: int) -> float:
     """The micro-batches whose activations a stage holds at once."""
-    pp, chunks = layout.pp, layout.virtual_stages
-    most = pp - rank if chunks == 1 else (2 * (pp - rank - 1) + (chunks - 1) * pp + 1) / chunks
-    return min(most, layout.accumulate)
+    pp, virtual_stages = layout.pp, layout.virtual_stages
+    if virtual_stages == 1:
+        return min(pp - rank, layout.accumulate)
+    warm_up = 2 * (pp - rank - 1) + (virtual_stages - 1) * pp  # forward passes of one virtual stage each
+    return min((warm_up + 1) / virtual_stages, layout.accumulate)
+
+
+def _stages_of_blocks(graph: Graph, spans: list[BlockSpan], context: Context) -> list[int]:
+    pp, layers, framework = context.layout.pp, len(spans), context.training
+    if not framework.uneven_stages:
+        _check_even_stages(context.layout, layers)
+    elif pp > layers + 1:
+        raise RuncastError(f"pp={pp} is more than the {layers} layers. {nearest(pp, range(1, layers + 1))}")
+    elif layers % pp or framework.balances_head:
+        return _balanced_stages(graph, spans, pp, with_head=framework.balances_head)
+    return [layer * pp // layers for layer in range(layers)]
+
+
+def _check_even_stages(layout: Layout, layers: int) -> None:
+    must_divide("pp", layout.pp, layers, "layers")
+    must_divide("virtual_stages", layout.virtual_stages, layers // layout.pp, "layers of a stage")
+    if layout.virtual_stages > 1 and layout.accumulate % layout.pp:
+        valid = range(layout.pp, layout.accumulate + 3 * layout.pp, layout.pp)
+        raise RuncastError(
+            f"an interleaved pipeline needs accumulate to be a multiple of pp={layout.pp}, not {layout.accumulate}. "
+            f"{nearest(layout.accumulate, valid)}"
+        )
+
+
+def _balanced_stages(graph: Graph, spans: list[BlockSpan], pp: int, *, with_head: bool) -> list[int]:
+    """The stage of each block, such that all stages run about the same MACs in the forward pass."""
+    macs = [0 if node.op.phase == "backward" else node.facts.work.macs for node in graph.nodes]
+    block_macs = [sum(macs[span.forward.first : span.forward.last + 1]) for span in spans]
+    total = max(sum(macs if with_head else block_macs), 1)
+    return [min(pp - 1, before * pp // total) for before in accumulate(block_macs[:-1], initial=0)]
+
+
+def _stages_of_nodes(
+    graph: Graph, spans: dict[str, BlockSpan], stage_of_block: dict[str, int], pp: int
+) -> NDArray[np.int64]:
+    """A node outside the blocks stays on the stage of the node before it, until the head or the embedding begins."""
+    head = max(span.forward.last for span in spans.values()) + 1
+    embedding_backward = max((span.backward.last + 1 for span in spans.values() if span.backward), default=-1)
+    stages, stage = [], 0
+    for position, node in enumerate(graph.nodes):
+        block = block_of(node.op.module)
+        if block in stage_of_block:
+            stage = stage_of_block[block]
+        elif position == head:
+            stage = pp - 1
+        elif position == embedding_backward:
+            stage = 0
+        stages.append(_EVERY_STAGE if node.op.phase == "optimizer" else stage)
+    return np.array(stages)
+
+
+def _equal_stages(spans: dict[str, BlockSpan], stage_of_block: dict[str, int], pp: int) -> list[list[int]]:
+    """The ranks, in groups whose blocks run as many operators. The first and the last are each alone."""
+    lengths: list[list[int]] = [[] for _ in range(pp)]
+    for block, span in spans.items():
+        lengths[stage_of_block[block]].append(span.forward.last - span.forward.first)
+    groups: dict[object, list[int]] = defaultdict(list)
+    for rank in range(pp):
+        groups[rank == 0, rank == pp - 1, tuple(lengths[rank])].append(rank)
+    return list(groups.values())
+
+
+def _stage_graph(graph: Graph, positions: list[int]) -> Graph:
+    """The graph of the nodes at those positions alone. Buffers keep their numbers."""
+    nodes = [graph.nodes[position].copy() for position in positions]
+    used = {index for node in nodes if node.op.phase != "optimizer" for index in node.reads + node.op.writes}
+    weights = {index: source for index, source in graph.weights.items() if index in used}
+    # For each position of the whole graph, that of the stage's first node from there on.
+    next_own: list[int] = np.searchsorted(positions, np.arange(len(graph.nodes) + 1)).tolist()
+
+    own_positions = set(positions)
+    parameters = {graph.buffers[source].name for source in weights.values()}
+    blocks = {block_of(node.op.module) for node in nodes} - {""}
+    buffers = []
+    for index, buffer in enumerate(graph.buffers):
+        if buffer.name:
+            is_own = buffer.name in parameters or block_of(buffer.name) in blocks
+        else:
+            is_own = index in used or buffer.born in own_positions
+        buffers.append(_moved(buffer, next_own) if is_own else _ABSENT)
+
+    updated_share = _gradient_bytes(buffers) / (_gradient_bytes(graph.buffers) or 1)
+    _scale_update(nodes, buffers, next_own[graph.backward_end() + 1], updated_share)
+    background = []
+    for stream in graph.background:
+        if own := [(next_own[position], each) for position, each in stream.collectives if position in own_positions]:
+            background.append(Background(own, _last_own(stream.until, next_own), stream.every_pass))
+    return replace(graph, nodes=nodes, buffers=buffers, weights=weights, background=background, notes=list(graph.notes))
+
+
+def _last_own(position: int, next_own: list[int]) -> int:
+    """The stage's last node up to a position of the whole graph."""
+    return max(next_own[min(position + 1, len(next_own) - 1)] - 1, 0)
+
+
+def _moved(buffer: Buffer, next_own: list[int]) -> Buffer:
+    """A copy whose lifetime is in the stage's positions."""
+    whole_nodes, own_nodes = len(next_own) - 1, next_own[-1]
+    moved = buffer.copy()
+    moved.freed = own_nodes if buffer.freed >= whole_nodes else _last_own(buffer.freed, next_own)
+    moved.born = -1 if buffer.born < 0 else min(next_own[buffer.born], own_nodes - 1, moved.freed)
+    return moved
+
+
+def _gradient_bytes(buffers: list[Buffer]) -> float:
+    return sum(each.held_bytes for each in buffers if each.role == "gradient")
+
+
+def _scale_update(nodes: list[Node], buffers: list[Buffer], start: int, share: float) -> None:
+    """The optimizer's nodes, from `start` on, were traced for all the parameters."""
+    for buffer in buffers:
+        if buffer.role == "activation" and buffer.born >= start:
+            buffer.size_bytes *= share
+    for node in nodes[start:]:
+        node.kernels = scaled_traffic(node.kernels, share)
+
+
+def _add_sends(stage: Graph, sent_bytes: float, context: Context) -> None:
+    """Sending and receiving run together. Megatron's ranks of tp each send a slice, and then gather the whole."""
+    layout, framework = context.layout, context.training
+    slices = layout.tp if framework.merges_projections and not framework.sequence_parallel else 1
+    send = replace(layout.collective("send", sent_bytes / slices, "pp"), serving=stage.served)
+    collectives = (send,) * layout.virtual_stages
+    if context.trace.options.mode != "train":
+        if stage.ranks[0] < layout.pp - 1:
+            stage.nodes[stage.forward_end()].collectives += collectives
+        return
+    if slices > 1:
+        collectives += (layout.collective("all_gather", sent_bytes, "tp"),) * layout.virtual_stages
+    stage.nodes[stage.forward_end()].collectives += collectives
+    stage.nodes[stage.backward_end()].collectives += collectives
+
+
+def _hold_micro_batches_in_flight(stage: Graph, layout: Layout) -> None:
+    """Adds what the other micro-batches have saved for their backward passes, on the first of the stage's ranks."""
+    forward_end, backward_end = stage.forward_end(), stage.backward_end()
+    saved_bytes: dict[tuple[int, int], float] = defaultdict(float)  # by how they grow with the batch and the tokens
+    for buffer in stage.buffers:
+        if buffer.role == "activation" and 0 <= buffer.born <= forward_end < buffer.freed:
+            saved_bytes[buffer.batch_power, buffer.token_power] += buffer.held_bytes
+    most = in_flight(layout, stage.ranks[0])
+    for (batch_power, token_power), size_bytes in saved_bytes.items():
+        stage.buffers.append(Buffer(size_bytes * (most - 1), "activation", -1, backward_end, batch_power, token_power))
+    stage.lighter_bytes = tuple(sum(saved_bytes.values()) * (most - in_flight(layout, rank)) for rank in stage.ranks)

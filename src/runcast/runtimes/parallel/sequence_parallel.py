@@ -29,8 +29,8 @@ def split_sequences(graph: Graph, context: Context) -> None:
         if node.collectives:
             if by_dtensor:
                 node.before += copies * tuple(_copy_of(each) for each in node.collectives if each.kind == "all_reduce")
-            node.collectives = tuple(part for each in node.collectives for part in _halves(each))
-    if by_dtensor:
+            node.collectives = tuple(part for each in node.collectives for part in _scatter_and_gather(each))
+    if by_dtensor:  # each layer keeps its gathered input
         forward = (node for node in graph.nodes if node.op.phase == "forward" or node.op.recomputed)
         whole -= {index for node in forward if node.family == "matmul" for index in node.reads}
     for index in whole:
@@ -42,7 +42,7 @@ def _copy_of(collective: Collective) -> MemoryBoundKernel:
     return MemoryBoundKernel("concat", size, size, size // 2, name="cat")
 
 
-def _halves(collective: Collective) -> tuple[Collective, ...]:
+def _scatter_and_gather(collective: Collective) -> tuple[Collective, ...]:
     if collective.kind != "all_reduce":
         return (collective,)
     return replace(collective, kind="reduce_scatter"), replace(collective, kind="all_gather")
@@ -52,10 +52,11 @@ def overlap_layers(graph: Graph, context: Context) -> None:
     """In the backward pass, an input's gradient is reduced while the weight's is worked out."""
     if context.layout.tp == 1 or not context.training.overlaps_layers:
         return
-    product = 0
-    for at, node in enumerate(graph.nodes):
-        product = at if node.family == "matmul" and node.kernels else product
+    last_product = 0
+    for position, node in enumerate(graph.nodes):
+        if node.family == "matmul" and node.kernels:
+            last_product = position
         backward = node.op.phase == "backward" and not node.op.recomputed
         if backward and node.collectives and node.collectives[0].kind in ("all_reduce", "reduce_scatter"):
-            graph.background.append(Background([(product - 1, node.collectives[0])], product))
+            graph.background.append(Background([(last_product - 1, node.collectives[0])], last_product))
             node.collectives = node.collectives[1:]

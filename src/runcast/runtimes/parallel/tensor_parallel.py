@@ -19,6 +19,7 @@ from runcast.trace.trace import Tensor
 # Narrower layers, such as routers and classifiers, are cheaper to repeat than to gather.
 _MIN_FEATURES_PER_DEVICE = 16
 _MIN_FEATURES = 129
+_MIN_VOCABULARY = 8192
 _LOOK_AHEAD = 48  # operators
 _LINEAR_OPERATORS = ("mul", "div", "sum", "mean", "neg", "add", "masked_fill", "where")
 _ROW_FAMILIES = ("reduce", "softmax", "layer_norm", "sort", "batch_norm")
@@ -30,6 +31,8 @@ def _has_one_head(node: Node) -> bool:
 
 
 class _Splitter:
+    """It follows the graph in order, and knows of each buffer whether it is whole, split or a partial sum."""
+
     def __init__(self, graph: Graph, devices: int, serving: bool) -> None:
         self.graph, self.devices, self.serving = graph, devices, serving
         appends = (node for node in graph.nodes if node.facts.call.name == "cat" and _has_one_head(node))
@@ -84,47 +87,60 @@ class _Splitter:
             size = ceil(self.graph.buffers[index].size_bytes)
             self._send(index, Collective("all_gather", size, self.devices, self.serving))
 
-    def _product(self, node: Node, at: int) -> None:
+    def _product(self, node: Node, position: int) -> None:
         for index in node.reads:
             self._reduce(index)
         kernel = node.kernels[-1]
         if not isinstance(kernel, Matmul):
             return
-        out, positions = node.op.writes[0], node.facts.factors
-        factor = self.graph.weight_factor(node)
-        if factor is None:
-            left, right = (self._is_split(node.reads[position]) for position in positions)
-            if left or right:
-                heads = left and right and kernel.batch > 1
-                node.kernels = _split(node.kernels, "batch" if heads else "m" if left else "n", self.devices)
-                self.split[out] = 0
+        weight_factor = self.graph.weight_factor(node)
+        if weight_factor is None:
+            self._product_of_activations(node, kernel)
+        else:
+            self._linear_layer(node, kernel, weight_factor, position)
+
+    def _product_of_activations(self, node: Node, kernel: Matmul) -> None:
+        left_is_split, right_is_split = (self._is_split(node.reads[factor]) for factor in node.facts.factors)
+        if left_is_split and right_is_split and kernel.batch > 1:  # by heads
+            axis = "batch"
+        elif left_is_split:
+            axis = "m"
+        elif right_is_split:
+            axis = "n"
+        else:
             return
-        weight = self.graph.weights[node.reads[factor]]
-        source = node.reads[positions[0] if factor == positions[1] else positions[1]]
-        axis = "n" if factor == positions[1] else "m"
-        width = getattr(kernel, axis)
+        node.kernels = _split(node.kernels, axis, self.devices)
+        self.split[node.op.writes[0]] = 0
+
+    def _linear_layer(self, node: Node, kernel: Matmul, weight_factor: int, position: int) -> None:
+        left, right = node.facts.factors
+        weight, out = self.graph.weights[node.reads[weight_factor]], node.op.writes[0]
+        if weight_factor == right:
+            source, output_axis, width = node.reads[left], "n", kernel.n
+        else:
+            source, output_axis, width = node.reads[right], "m", kernel.m
         if node.op.phase == "backward" and not node.op.recomputed:
             if weight not in self.by_output:
                 return
             by_output = not self.by_output[weight]
         elif self._is_split(source):
             by_output = self.by_output[weight] = False
-        elif width < kernel.k and self._is_needed_whole(at):
+        elif width < kernel.k and self._is_needed_whole(position):
             return
         elif width >= max(_MIN_FEATURES, _MIN_FEATURES_PER_DEVICE * self.devices) or width >= kernel.k:
             by_output = self.by_output[weight] = True
         else:
             return
-        node.kernels = _split(node.kernels, axis if by_output else "k", self.devices)
+        node.kernels = _split(node.kernels, output_axis if by_output else "k", self.devices)
         if by_output:
             self.split[out] = width
         else:
             self.partial[out] = node.facts.output_bytes[0]
 
-    def _is_needed_whole(self, at: int) -> bool:
+    def _is_needed_whole(self, position: int) -> bool:
         """Whether the layer is a router, or a bottleneck whose normalised result feeds another layer's weights."""
-        results, normalised = set(self.graph.nodes[at].op.writes), False
-        for node in self.graph.nodes[at + 1 : at + _LOOK_AHEAD]:
+        results, normalised = set(self.graph.nodes[position].op.writes), False
+        for node in self.graph.nodes[position + 1 : position + _LOOK_AHEAD]:
             if results.isdisjoint(node.reads):
                 continue
             if node.family in ("sort", "matmul", "attention"):
@@ -137,7 +153,7 @@ class _Splitter:
     def _embedding(self, node: Node) -> None:
         """A vocabulary is split; a short table, such as one of positions, is repeated."""
         table = node.facts.inputs[0]
-        if table.shape[0] >= 8192:
+        if table.shape[0] >= _MIN_VOCABULARY:
             self.by_output[self.graph.weights[node.reads[0]]] = True
             self.partial[node.op.writes[0]] = node.facts.output_bytes[0]
 
@@ -161,29 +177,40 @@ class _Splitter:
         self.split.update(dict.fromkeys(node.op.writes, 0))
 
     def _other(self, node: Node) -> None:
-        split, partial = self.split, self.partial
-        if split.keys().isdisjoint(node.reads) and partial.keys().isdisjoint(node.reads):
+        if self.split.keys().isdisjoint(node.reads) and self.partial.keys().isdisjoint(node.reads):
             return
         operands = [pair for pair in zip(node.reads, node.facts.inputs, strict=False) if pair[0] not in self.biases]
-        if sums := [index for index in node.reads if index in partial]:
-            name = node.facts.call.name
-            whole = any(index not in partial and self.graph.buffers[index].role != "input" for index, _ in operands)
-            linear = name in _LINEAR_OPERATORS or node.family in ("copy", "index")
-            if linear and not (name == "add" and whole) and (name != "mul" or len(sums) == 1) and node.op.writes:
-                size = min(*(partial[index] for index in sums), node.facts.output_bytes[0])
-                if len(sums) == 1 and node.family != "index" and name != "sum" and self._is_read_again(sums[0], node):
-                    self._reduce(sums[0])
-                else:
-                    for index in sums:
-                        partial.pop(index, None)
-                    partial[node.op.writes[0]] = size
-                    return
+        sums = [index for index in node.reads if index in self.partial]
+        if sums and self._stays_partial(node, sums, operands):
+            size_bytes = min(*(self.partial[index] for index in sums), node.facts.output_bytes[0])
             for index in sums:
-                self._reduce(index)
+                self.partial.pop(index, None)
+            self.partial[node.op.writes[0]] = size_bytes
+            return
+        for index in sums:
+            self._reduce(index)
+        self._follow_split_operands(node, operands)
+
+    def _stays_partial(self, node: Node, sums: list[int], operands: list[tuple[int, Tensor]]) -> bool:
+        """Whether the operator is linear in the partial sums that it reads, so that their reduction can wait."""
+        name = node.facts.call.name
+        if not node.op.writes or not (name in _LINEAR_OPERATORS or node.family in ("copy", "index")):
+            return False
+        if name == "mul" and len(sums) > 1:
+            return False
+        others = (self.graph.buffers[index] for index, _ in operands if index not in self.partial)
+        if name == "add" and any(each.role != "input" for each in others):  # every device would add it
+            return False
+        if len(sums) > 1 or node.family == "index" or name == "sum":
+            return True
+        return not self._is_read_again(sums[0], node)
+
+    def _follow_split_operands(self, node: Node, operands: list[tuple[int, Tensor]]) -> None:
+        """The operator runs on each device's piece, unless it needs whole rows."""
         pieces = [(index, tensor) for index, tensor in operands if self._is_split(index)]
         if not pieces:
             return
-        width = max(split[index] for index, _ in pieces)
+        width = max(self.split[index] for index, _ in pieces)
         if width and node.op.phase != "backward" and self._needs_whole(node, operands, width):
             if self.serving and node.facts.call.name == "mean":  # a norm exchanges only one number per token
                 node.kernels = scaled_traffic(node.kernels, 1 / self.devices)
@@ -193,7 +220,7 @@ class _Splitter:
                 self._gather(index)
             return
         node.kernels = scaled_traffic(node.kernels, 1 / self.devices)
-        split.update(dict.fromkeys(node.op.writes, width))
+        self.split.update(dict.fromkeys(node.op.writes, width))
 
     def _is_read_again(self, index: int, node: Node) -> bool:
         """A partial sum that feeds two branches, as the residual stream does, is reduced before they part."""
@@ -202,10 +229,10 @@ class _Splitter:
     def _needs_whole(self, node: Node, operands: list[tuple[int, Tensor]], width: int) -> bool:
         if node.family in ("convolution", "recurrent", "pool", "unknown", "custom"):
             return True
-        stream = node.kernels[-1]
-        if node.family in _ROW_FAMILIES and isinstance(stream, MemoryBoundKernel):
+        kernel = node.kernels[-1]
+        if node.family in _ROW_FAMILIES and isinstance(kernel, MemoryBoundKernel):
             # A loss over a split vocabulary exchanges only one number per token.
-            return stream.row_length == width and node.facts.call.name != "_log_softmax"
+            return kernel.row_length == width and node.facts.call.name != "_log_softmax"
         full = node.facts.elements
         return node.family == "elementwise" and any(
             tensor.elements == full
@@ -220,27 +247,45 @@ def split_tensors(graph: Graph, context: Context) -> None:
     if (devices := context.layout.tp) == 1:
         return
     splitter = _Splitter(graph, devices, graph.served)
-    whole = [node.kernels for node in graph.nodes]
+    whole_kernels = [node.kernels for node in graph.nodes]
     splitter.run()
-    pairs = zip(graph.nodes, whole, strict=True)
-    macs = [(node.facts.work.macs, node.kernels is kernels) for node, kernels in pairs if kernels]
-    if (repeated := sum(count for count, same in macs if same) / max(1, sum(count for count, _ in macs))) > 0.1:
+    if (repeated := _repeated_share(graph, whole_kernels)) > 0.1:
         graph.notes.append(
             f"tp splits only linear layers and attention: every device repeats {repeated:.0%} of the MACs."
         )
-    buffers = graph.buffers
-    names = {buffers[index].name for index in splitter.by_output}
+    _divide_buffers(graph, splitter)
+    _divide_work_on_weights(graph)
+
+
+def _repeated_share(graph: Graph, whole_kernels: list[tuple[Kernel, ...]]) -> float:
+    """The share of the MACs whose kernels were not split."""
+    total = repeated = 0
+    for node, kernels in zip(graph.nodes, whole_kernels, strict=True):
+        if kernels:
+            total += node.facts.work.macs
+            if node.kernels is kernels:
+                repeated += node.facts.work.macs
+    return repeated / max(1, total)
+
+
+def _divide_buffers(graph: Graph, splitter: _Splitter) -> None:
+    buffers, share = graph.buffers, 1 / splitter.devices
+    split_parameters = {buffers[index].name for index in splitter.by_output}
     for index in splitter.split.keys() - splitter.gathered - splitter.whole:
-        buffers[index].share = splitter.kv_share if buffers[index].role == "kv_cache" else 1 / devices
+        buffers[index].share = splitter.kv_share if buffers[index].role == "kv_cache" else share
     for index, buffer in enumerate(buffers):
         if buffer.name:
-            buffer.share = 1 / devices if buffer.name in names else 1.0
+            buffer.share = share if buffer.name in split_parameters else 1.0
         elif graph.weights.get(index) in splitter.by_output:
-            buffer.share = 1 / devices
+            buffer.share = share
+
+
+def _divide_work_on_weights(graph: Graph) -> None:
+    """The optimizer, and a cast of a weight, handle only what the device holds."""
     for node in graph.nodes:
         if node.family == "optimizer" or (node.family == "copy" and node.op.writes[0] in graph.weights):
-            held = [buffers[index] for index in node.reads]
-            share = sum(each.size_bytes * each.share for each in held) / max(1, sum(each.size_bytes for each in held))
+            read = [graph.buffers[index] for index in node.reads]
+            share = sum(each.size_bytes * each.share for each in read) / max(1, sum(each.size_bytes for each in read))
             node.kernels = scaled_traffic(node.kernels, share)
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from runcast.base.errors import RuncastError
+from runcast.runtimes.block_spans import spans_of
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
-from runcast.runtimes.repeated_blocks import spans_of
 
 
 def recompute(graph: Graph, context: Context) -> None:
