@@ -18,7 +18,7 @@ from runcast.base.timing.cores import physical_cores, pin
 from runcast.base.timing.sampling import time_once
 from runcast.measure.device_clocks import torch_threads
 from runcast.measure.operators.machine_speed import MachineSpeed
-from runcast.sources.workloads.stepping import Step, running
+from runcast.sources.workloads.stepping import RunnableStep, running
 
 _TURN_SECONDS = 0.1
 _MOST_SECONDS_PER_ROUND = 0.7
@@ -26,7 +26,7 @@ _MOST_SECONDS_PER_ROUND = 0.7
 Turn = dict[str, Any]
 
 
-def _turn(step: Step, machine_speed: MachineSpeed) -> Turn:
+def _turn(step: RunnableStep, machine_speed: MachineSpeed) -> Turn:
     """The machine's speed is read during the steps, and the time that this takes is subtracted."""
     step()  # the others' turns have emptied the caches, and the system has taken back this one's free pages
     samples: list[float] = []

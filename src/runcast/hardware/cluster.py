@@ -64,8 +64,10 @@ def cluster_of(device: Device, wiring: Wiring | None = None) -> Cluster:
     if not reach or (flat and reach > per_node):
         tiers = [Tier(slot.devices, fabric, rate)]
     else:  # a mesh keeps its shape in a smaller node, and a rack's switches reach past one
-        tiers = [Tier(math.inf if flat and fabric == "mesh" else reach, fabric, rate)] + [slot] * (reach < per_node)
-        if per_node < reach <= device.node_devices:
+        tiers = [Tier(math.inf if flat and fabric == "mesh" else reach, fabric, rate)]
+        if reach < per_node:
+            tiers.append(slot)
+        elif per_node < reach <= device.node_devices:
             tiers = [Tier(per_node, fabric, rate)]
     if not flat:
         tiers.append(Tier(math.inf, "network", _network_rate(device, wiring.network, per_node)))

@@ -14,7 +14,7 @@ from runcast.base.timing.sampling import Budget, time_call
 from runcast.hardware.host import describe_host
 from runcast.measure.device_clocks import clock_for, device_title, find_torch_device, wall_clock_for
 from runcast.sources.tracing.workload_trace import trace_workload
-from runcast.sources.workloads.stepping import Step, running
+from runcast.sources.workloads.stepping import RunnableStep, running
 from runcast.sources.workloads.tensors import tensors_in
 from runcast.sources.workloads.workload import Workload
 from runcast.trace.trace import Measured, Trace
@@ -66,7 +66,7 @@ class _TokenMarks:
         return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
 
-def _token_seconds(step: Step, total_seconds: float, repeats: int) -> tuple[float | None, float | None]:
+def _token_seconds(step: RunnableStep, total_seconds: float, repeats: int) -> tuple[float | None, float | None]:
     """The first token, with any encoder, and each later one. They add up to the uninstrumented total."""
     workload, clock = step.workload, wall_clock_for(step.device)
     if workload.options.mode != "generate":

@@ -26,7 +26,7 @@ from runcast.measure.operators.replay import Run, in_turn, replay
 from runcast.runtimes.eager import eager_kernels
 from runcast.runtimes.kernels import Kernel
 from runcast.sources.workloads.copying import copy_module
-from runcast.sources.workloads.stepping import Step, running
+from runcast.sources.workloads.stepping import RunnableStep, running
 from runcast.sources.workloads.tensors import tensors_in
 from runcast.step.costs.calibrated.stored import encode_kernels
 from runcast.trace.trace import Op
@@ -61,7 +61,7 @@ class _Bench:
         rounded = [max(float(f"{each:.5g}"), 1e-9) for each in samples.seconds]
         return {**self._about, **conditions, "samples_seconds": rounded}
 
-    def time_inside(self, step: Step, seconds: float, visit: int = 1) -> dict[str, Any]:
+    def time_inside(self, step: RunnableStep, seconds: float, visit: int = 1) -> dict[str, Any]:
         """Times the operators inside a running step.
 
         It gives nothing on an accelerator, which would wait for the code that watches it.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import ceil, prod
 
-from runcast.runtimes.eager_memory_bound import FLOATS, copy_of, needs_dense_input, stream_of
+from runcast.runtimes.eager_memory_bound import FLOATS, copy_of, memory_bound_kernel_of, needs_dense_input
 from runcast.runtimes.kernels import (
     Attention,
     Convolution,
@@ -40,10 +40,10 @@ def kernels_of(call: Call, work: Work, target: Target) -> tuple[Kernel, ...]:
     if work.family in ("allocate", "sync") or not (work.read_bytes or work.written_bytes):
         return ()
     copies = [copy_of(tensor, reorders=tensor.layout != "strided") for tensor in needs_dense_input(call, work)]
-    stream = stream_of(call, work)
+    kernel = memory_bound_kernel_of(call, work)
     if not target.cpu and call.outputs and (work.family == "batch_norm" or "upsample" in call.name):
-        stream = replace(stream, plane=prod(call.outputs[0].shape[2:]))
-    return (*copies, stream)
+        kernel = replace(kernel, plane=prod(call.outputs[0].shape[2:]))
+    return (*copies, kernel)
 
 
 def factors(call: Call) -> tuple[int, int]:
@@ -84,7 +84,7 @@ def among_experts(part: GroupedProduct) -> Product:
 
 def _convolutions(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
     backward = "backward" in call.name
-    images = call.inputs[: 1 + backward]
+    images = call.inputs[:2] if backward else call.inputs[:1]  # a backward pass reads the output's gradient too
     channels_last = any(tensor.layout == "channels_last" for tensor in (*call.inputs, *call.outputs))
     # cuDNN uses TF32 unless told not to.
     dtype = _compute_dtype(images[0], tf32=not target.cpu and call.args.get("allow_tf32", True))
@@ -151,7 +151,7 @@ def _unfused_attention(part: AttentionPass, dtype: str) -> Iterator[Kernel]:
     heads, size, backward = part.batch * part.heads, 4 * part.scores, part.gradients is not None
 
     def over_scores(kind: str, name: str, reads: int) -> MemoryBoundKernel:
-        row = part.keys * (kind == "softmax")
+        row = part.keys if kind == "softmax" else 0
         return MemoryBoundKernel(kind, reads * size, size, part.scores, dtype, part.scores, row, False, backward, name)  # type: ignore[arg-type]
 
     yield Matmul(heads, part.queries, part.keys, part.head_dim, dtype, layout="nt")
@@ -172,28 +172,28 @@ def _plain_attention(part: AttentionPass, query: Tensor, masked: bool, target: T
     dtype = "fp64" if query.dtype == "fp64" else "tf32" if target.tf32 else "fp32"
     operands = heads * (2 * part.queries + 2 * part.keys) * part.head_dim
 
-    def stream(kind: MemoryBoundKind, elements: int, reads: int, writes: int, name: str) -> MemoryBoundKernel:
-        row = part.keys * (kind in ("softmax", "reduce"))
+    def over(kind: MemoryBoundKind, elements: int, reads: int, writes: int, name: str) -> MemoryBoundKernel:
+        row = part.keys if kind in ("softmax", "reduce") else 0
         return MemoryBoundKernel(kind, reads * elements, writes * elements, elements, "fp32", elements, row, name=name)
 
-    for _ in range(1 + backward):
+    for _ in range(2 if backward else 1):
         yield Matmul(heads, part.queries, part.keys, part.head_dim, dtype, layout="nt")
         yield Matmul(heads, part.queries, part.value_dim, part.keys, dtype)
-    yield stream("strided", operands, 2, 4, "_to_copy")
-    yield stream("softmax", part.scores, 4 * (1 + backward), 4, "_softmax")
+    yield over("strided", operands, 2, 4, "_to_copy")
+    yield over("softmax", part.scores, 8 if backward else 4, 4, "_softmax")
     if target.runtime.compiled or backward:  # a compiler folds the rest into those
         return
-    yield stream("strided", operands // 2, 4, 4, "mul")
+    yield over("strided", operands // 2, 4, 4, "mul")
     if query.layout != "contiguous":
-        yield stream("strided", operands * 3 // 4, 4, 4, "clone")
+        yield over("strided", operands * 3 // 4, 4, 4, "clone")
     if query.dtype in ("fp16", "bf16"):  # the weights are narrowed again, though no one asks for them
-        yield stream("elementwise", part.scores, 4, 2, "_to_copy")
+        yield over("elementwise", part.scores, 4, 2, "_to_copy")
     if masked:
-        yield stream("strided", part.scores, 4, 4, "add_")
+        yield over("strided", part.scores, 4, 4, "add_")
     # The softmax is guarded against rows that are wholly masked.
-    yield stream("elementwise", part.scores, 4, 1, "isneginf")
-    yield stream("reduce", part.scores, 1, 0, "all")
-    yield stream("strided", part.scores, 4, 4, "where")
+    yield over("elementwise", part.scores, 4, 1, "isneginf")
+    yield over("reduce", part.scores, 1, 0, "all")
+    yield over("strided", part.scores, 4, 4, "where")
 
 
 def _recurrent(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
@@ -206,7 +206,7 @@ def _recurrent(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
 
 def _optimizer(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
     kind, parameters = OPTIMIZER_KINDS[call.args["kind"]].rule, call.args["params"]
-    passes = _FOREACH_MOMENTUM if kind == "sgd" and call.args.get("states") else _FOREACH[kind]
+    traffic = _FOREACH_MOMENTUM if kind == "sgd" and call.args.get("states") else _FOREACH[kind]
     if parameters and (target.runtime.compiled or call.args.get("fused")):
         elements = sum(tensor.elements for tensor in parameters)
         yield MemoryBoundKernel(
@@ -215,12 +215,12 @@ def _optimizer(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
         return
     if target.cpu:  # a loop over the parameters
         groups = [(tensor,) for tensor in parameters]
-        passes = ((sum(reads for reads, _ in passes), sum(writes for _, writes in passes)),)
+        traffic = ((sum(reads for reads, _ in traffic), sum(writes for _, writes in traffic)),)
     else:
         groups = [parameters] if parameters else []
     for group in groups:
         size, elements = sum(tensor.stored_bytes for tensor in group), sum(tensor.elements for tensor in group)
-        for reads, writes in passes:
+        for reads, writes in traffic:
             yield MemoryBoundKernel(
                 "optimizer", reads * size, writes * size, elements, group[0].dtype, elements, name=kind
             )

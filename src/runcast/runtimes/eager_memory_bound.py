@@ -13,7 +13,7 @@ _OWN_KIND = ("concat", "reduce", "softmax", "layer_norm", "batch_norm", "pool", 
 _DENSE_INNERMOST = ("contiguous", "strided")
 
 
-def stream_of(call: Call, work: Work) -> MemoryBoundKernel:
+def memory_bound_kernel_of(call: Call, work: Work) -> MemoryBoundKernel:
     operands = (*call.inputs, *call.outputs)
     largest = max(operands, key=lambda tensor: tensor.elements)
     elements = largest.elements
@@ -34,7 +34,7 @@ def stream_of(call: Call, work: Work) -> MemoryBoundKernel:
         row_length=_row_length(call, work.family, largest),
         channels_last=largest.layout == "channels_last",
         backward="backward" in call.name or batch_statistics,
-        name=call.name + "_" * bool(call.mutated),
+        name=f"{call.name}_" if call.mutated else call.name,
     )
 
 

@@ -13,7 +13,7 @@ from runcast.hardware.device import Device
 from runcast.runtimes.caching_allocator import RUNTIME_BYTES
 from runcast.runtimes.layout import MAX_DEVICES
 from runcast.sources.emulation.launching import facts_of, launch
-from runcast.sources.emulation.script_job import GAVE_UP_ON_MEMORY, ScriptJob, ScriptOutcome
+from runcast.sources.emulation.script_job import GaveUpOnMemory, ScriptJob, ScriptOutcome
 from runcast.sources.kinds.saved_profile import SavedProfile
 
 _LAUNCHERS = (
@@ -105,10 +105,8 @@ class Script:
         """A script that cannot get over an out-of-memory error runs again without one, to show how much it needs."""
         try:
             return self._run(launched)
-        except RuncastError as error:
-            if GAVE_UP_ON_MEMORY not in str(error):
-                raise
-        run = self._run(replace(launched, memory_limit_bytes=None))
+        except GaveUpOnMemory:
+            run = self._run(replace(launched, memory_limit_bytes=None))
         return replace(run, outcome=replace(run.outcome, asked=[*run.outcome.asked, "total_memory"]))
 
     def _run(self, launched: ScriptJob) -> ScriptRun:

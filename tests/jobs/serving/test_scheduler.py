@@ -113,7 +113,7 @@ policies = st.builds(
 def test_no_request_is_lost_and_no_limit_is_passed(requests, policy, cache_tokens):
     scheduler = served(requests, policy, cache_tokens, by_work)
     assert all(each.arrival < each.first_token <= each.finish < np.inf for each in requests)
-    assert all(each.made == each.output for each in requests)
+    assert all(each.num_output_tokens == each.output for each in requests)
     for steps in scheduler.log:
         assert steps.used_bytes <= cache_tokens + 0.5
         assert steps.running <= policy.max_requests
@@ -134,7 +134,7 @@ def test_littles_law_holds(requests, policy, cache_tokens):
 @given(requests, policies, st.integers(110, 400))
 def test_taking_quiet_steps_together_changes_no_time(requests, policy, cache_tokens):
     class OneByOne(Scheduler):
-        def _quiet_steps(self, until_arrival):
+        def _quiet_steps(self, *limits):
             return 1
 
     for request in requests:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil, gcd, inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,12 +36,28 @@ class Served:
     rate: float | None = None  # of the whole deployment, if this is a stretch of its steady state
 
 
-def latencies(served: Served) -> tuple[Array, Array, Array]:
-    """Each request's time to its first token, for each later one (0 if it has none), and in all."""
-    arrival, first, finish, output = np.array(
-        [(each.arrival, each.first_token, each.finish, each.output) for each in served.requests]
-    ).T
-    return first - arrival, (finish - first) / np.maximum(output - 1, 1) * (output > 1), finish - arrival
+class Latencies(NamedTuple):
+    """Of each request, in seconds."""
+
+    ttft: Array
+    tpot: Array  # 0 where it has only one token
+    e2el: Array
+
+
+def latencies(served: Served) -> Latencies:
+    arrival = np.array([each.arrival for each in served.requests])
+    first_token = np.array([each.first_token for each in served.requests])
+    finish = np.array([each.finish for each in served.requests])
+    later_tokens = np.array([each.output - 1 for each in served.requests])
+    tpot = np.where(later_tokens > 0, (finish - first_token) / np.maximum(later_tokens, 1), 0)
+    return Latencies(ttft=first_token - arrival, tpot=tpot, e2el=finish - arrival)
+
+
+class Workers(NamedTuple):
+    """How many schedulers there are of each kind."""
+
+    decode: int  # these also prefill, if no others do
+    prefill: int
 
 
 def _scheduler(replica: Replica, longest: int, *, prefill_only: bool = False) -> Scheduler:
@@ -53,12 +70,9 @@ def _scheduler(replica: Replica, longest: int, *, prefill_only: bool = False) ->
     return Scheduler(policy, replace(cache, capacity_bytes=capacity), replica.step_seconds)
 
 
-def _lanes(replica: Replica) -> tuple[int, int]:
-    """How many schedulers decode, and how many only prefill."""
-    layout = replica.job.layout
-    return layout.dp // replica.policy.dp_attention_size * layout.pp, (
-        replica.job.server.prefill_replicas or 0
-    ) * layout.pp
+def _workers(replica: Replica) -> Workers:
+    layout, prefill_replicas = replica.job.layout, replica.job.server.prefill_replicas or 0
+    return Workers(decode=layout.dp // layout.dp_attention_size * layout.pp, prefill=prefill_replicas * layout.pp)
 
 
 def _requests(
@@ -74,66 +88,77 @@ def _requests(
         )
     # Where prompts share steps with decoding, a client that falls behind stays behind, so clients drift apart.
     # Where decoding waits for prompts, they stay in step. No answer grows past the room that there is.
-    drift, room = CLIENT_DRIFT * replica.policy.mixed_batches, 2 * (prompt + output)
+    drift = CLIENT_DRIFT if replica.policy.mixed_batches else 0.0
+    room = 2 * (prompt + output)
     fits = replica.cache.bytes_of(room + 2 * replica.policy.decode_tokens) <= replica.cache.capacity_bytes
     room = min(replica.max_model_len or room, room if fits else prompt + output)
     audience = Audience(one_in, replica.policy.dp_attention_size, replica.cache.page_tokens)
     return traffic.requests(count, rate, audience, drift=drift, room=room)
 
 
-def serve(
-    replica: Replica, requests: list[Request], lanes: tuple[int, int], clients: int | None = None
-) -> list[Scheduler]:
-    """Requests go to the schedulers in turn. With `clients`, each later one is sent when an earlier one ends."""
-    longest = max(each.prompt + each.output for each in requests)
-    decoders = [_scheduler(replica, longest) for _ in range(min(lanes[0], len(requests)))]
-    fillers = [_scheduler(replica, longest, prefill_only=True) for _ in range(min(lanes[1], len(requests)))]
-    clients, client_of = clients or len(requests), {}
-    unsent: list[deque[Request]] = [deque() for _ in decoders]
-    for number in range(clients, len(requests)):
-        unsent[number % clients % len(decoders)].append(requests[number])
+class _Router:
+    """Requests go to the schedulers in turn. Each client sends its next request when its last one ends."""
 
-    def send(request: Request, client: int) -> None:
-        entries, client_of[request] = fillers or decoders, client
-        entries[client % len(entries)].submit(request, request.arrival + replica.front_end_seconds(request.prompt))
+    def __init__(self, replica: Replica, requests: list[Request], workers: Workers, clients: int) -> None:
+        longest, count = max(each.prompt + each.output for each in requests), len(requests)
+        self.replica = replica
+        self.decode_workers = [_scheduler(replica, longest) for _ in range(min(workers.decode, count))]
+        self.prefill_workers = [
+            _scheduler(replica, longest, prefill_only=True) for _ in range(min(workers.prefill, count))
+        ]
+        for scheduler in (*self.decode_workers, *self.prefill_workers):
+            scheduler.done = self._done
+        self._client_of: dict[Request, int] = {}
+        self.unsent: list[deque[Request]] = [deque() for _ in self.decode_workers]
+        for number in range(clients, count):
+            self.unsent[number % clients % len(self.decode_workers)].append(requests[number])
+        for client, request in enumerate(requests[:clients]):
+            self._send(request, client)
 
-    def done(request: Request, now: float) -> None:
-        if request.finish == inf:
-            request.first_token = now + replica.table.kv_transfer_seconds(request.prompt)
-            decoders[client_of[request] % len(decoders)].submit(request, request.first_token)
-        elif queue := unsent[client_of[request] % len(decoders)]:
-            following = queue.popleft()
+    def _send(self, request: Request, client: int) -> None:
+        self._client_of[request] = client
+        workers = self.prefill_workers or self.decode_workers
+        workers[client % len(workers)].submit(request, request.arrival + self.replica.front_end_seconds(request.prompt))
+
+    def _done(self, request: Request, now: float) -> None:
+        client = self._client_of[request]
+        worker = client % len(self.decode_workers)
+        if request.finish == inf:  # only its prompt is done
+            request.first_token = now + self.replica.table.kv_transfer_seconds(request.prompt)
+            self.decode_workers[worker].submit(request, request.first_token)
+        elif self.unsent[worker]:
+            following = self.unsent[worker].popleft()
             following.arrival = now
-            send(following, client_of[request])
+            self._send(following, client)
 
-    for client, request in enumerate(requests[:clients]):
-        send(request, client)
-    schedulers = [*fillers, *decoders]
-    for scheduler in schedulers:
-        scheduler.done = done
+
+def serve(replica: Replica, requests: list[Request], workers: Workers, clients: int | None = None) -> list[Scheduler]:
+    """Without `clients`, every request is sent at its own time."""
+    router = _Router(replica, requests, workers, clients or len(requests))
+    schedulers = [*router.prefill_workers, *router.decode_workers]
     # Where one scheduler's clients feed another, none may get ahead by more than the shortest step.
-    stride = replica.step_seconds(1, 1, ()) / 2 if fillers and any(unsent) else inf
+    stride = replica.step_seconds(1, 1, ()) / 2 if router.prefill_workers and any(router.unsent) else inf
     while (now := min(each.next_time for each in schedulers)) < inf:
         for scheduler in schedulers:
             scheduler.run(now + stride)
-    return [*decoders, *fillers]
+    return [*router.decode_workers, *router.prefill_workers]
 
 
 def run_load(replica: Replica, traffic: Traffic) -> Served:
     """Of a load with a stated number of requests."""
     assert traffic.count is not None
     requests = _requests(replica, traffic, traffic.count, traffic.load.rate)
-    return Served(requests, serve(replica, requests, _lanes(replica), traffic.load.concurrency), requests)
+    return Served(requests, serve(replica, requests, _workers(replica), traffic.load.concurrency), requests)
 
 
 def run_brief(replica: Replica, traffic: Traffic, rate: float, count: int = STEADY_REQUESTS) -> Served:
     """The middle of a run of that many requests. Alike replicas are simulated once, and get requests at random."""
-    lanes = _lanes(replica)
-    copies = gcd(*lanes) // replica.job.layout.pp
+    workers = _workers(replica)
+    copies = gcd(*workers) // replica.job.layout.pp
     if traffic.has_prefixes:  # a cache takes long to warm
         count = max(count, min(len(traffic.listed) // copies, _LONGER_WITH_PREFIXES * count, _MOST_STEADY_REQUESTS))
     requests = _requests(replica, traffic, count, rate / copies, one_in=copies)
-    schedulers = serve(replica, requests, (lanes[0] // copies, lanes[1] // copies))
+    schedulers = serve(replica, requests, Workers(workers.decode // copies, workers.prefill // copies))
     return Served(requests[count * 3 // 10 : count * 9 // 10], schedulers, requests, copies, rate)
 
 
@@ -142,7 +167,7 @@ def run_steady(replica: Replica, traffic: Traffic, rate: float, least: int = STE
     count = least
     while True:
         served = run_brief(replica, traffic, rate, count)
-        in_flight = rate / served.copies * float(latencies(served)[2].mean())
+        in_flight = rate / served.copies * float(latencies(served).e2el.mean())
         if count >= min(10 * in_flight, _MOST_STEADY_REQUESTS):
             return served
         count = min(ceil(15 * in_flight), _MOST_STEADY_REQUESTS)
@@ -150,40 +175,54 @@ def run_steady(replica: Replica, traffic: Traffic, rate: float, least: int = STE
 
 def saturation_rate(replica: Replica, traffic: Traffic) -> float:
     """The requests per second that the deployment ends when its queue is never empty."""
-    decoders, fillers = _lanes(replica)
-    rate, fills = _backlog(replica, traffic, staggered=True)
-    if fills:  # requests that start together outgrow the cache together, and a backlog never leaves that rhythm
-        rate = min(rate, _backlog(replica, traffic)[0])
-    return min(decoders * rate, fillers * _backlog(replica, traffic, prefill_only=True)[0] if fillers else inf)
+    workers, backlog = _workers(replica), _backlog(replica, traffic, staggered=True)
+    rate = backlog.rate
+    if backlog.fills_cache:
+        # Requests that start together outgrow the cache together, and a backlog never leaves that rhythm.
+        rate = min(rate, _backlog(replica, traffic).rate)
+    if workers.prefill:
+        return min(workers.decode * rate, workers.prefill * _backlog(replica, traffic, prefill_only=True).rate)
+    return workers.decode * rate
 
 
-def _backlog(
-    replica: Replica, traffic: Traffic, *, staggered: bool = False, prefill_only: bool = False
-) -> tuple[float, bool]:
-    """The rate of one scheduler, and whether its cache fills. `staggered` first requests are met part of the way."""
+class _Backlog(NamedTuple):
+    rate: float  # of one scheduler
+    fills_cache: bool
+
+
+def _backlog(replica: Replica, traffic: Traffic, *, staggered: bool = False, prefill_only: bool = False) -> _Backlog:
+    """One scheduler with all its requests waiting from the start. `staggered` first ones are met part of the way."""
     sample = _requests(replica, traffic, min(len(traffic.listed), 256))
-    held = float(np.mean([replica.cache.bytes_of(each.prompt + each.output // 2) for each in sample]))
+    request_bytes = float(np.mean([replica.cache.bytes_of(each.prompt + each.output // 2) for each in sample]))
     scheduler = _scheduler(replica, sum(traffic.longest), prefill_only=prefill_only)
     slots = scheduler.policy.max_requests * scheduler.policy.dp_attention_size
     if not sample[0].blocks:
-        slots = min(slots, ceil(scheduler.cache.capacity_bytes / held))
+        slots = min(slots, ceil(scheduler.cache.capacity_bytes / request_bytes))
     count = min(max(4 * slots, 400, min(len(traffic.listed), 4000)), MAX_REQUESTS // 10)
-    decoders, fillers = _lanes(replica)
-    replicas = (fillers if prefill_only else decoders) // replica.job.layout.pp
+    workers = _workers(replica)
+    replicas = (workers.prefill if prefill_only else workers.decode) // replica.job.layout.pp
     for number, request in enumerate(_requests(replica, traffic, count, one_in=replicas)):
         if staggered and number < slots:
-            made = request.output * (slots - 1 - number) // slots
-            request.prompt, request.output = request.prompt + made, request.output - made
-        if replica.job.server.prefill_replicas and not prefill_only and request.output > 1:
-            request.made, request.computed = 1, request.prompt
+            decoded = request.output * (slots - 1 - number) // slots
+            request.prompt, request.output = request.prompt + decoded, request.output - decoded
+        if workers.prefill and not prefill_only and request.output > 1:
+            request.num_output_tokens, request.num_computed_tokens = 1, request.prompt
         scheduler.submit(request, 0.0)
     ends: list[float] = []
     scheduler.done = lambda _, now: ends.append(now)
     scheduler.run()
-    # From when the first batch has gone until the queue runs dry, and between moments at which requests end.
-    dry = next(each.end for each in scheduler.log if not each.waiting)
-    first, last = (bisect_right(ends, moment) - 1 for moment in (ends[min(slots, count // 4)], dry))
-    steady = last > first and ends[last] > ends[first]
-    fills = max(each.used_bytes for each in scheduler.log) + 2 * held > 0.8 * scheduler.cache.capacity_bytes
-    rate = (last - first) / (ends[last] - ends[first]) if steady else count / ends[-1]
-    return rate, fills
+    peak_bytes = max(each.used_bytes for each in scheduler.log)
+    return _Backlog(
+        rate=_steady_rate(
+            ends, ends[min(slots, count // 4)], next(each.end for each in scheduler.log if not each.waiting)
+        ),
+        fills_cache=peak_bytes + 2 * request_bytes > 0.8 * scheduler.cache.capacity_bytes,
+    )
+
+
+def _steady_rate(ends: Sequence[float], warm: float, dry: float) -> float:
+    """From when the first batch has gone until the queue runs dry, and between moments at which requests end."""
+    first, last = bisect_right(ends, warm) - 1, bisect_right(ends, dry) - 1
+    if last > first and ends[last] > ends[first]:
+        return (last - first) / (ends[last] - ends[first])
+    return len(ends) / ends[-1]

@@ -1,5 +1,6 @@
 """The answer for one device under a load."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -89,7 +90,9 @@ class Simulation:
     def layout_text(self) -> str:
         """Such as "tp 2, dp 4"; empty for one device."""
         words = [f"{name} {count}" for name in ("tp", "pp", "ep", "dp") if (count := getattr(self, name)) > 1]
-        return ", ".join(words + [f"{self.prefill_replicas} more to prefill"] * bool(self.prefill_replicas))
+        if self.prefill_replicas:
+            words.append(f"{self.prefill_replicas} more to prefill")
+        return ", ".join(words)
 
     def to_dict(self) -> dict[str, Any]:
         """JSON data, under the same names."""
@@ -113,14 +116,16 @@ def described(job: Job) -> dict[str, Any]:
 
 
 def simulate_load(replica: Replica, traffic: Traffic, targets: Targets, saturation: float | None = None) -> Simulation:
-    served: Served | None
-    if offered := traffic.offered_rate:
-        saturation = saturation or saturation_rate(replica, traffic)
-    if not (offered and saturation and offered > STABLE_SHARE * saturation):
-        served = run_load(replica, traffic) if traffic.count else run_steady(replica, traffic, offered or 0)
-        return summarise(replica, traffic, served, targets, saturation)
-    served = run_load(replica, traffic) if traffic.count else None
-    return summarise(replica, traffic, served, targets, saturation, overloaded=True)
+    offered = traffic.offered_rate or 0.0
+    if offered and not saturation:
+        saturation = saturation_rate(replica, traffic)
+    overloaded = bool(offered and saturation and offered > STABLE_SHARE * saturation)
+    served = None
+    if traffic.count:
+        served = run_load(replica, traffic)
+    elif not overloaded:
+        served = run_steady(replica, traffic, offered)
+    return summarise(replica, traffic, served, targets, saturation, overloaded=overloaded)
 
 
 def summarise(
@@ -133,7 +138,7 @@ def summarise(
     overloaded: bool = False,
 ) -> Simulation:
     figures = _cache_use(served) if served else {}
-    notes, intervals = list(replica.notes), replica.intervals
+    intervals = replica.intervals
     if served is None:
         rate = saturation or 0.0
     elif served.rate:
@@ -143,28 +148,21 @@ def summarise(
         rate = len(served.sent) / figures["duration_seconds"]
     sizes = [(each.prompt, each.output) for each in (served.sent if served else traffic.listed)]
     prompt, output = np.mean(sizes, axis=0).tolist()
-    if overloaded:
-        most = f"The highest rate that holds is {STABLE_SHARE * (saturation or 0):.3g} requests a second"
-        effect = "these latencies depend on the file's length" if traffic.replays else "there is no steady latency"
-        notes.insert(0, f"Overloaded. {most}. Past it the queue keeps growing, so {effect}.")
     if served and (traffic.replays or not overloaded):
         figures |= _latencies(served, targets, intervals, rate)
     elif targets.any:
         figures["goodput_requests_per_second"] = 0.0
     # Below saturation, the throughput is whatever was asked for.
     low, high = intervals["throughput"] if overloaded or not saturation else (1, 1)
-    if saturation and not overloaded and rate * intervals["tpot"][1] > STABLE_SHARE * saturation:
+    notes = [*replica.notes, *_load_notes(replica, traffic)]
+    if overloaded:
+        notes.insert(0, _overload_note(traffic, STABLE_SHARE * (saturation or 0)))
+    elif saturation and rate * intervals["tpot"][1] > STABLE_SHARE * saturation:
         low = saturation * intervals["throughput"][0] / rate
         notes.insert(
             0, "The load is within the error of the highest rate that holds, so the latencies may be far worse."
         )
-    if traffic.drifts and replica.policy.mixed_batches:
-        notes.append(f"Answers' lengths vary by {CLIENT_DRIFT:.0%} either way, since real clients drift apart.")
     cache, price = replica.cache, replica.job.rental
-    if traffic.has_prefixes and replica.job.layout.dp > 1:
-        notes.append("Requests go to replicas without regard to their prefixes, so many miss what another has cached.")
-    if traffic.replays and traffic.listed[0].arrival is None:
-        notes.append("The requests have no arrival times, so they are all sent at once.")
     if price:
         cost = price.per_hour * replica.devices / (3600 * rate * output) * 1e6
         figures |= {"cost_per_million_tokens": cost, "price_per_hour": price.per_hour, "price_basis": price.basis}
@@ -189,6 +187,21 @@ def summarise(
     )
 
 
+def _overload_note(traffic: Traffic, highest_rate: float) -> str:
+    effect = "these latencies depend on the file's length" if traffic.replays else "there is no steady latency"
+    most = f"The highest rate that holds is {highest_rate:.3g} requests a second"
+    return f"Overloaded. {most}. Past it the queue keeps growing, so {effect}."
+
+
+def _load_notes(replica: Replica, traffic: Traffic) -> Iterator[str]:
+    if traffic.drifts and replica.policy.mixed_batches:
+        yield f"Answers' lengths vary by {CLIENT_DRIFT:.0%} either way, since real clients drift apart."
+    if traffic.has_prefixes and replica.job.layout.dp > 1:
+        yield "Requests go to replicas without regard to their prefixes, so many miss what another has cached."
+    if traffic.replays and traffic.listed[0].arrival is None:
+        yield "The requests have no arrival times, so they are all sent at once."
+
+
 def _latencies(served: Served, targets: Targets, intervals: Intervals, rate: float) -> dict[str, Any]:
     ttft, tpot, e2el = latencies(served)
     figures: dict[str, Any] = {"num_requests": len(ttft)}
@@ -198,13 +211,9 @@ def _latencies(served: Served, targets: Targets, intervals: Intervals, rate: flo
             figures[f"{name}_median_seconds"], figures[f"{name}_p99_seconds"] = np.percentile(values, (50, 99)).tolist()
             for end, factor in zip(("low", "high"), intervals.get(name, ()), strict=False):
                 figures[f"{name}_{end}_seconds"] = mean * factor
-    if gaps := [
-        ((s.end - s.start) / s.steps, s.steps * s.decoding)
-        for each in served.schedulers
-        for s in each.log
-        if s.decoding
-    ]:
-        seconds, tokens = np.array(gaps).T
+    if decode_steps := [steps for each in served.schedulers for steps in each.log if steps.decoding]:
+        seconds = [(each.end - each.start) / each.steps for each in decode_steps]
+        tokens = [each.steps * each.decoding for each in decode_steps]
         figures["itl_median_seconds"] = float(np.quantile(seconds, 0.5, weights=tokens, method="inverted_cdf"))
     limits = (targets.max_prefill_seconds, targets.max_decode_step_seconds, targets.max_latency_seconds)
     if met := [values <= limit for values, limit in zip((ttft, tpot, e2el), limits, strict=True) if limit]:

@@ -104,11 +104,14 @@ class Traffic:
 
     def describe(self) -> str:
         lengths = f"{self.mean_prompt:,.0f} tokens in and {self.mean_output:,.0f} out"
-        lengths += " on average" * (len(self.listed) > 1)
+        if len(self.listed) > 1:
+            lengths += " on average"
         if self.load.concurrency:
             return f"{self.load.concurrency:,} at a time, {lengths}"
-        pace = f"{float(f'{self.offered_rate:.3g}'):,g} a second" if self.offered_rate else "all at once"
-        return f"{len(self.listed):,} requests, " * self.replays + f"{pace}, {lengths}"
+        arrivals = f"{float(f'{self.offered_rate:.3g}'):,g} a second" if self.offered_rate else "all at once"
+        if self.replays:
+            return f"{len(self.listed):,} requests, {arrivals}, {lengths}"
+        return f"{arrivals}, {lengths}"
 
     def requests(
         self, count: int, rate: float | None, audience: Audience, *, drift: float = 0.0, room: int = MAX_TOKENS
@@ -117,17 +120,14 @@ class Traffic:
 
         Where a fixed number of clients ask for equal lengths, the answers vary by `drift`, up to a request of `room`.
         """
-        spreads = (0.0, drift) if self.drifts else (self.load.length_spread or 0.0,) * 2
+        prompt_spread = self.load.length_spread or 0.0
+        output_spread = drift if self.drifts else prompt_spread
         random = np.random.default_rng(self.load.seed)
         numbers = self._numbers(count, audience, random)
         listed = [self.listed[number % len(self.listed)] for number in numbers]
-        prompts, outputs = (
-            np.maximum(np.rint(np.array(lengths) * (1 + spread * random.permutation(_even(count)))), 1)
-            .astype(int)
-            .tolist()
-            for lengths, spread in zip(zip(*(each[:2] for each in listed), strict=True), spreads, strict=True)
-        )
-        arrivals = [(each.arrival or 0.0) * self.replays for each in listed]
+        prompts = _spread([each.prompt for each in listed], prompt_spread, random)
+        outputs = _spread([each.output for each in listed], output_spread, random)
+        arrivals = [each.arrival or 0.0 for each in listed] if self.replays else [0.0] * count
         if rate:
             times = np.cumsum(random.gamma(self.load.burstiness, size=count) + 1e-12)
             arrivals = (times * (count / rate / times[-1])).tolist()
@@ -151,6 +151,12 @@ class Traffic:
         if not self.replays and count < len(self.listed):
             return np.sort(random.choice(len(self.listed), count, replace=False)).tolist()
         return list(range(count))
+
+
+def _spread(lengths: list[int], share: float, random: np.random.Generator) -> list[int]:
+    """The lengths, varied evenly by that share either way."""
+    varied = np.array(lengths) * (1 + share * random.permutation(_even(len(lengths))))
+    return np.maximum(np.rint(varied), 1).astype(int).tolist()
 
 
 def _even(count: int) -> Any:

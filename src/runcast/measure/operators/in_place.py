@@ -16,7 +16,7 @@ from runcast.measure.recordings import IN_MODEL
 from runcast.runtimes.eager import eager_kernels
 from runcast.runtimes.kernels import Kernel
 from runcast.sources.tracing.workload_trace import trace_workload
-from runcast.sources.workloads.stepping import Step
+from runcast.sources.workloads.stepping import RunnableStep
 from runcast.step.costs.calibrated.between import between_counts
 from runcast.step.costs.calibrated.stored import encode_kernels
 from runcast.trace.steps import call_at
@@ -54,7 +54,7 @@ def step_totals(trace: Trace, *, cpu: bool) -> dict[str, Any]:
     return {"kernels": encode_kernels(kernels.items()), "between": dict(between)}
 
 
-def time_in_place(step: Step, machine_speed: MachineSpeed, seconds: float, visit: int) -> list[dict[str, Any]]:
+def time_in_place(step: RunnableStep, machine_speed: MachineSpeed, seconds: float, visit: int) -> list[dict[str, Any]]:
     """A row for each distinct operator of a step on a CPU. The step must have run before."""
     traces, deadline = list[Trace](), time.monotonic() + seconds
     with machine_speed.throughout() as clock:

@@ -28,6 +28,11 @@ class _Group:
     open: bool = True
     stored: set[int] = field(default_factory=set)
 
+    def close(self, stored: Iterable[int]) -> None:
+        """Something outside needs those results in memory, so nothing more can join."""
+        self.open = False
+        self.stored.update(stored)
+
 
 def compile_step(graph: Graph, context: Context) -> None:
     fuse(graph)
@@ -104,9 +109,9 @@ def _share_casts(graph: Graph) -> None:
 
 def _is_gather(node: Node) -> bool:
     """A batch norm with stored statistics is pointwise."""
-    stream = node.kernels[-1]
+    kernel = node.kernels[-1]
     return node.family in _GATHERS and (
-        node.family != "batch_norm" or (isinstance(stream, MemoryBoundKernel) and stream.backward)
+        node.family != "batch_norm" or (isinstance(kernel, MemoryBoundKernel) and kernel.backward)
     )
 
 
@@ -118,35 +123,38 @@ def _grouped(graph: Graph, apart: set[str]) -> list[_Group]:
     for position, node in enumerate(nodes):
         if not node.kernels and node.family != "sync":
             continue
-        own, joins = None, False
-        if (
-            node.family in _FUSABLE
-            and node.op.module not in apart
-            and isinstance(stream := node.kernels[-1], MemoryBoundKernel)
-        ):
-            reduces = node.family in _ROW_REDUCTIONS
-            own = group_of[position] = _Group([position], stream.elements, stream.row_length if reduces else 0)
-            joins = not _is_gather(node)
+        own = group_of[position] = None if node.op.module in apart else _group_of_one(node, position)
+        if own:
             groups.append(own)
         for index in node.reads:
             source = group_of[writer[index]] if index in writer else None
             if source is None or source is own:
                 continue
-            if own and joins and source.open and node.op.phase == nodes[source.members[-1]].op.phase:
-                same_rows = own.elements <= source.elements and own.row_length in (0, source.row_length)
-                if same_rows or not source.row_length:
-                    own = _merge(source, own, group_of)
-                    continue
-            source.open = False
-            source.stored.add(index)
+            if own and _may_join(node, own, source, nodes[source.members[-1]]):
+                own = _merge(source, own, group_of)
+            else:
+                source.close(stored=(index,))
         for index in node.op.writes:
             writer[index] = position
         if own and node.collectives:
-            own.open = False
-            own.stored.update(node.op.writes)
+            own.close(stored=node.op.writes)
     for group in groups:
         group.members.sort()
     return [group for group in groups if group.members]
+
+
+def _group_of_one(node: Node, position: int) -> _Group | None:
+    """None for an operator that does not fuse."""
+    if node.family not in _FUSABLE or not isinstance(kernel := node.kernels[-1], MemoryBoundKernel):
+        return None
+    return _Group([position], kernel.elements, kernel.row_length if node.family in _ROW_REDUCTIONS else 0)
+
+
+def _may_join(node: Node, own: _Group, source: _Group, source_node: Node) -> bool:
+    if not source.open or node.op.phase != source_node.op.phase or _is_gather(node):
+        return False
+    # After a reduction, only work on the same rows can follow in one kernel.
+    return not source.row_length or (own.elements <= source.elements and own.row_length in (0, source.row_length))
 
 
 def _merge(one: _Group, other: _Group, group_of: list[_Group | None]) -> _Group:
@@ -159,34 +167,43 @@ def _merge(one: _Group, other: _Group, group_of: list[_Group | None]) -> _Group:
     return large
 
 
-def _emit(graph: Graph, group: _Group, recomputed: dict[int, set[int]]) -> list[int]:
-    """Give the group's last member the fused kernel. Returns the tensors that never reach memory."""
-    nodes, buffers = graph.nodes, graph.buffers
+def _traffic(graph: Graph, group: _Group, recomputed: dict[int, set[int]]) -> tuple[dict[int, float], dict[int, float]]:
+    """By buffer, the bytes that the group's members read from outside it, and those that they write."""
     read: dict[int, float] = {}
     written: dict[int, float] = {}
-    elements = flops = statistics_bytes = 0
-    main, name = None, "elementwise"
     for position in group.members:
-        node = nodes[position]
-        stream, work = node.kernels[-1], node.facts.work
-        assert isinstance(stream, MemoryBoundKernel)
-        flops += stream.flops
-        if stream.elements > elements or main is None:
-            main, elements = stream, stream.elements
-        if name == "elementwise" and (node.family in _ROW_REDUCTIONS or _is_gather(node)):
-            name = node.family
-        if node.family == "batch_norm" and stream.backward:
-            statistics_bytes += stream.read_bytes
-        # Other passes may have cut the node's kernel to a part of its operands.
-        share = stream.written_bytes / work.written_bytes if work.written_bytes else 1
+        node = graph.nodes[position]
+        kernel, work = node.kernels[-1], node.facts.work
+        assert isinstance(kernel, MemoryBoundKernel)
         for index, whole in zip(node.reads, node.facts.input_bytes, strict=False):
             if index in recomputed and index not in written:
                 read.update(dict.fromkeys(recomputed[index], inf))
             elif index not in written:
-                size = min(whole * buffers[index].share, stream.read_bytes)
-                read[index] = read.get(index, 0) + size
+                read[index] = read.get(index, 0) + min(whole * graph.buffers[index].share, kernel.read_bytes)
+        # Other passes may have cut the node's kernel to a part of its operands.
+        share = kernel.written_bytes / work.written_bytes if work.written_bytes else 1
         for index, whole in zip(node.op.writes, node.facts.output_bytes, strict=True):
-            written[index] = max(written.get(index, 0), min(whole * share, stream.written_bytes))
+            written[index] = max(written.get(index, 0), min(whole * share, kernel.written_bytes))
+    return read, written
+
+
+def _emit(graph: Graph, group: _Group, recomputed: dict[int, set[int]]) -> list[int]:
+    """Give the group's last member the fused kernel. Returns the tensors that never reach memory."""
+    nodes, buffers = graph.nodes, graph.buffers
+    read, written = _traffic(graph, group, recomputed)
+    flops = statistics_bytes = 0
+    main, name = None, "elementwise"
+    for position in group.members:
+        node = nodes[position]
+        kernel = node.kernels[-1]
+        assert isinstance(kernel, MemoryBoundKernel)
+        flops += kernel.flops
+        if main is None or kernel.elements > main.elements:
+            main = kernel
+        if name == "elementwise" and (node.family in _ROW_REDUCTIONS or _is_gather(node)):
+            name = node.family
+        if node.family == "batch_norm" and kernel.backward:
+            statistics_bytes += kernel.read_bytes
         node.kernels = ()
     assert main is not None
     end = len(nodes)
@@ -198,7 +215,7 @@ def _emit(graph: Graph, group: _Group, recomputed: dict[int, set[int]]) -> list[
     if len(group.members) > 1:
         modules = [nodes[position].module for position in group.members]
         last.module = max(dict.fromkeys(modules), key=modules.count)
-    sizes = (ceil(read_bytes + statistics_bytes), ceil(sum(written.values())), elements)
+    sizes = (ceil(read_bytes + statistics_bytes), ceil(sum(written.values())), main.elements)
     last.kernels = _fused(sizes, main.dtype, flops, group.row_length, main.channels_last, name)
     return [index for index in hidden if buffers[index].born in group.members]
 

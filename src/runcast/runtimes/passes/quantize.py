@@ -68,31 +68,34 @@ def _linear(graph: Graph, trace: Trace) -> set[str]:
 
 
 def _quantize(graph: Graph, trace: Trace, formats: dict[str, str], trained: set[str], lacks: frozenset[str]) -> None:
-    dtypes = {each.name: each.dtype for each in trace.parameters}
+    """`formats` goes by the weights' names."""
     chosen = {index: name for index, source in graph.weights.items() if (name := graph.buffers[source].name) in formats}
     checkpoint = trace.checkpoint if is_as_stored(trace) else Checkpoint()
     bytes_per_weight = {**_BYTES_PER_WEIGHT, **checkpoint.bytes_per_weight}
-    copies = set()
-    for index, name in chosen.items():
-        if name in trained:
-            continue
-        if graph.weights[index] == index:
-            share = bytes_per_weight[formats[name]] / ITEM_BYTES[dtypes.get(name, "fp32")]
-            graph.buffers[index].size_bytes *= min(1, share)
-        else:
-            graph.buffers[index].size_bytes = 0
-            copies.add(index)
-    in_fp8 = set()
+    frozen = {index: bytes_per_weight[formats[name]] for index, name in chosen.items() if name not in trained}
+    _shrink_weights(graph, trace, frozen)
+    in_fp8 = set()  # the modules whose backward pass then runs in fp8 too
     for node in graph.nodes:
-        if node.family == "matmul":
-            if kind := next((formats[chosen[index]] for index in node.reads if index in chosen), None):
-                widened = lacks | {_NATIVE[kind][0]} if kind in checkpoint.weight_only else lacks
-                node.kernels = _quantized(node.kernels, kind, widened, bytes_per_weight[kind] / _BYTES_PER_WEIGHT[kind])
-                if kind == "fp8" and "fp8" not in widened:
-                    in_fp8.add(node.op.module)
-            elif node.op.phase == "backward" and node.op.module in in_fp8:
-                node.kernels = _quantized(node.kernels, "fp8", lacks, 1.0)
-        elif node.family == "copy" and copies.intersection(node.op.writes):
+        if node.family != "matmul":
+            continue
+        if kind := next((formats[chosen[index]] for index in node.reads if index in chosen), None):
+            widened = lacks | {_NATIVE[kind][0]} if kind in checkpoint.weight_only else lacks
+            node.kernels = _quantized(node.kernels, kind, widened, bytes_per_weight[kind] / _BYTES_PER_WEIGHT[kind])
+            if kind == "fp8" and "fp8" not in widened:
+                in_fp8.add(node.op.module)
+        elif node.op.phase == "backward" and node.op.module in in_fp8:
+            node.kernels = _quantized(node.kernels, "fp8", lacks, 1.0)
+
+
+def _shrink_weights(graph: Graph, trace: Trace, bytes_per_weight: dict[int, float]) -> None:
+    """By buffer. Whole copies of those weights, such as autocast's, are no longer made."""
+    dtypes = {each.name: each.dtype for each in trace.parameters}
+    copies = {index for index in bytes_per_weight if graph.weights[index] != index}
+    for index, size in bytes_per_weight.items():
+        buffer = graph.buffers[index]
+        buffer.size_bytes *= 0 if index in copies else min(1, size / ITEM_BYTES[dtypes.get(buffer.name, "fp32")])
+    for node in graph.nodes:
+        if node.family == "copy" and copies.intersection(node.op.writes):
             node.kernels = ()
 
 

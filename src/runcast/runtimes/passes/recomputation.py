@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from itertools import groupby
+from typing import NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.runtimes.block_spans import spans_of
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
+
+_UNSET = -2  # the start or end of a lifetime that the inserted nodes will set
 
 
 def recompute(graph: Graph, context: Context) -> None:
@@ -37,52 +40,71 @@ def _attention(graph: Graph) -> list[range]:
     return found
 
 
-def _repeat(graph: Graph, regions: list[range], *, whole: bool) -> None:
-    nodes, buffers, turn = graph.nodes, graph.buffers, graph.forward_end()
-    last_forward: dict[int, int] = {}
-    readers: dict[int, list[int]] = {}  # in the backward pass
-    for at, node in enumerate(nodes):
+class _Uses(NamedTuple):
+    """By buffer, the positions of the nodes that touch it."""
+
+    last_forward: dict[int, int]
+    backward: dict[int, list[int]]
+
+
+def _uses(graph: Graph) -> _Uses:
+    uses = _Uses({}, {})
+    for at, node in enumerate(graph.nodes):
         for index in node.reads + node.op.writes:
             if node.op.phase == "forward":
-                last_forward[index] = at
+                uses.last_forward[index] = at
             else:
-                readers.setdefault(index, []).append(at)
-    inserted: dict[int, list[Node]] = {}
-    again: list[tuple[int, int]] = []  # a copied buffer, and where its forward-pass original is last used
+                uses.backward.setdefault(index, []).append(at)
+    return uses
+
+
+def _repeat(graph: Graph, regions: list[range], *, whole: bool) -> None:
+    """Unless a region is repeated `whole`, it stops once it has all that the backward pass needs."""
+    nodes, buffers, uses, forward_end = graph.nodes, graph.buffers, _uses(graph), graph.forward_end()
+    inserted: dict[int, list[Node]] = {}  # by the position that they go before
+    no_longer_kept: set[int] = set()
     for region in regions:
         made = {index for at in region for index in nodes[at].op.writes if buffers[index].born >= region.start}
         # Autograd also holds tensors that no recorded operator reads, such as a dropout's mask.
-        saved = {
-            index for index in made if last_forward[index] < region.stop and turn < buffers[index].freed < len(nodes)
-        }
-        if not (read := saved & readers.keys()):
+        inner = (index for index in made if uses.last_forward[index] < region.stop)
+        saved = {index for index in inner if forward_end < buffers[index].freed < len(nodes)}
+        needed_at = [at for index in saved for at in uses.backward.get(index, ())]
+        if not needed_at:
             continue
-        start = min(readers[index][0] for index in read)
-        end = max(readers[index][-1] for index in read)
         stop = region.stop if whole else 1 + max(buffers[index].born for index in saved)
-        twin = {index: len(buffers) + number for number, index in enumerate(sorted(made))}
-        for index in twin:
-            buffers.append(replace(buffers[index], born=-2, freed=buffers[index].freed if index in saved else -2))
-            if index in graph.weights:
-                graph.weights[twin[index]] = graph.weights[index]
-        for node in nodes[region.start : stop]:
-            reads, writes = (tuple(twin.get(index, index) for index in each) for each in (node.reads, node.op.writes))
-            op = node.op._replace(phase="backward", recomputed=True, reads=reads, writes=writes)
-            inserted.setdefault(start, []).append(replace(node, op=op, reads=reads))
-            for index in reads:  # the region's inputs are what is kept
-                if index < len(buffers) - len(twin):
-                    buffers[index].freed = max(buffers[index].freed, end)
-        for index in saved:
-            again.append((index, last_forward[index]))
-            for at in readers.get(index, ()):
-                nodes[at].reads = tuple(twin[index] if each == index else each for each in nodes[at].reads)
-    for index, at in again:
-        buffers[index].freed = at
+        copy_of = _copy_buffers(graph, made, saved)
+        again = [_run_again(node, copy_of) for node in nodes[region.start : stop]]
+        inserted.setdefault(min(needed_at), []).extend(again)
+        for index in {index for node in again for index in node.reads}.difference(copy_of.values()):
+            buffers[index].freed = max(buffers[index].freed, *needed_at)  # the region's inputs are what is kept
+        for at in set(needed_at):
+            nodes[at].reads = tuple(copy_of[index] if index in saved else index for index in nodes[at].reads)
+        no_longer_kept |= saved
+    for index in no_longer_kept:
+        buffers[index].freed = uses.last_forward[index]
     _insert(graph, inserted)
 
 
+def _copy_buffers(graph: Graph, made: set[int], saved: set[int]) -> dict[int, int]:
+    """A second buffer for each that a region makes. Returns their numbers."""
+    copy_of = {}
+    for index in sorted(made):
+        copy_of[index], buffer = len(graph.buffers), graph.buffers[index]
+        graph.buffers.append(replace(buffer, born=_UNSET, freed=buffer.freed if index in saved else _UNSET))
+        if index in graph.weights:
+            graph.weights[copy_of[index]] = graph.weights[index]
+    return copy_of
+
+
+def _run_again(node: Node, copy_of: dict[int, int]) -> Node:
+    reads = tuple(copy_of.get(index, index) for index in node.reads)
+    writes = tuple(copy_of.get(index, index) for index in node.op.writes)
+    return replace(
+        node, op=node.op._replace(phase="backward", recomputed=True, reads=reads, writes=writes), reads=reads
+    )
+
+
 def _insert(graph: Graph, inserted: dict[int, list[Node]]) -> None:
-    """A lifetime that is marked -2 is set by the inserted nodes."""
     nodes: list[Node] = []
     moved = []
     for at, node in enumerate(graph.nodes):
@@ -95,8 +117,8 @@ def _insert(graph: Graph, inserted: dict[int, list[Node]]) -> None:
     for at, node in enumerate(nodes):
         for index in node.reads + node.op.writes if node.op.recomputed else ():
             buffer = graph.buffers[index]
-            buffer.born, buffer.freed = at if buffer.born == -2 else buffer.born, max(buffer.freed, at)
+            buffer.born, buffer.freed = at if buffer.born == _UNSET else buffer.born, max(buffer.freed, at)
     for buffer in graph.buffers:
-        if buffer.born == -2:  # past the point where the recomputation stops
+        if buffer.born == _UNSET:  # past the point where the recomputation stops
             buffer.size_bytes, buffer.born, buffer.freed = 0, 0, 0
     graph.nodes = nodes

@@ -67,7 +67,9 @@ def _attention(graph: Graph, node: Node, at: int, target: Target) -> None:
     (part,) = (part for part in node.facts.work.parts if isinstance(part, AttentionPass))
     query = graph.buffers[node.reads[0]]
     kept, forward, backward = (3, 0, 1) if args["dropout"] else (1, 1.25, 2)
-    for copies, born, freed in ((kept, at, until), (forward, at, at), (backward * (until > at), until, until)):
+    if until == at:  # there is no backward pass
+        backward = 0
+    for copies, born, freed in ((kept, at, until), (forward, at, at), (backward, until, until)):
         powers = (query.batch_power, 2 * query.token_power)
         graph.buffers.append(Buffer(copies * 4 * part.scores * query.share, "activation", born, freed, *powers))
 
@@ -143,18 +145,23 @@ def _cpu_recurrent(graph: Graph, node: Node, at: int, target: Target) -> None:
     item = ITEM_BYTES[node.facts.inputs[0].dtype]
     layer = item * first.tokens * first.hidden_size
     kept, held = _CPU_RECURRENT[first.gates]
-    wider = [max(0, part.input_size / part.hidden_size - 1) * lstm for part in parts]
+    wider = [max(0, part.input_size / part.hidden_size - 1) if lstm else 0 for part in parts]
     held += _LSTM_WIDENING[1] * max(wider)
-    directions = 1 + node.facts.call.args["bidirectional"]
+    directions = 2 if node.facts.call.args["bidirectional"] else 1
     state = graph.buffers[node.op.writes[-1]]
     if first.backward:
-        held = (held + 1) * lstm
+        held = held + 1 if lstm else 0
     elif state.freed < len(graph.nodes) and graph.nodes[state.freed].op.phase == "backward":
         state.size_bytes = layer * (sum(kept + _LSTM_WIDENING[0] * each for each in wider) - directions)
     else:
-        # The previous layer's output, each step's until they are stacked, and each direction's until they are joined.
-        held += directions * (len(parts) > directions) + (not lstm) + 3 * (directions - 1)
-    repacked = lstm * 4 * first.hidden_size * max(part.input_size + part.hidden_size for part in parts) * item
+        if len(parts) > directions:  # the previous layer's output
+            held += directions
+        if not lstm:  # each step's output, until they are stacked
+            held += 1
+        held += 3 * (directions - 1)  # each direction's, until they are joined
+    repacked = 0
+    if lstm:
+        repacked = 4 * first.hidden_size * max(part.input_size + part.hidden_size for part in parts) * item
     graph.add_scratch(held * layer + repacked, node.reads[0], at)
 
 

@@ -89,9 +89,6 @@ class RunnableStep:
         return torch.autocast(self.device.type, DTYPES[options.compute_dtype]) if options.autocast else nullcontext()
 
 
-Step = RunnableStep  # the name under which `measure` imports it
-
-
 @contextmanager
 def running(workload: Workload, device: torch.device | str = "cpu") -> Iterator[RunnableStep]:
     """A runnable step on `device`. The caller's module, gradients and random state are left as they were."""
