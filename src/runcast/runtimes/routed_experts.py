@@ -11,6 +11,7 @@ from runcast.trace.work import GroupedProduct
 # Between two tokens' choices of an expert. At zero, all experts would be equally popular.
 _ROUTING_CORRELATION = 0.05
 _SMALLEST_TILE_ROWS = 16
+_USUAL_TILE_ROWS = 128
 
 
 class ExpertsProduct(NamedTuple):
@@ -50,9 +51,13 @@ def routed_products(
 
 
 def _sizes_around(mean_rows: float) -> list[tuple[int, float]]:
-    """Sizes and shares with that mean. Experts' rows differ, so they do not all need another tile at the same load."""
+    """Sizes that fill whole tiles, with the share of each.
+
+    Experts' rows differ. So they do not all need another tile at the same load, and each leaves its last half empty.
+    """
     if mean_rows <= _SMALLEST_TILE_ROWS:
         return [(ceil(mean_rows - 1e-9), 1.0)]
-    smaller = 2 ** floor(log2(mean_rows))
-    larger_share = mean_rows / smaller - 1
+    padded_rows = mean_rows + min(mean_rows - _SMALLEST_TILE_ROWS, _USUAL_TILE_ROWS) / 2
+    smaller = 2 ** floor(log2(padded_rows))
+    larger_share = padded_rows / smaller - 1
     return [(smaller, 1 - larger_share), (2 * smaller, larger_share)]
