@@ -10,6 +10,7 @@ from runcast.trace.lifetimes import live_bytes, memory_of
 from runcast.trace.summary import trace_of
 from runcast.views.charts.memory import memory_plot
 from runcast.views.chrome_trace import chrome_trace
+from runcast.views.module_tree import module_tree
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>[red]%{x}\x1b"
 
@@ -79,3 +80,12 @@ def test_the_page_draws_its_three_charts_offline_and_names_stay_text(profile, tm
         assert page.locator(".chart").nth(2).locator(".scatterlayer .js-fill").count() > 2
         assert page.locator("img").count() == 0
         assert seen == [path.as_uri()]
+
+
+def test_layers_that_alternate_fold_by_kind_and_plain_modules_keep_their_order():
+    layers = [nn.Sequential(nn.Linear(8, 8), nn.Tanh() if number % 2 else nn.ReLU()) for number in range(6)]
+    tree = module_tree(runcast.profile(nn.Sequential(*layers), (torch.ones(1, 8),)))
+    assert [(node.name, node.figures.params) for node in tree.children] == [("0,2..4", 3 * 72), ("1,3..5", 3 * 72)]
+    plain = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    tree = module_tree(runcast.profile(plain, (torch.ones(1, 8),)))
+    assert [node.name for node in tree.children] == ["0..1", "2", "3"]

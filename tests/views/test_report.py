@@ -68,7 +68,7 @@ def test_a_terminal_splits_and_shortens_a_table_that_a_page_has_whole(monkeypatc
     rows = [["first", "a1", "w1", "b1"], ["second", "a2", "w2", "b2"]]
     report = Report(sections=[table(columns, rows, excerpt=Excerpt([0], "One more."))])
     lines = [line.split() for line in report_text(report).splitlines() if line.strip("─ ")]
-    assert lines == [["Name", "A"], ["first", "a1"], ["Name", "B"], ["first", "b1"], ["One", "more."]]
+    assert lines == [["Name", "A"], ["first", "a1"], ["Name", "B"], ["first", "b1"], ["-", "One", "more."]]
     assert [cell for row in rows for cell in row if f">{cell}</td>" not in html_file(report)] == []
 
 

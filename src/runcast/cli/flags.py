@@ -54,7 +54,7 @@ _PRESETS_HELP = "\b\n" + textwrap.fill("Presets: " + ", ".join([*PRESETS, *PIPEL
 
 
 def input_options(loss: str | None, steps: int | None, guidance: float | None, images: int | None) -> dict[str, Any]:
-    """Those flags as keywords of `profile`."""
+    """The flags that shape a model's inputs and loss, as keywords of `profile`."""
     settings = {"num_inference_steps": steps, "guidance_scale": guidance, "images": images}
     kwargs = {name: value for name, value in settings.items() if value is not None}
     return {name: value for name, value in (("loss", loss), ("kwargs", kwargs)) if value}
@@ -86,7 +86,10 @@ def _flag(field: Field[Any]) -> Any:
 
 
 def flags_of(parameter: str, *classes: Any, without: Iterable[str] = ()) -> Callable[[Command], Command]:
-    """Give a command a flag for each declared option. Its `parameter` gets those that were set, by Python name."""
+    """Give a command a flag for each declared option. Its `parameter` gets those that were set, by Python name.
+
+    Units are read here. The values are checked later, once, when they are parsed into jobs.
+    """
     fields = {
         name: field
         for name, field in options_of(*classes).items()

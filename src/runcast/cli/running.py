@@ -1,4 +1,4 @@
-"""Options on how a workload is run and paid for, which `predict` and `plan` share."""
+"""Options on how a workload is run and paid for, which predict, run, simulate and plan share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -42,7 +42,7 @@ def by_device(flag: str, values: Sequence[str], parse: Callable[[str], float], e
 
 
 def _pairs(text: str) -> Iterator[str]:
-    """A comma that no DEVICE= follows is a decimal comma."""
+    """Splits text into its DEVICE=VALUE pairs. A comma that no DEVICE= follows is a decimal comma."""
     first, *rest = text.split(",")
     for part in rest:
         if "=" in part:
@@ -52,7 +52,7 @@ def _pairs(text: str) -> Iterator[str]:
 
 
 def prices_of(file: Path | None, flags: Sequence[str] | None) -> dict[str, float]:
-    """Flags override the file."""
+    """The user's own prices, where --price overrides the file of --prices."""
     from runcast.hardware.own_prices import currencies_in, parse_price, read_prices
 
     prices = read_prices(file)

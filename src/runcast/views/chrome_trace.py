@@ -2,68 +2,95 @@
 
 import json
 from functools import cache
-from itertools import takewhile
-from operator import eq
-from typing import Any
+from typing import Any, NamedTuple
 
 from runcast.trace.counting import work_of
 from runcast.trace.describing import describe_options
 from runcast.trace.lifetimes import live_bytes
 from runcast.trace.summary import Summary, ancestors, trace_of
-from runcast.trace.trace import Call
+from runcast.trace.trace import Call, Op, Segment, Trace
 from runcast.views.profile_figures import ROLE_NAMES
-from runcast.views.roofline import REFERENCE_DEVICE, reference_roof
+from runcast.views.roofline import REFERENCE_DEVICE, Roof, reference_roof
+
+Event = dict[str, Any]
 
 
 def chrome_trace(summary: Summary) -> str:
     """Operators back to back, nested in their phase and modules, with a memory counter."""
     trace = trace_of(summary)
-    roof = reference_roof(trace.options)
-    measured = summary.modules[""].seconds is not None
-    clock = "measured operator times" if measured else f"not measured: roofline times on {REFERENCE_DEVICE}"
-    events: list[dict[str, Any]] = [
+    is_measured = summary.modules[""].seconds is not None
+    clock = "measured operator times" if is_measured else f"not measured: roofline times on {REFERENCE_DEVICE}"
+    track = _Track(trace, roof=None if is_measured else reference_roof(trace.options))
+    for segment in trace.segments:
+        track.add_segment(segment)
+    names = [
         {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"{trace.name} ({clock})"}},
         {"ph": "M", "pid": 1, "tid": 1, "name": "thread_name", "args": {"name": describe_options(trace)}},
     ]
-    now_ns = 0
-    open_spans: list[tuple[str, dict[str, Any], int]] = []
+    return json.dumps({"traceEvents": names + track.events, "displayTimeUnit": "ns"}, separators=(",", ":")) + "\n"
 
-    def begin(key: str, name: str, category: str, details: dict[str, Any]) -> None:
-        event = {"ph": "X", "pid": 1, "tid": 1, "name": name, "cat": category, "ts": now_ns / 1000, "args": details}
-        events.append(event)
-        open_spans.append((key, event, now_ns))
 
-    def end_all_but(count: int) -> None:
-        while len(open_spans) > count:
-            _, event, start_ns = open_spans.pop()
-            event["dur"] = (now_ns - start_ns) / 1000
+class _OpenSpan(NamedTuple):
+    key: str  # a phase, or a module's path
+    event: Event
+    start_ns: int
 
-    @cache
-    def facts(call: Call) -> dict[str, Any]:
-        work = work_of(call)
-        inputs = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in call.inputs[:8])
-        moved = work.read_bytes + work.written_bytes
-        return {"inputs": inputs, "macs": work.macs, "flops": work.flops, "bytes_moved": moved}
 
-    for segment in trace.segments:
+class _Track:
+    """The events of one thread. With a roof, its limits stand in for measured times."""
+
+    def __init__(self, trace: Trace, roof: Roof | None) -> None:
+        self.events: list[Event] = []
+        self._classes, self._roof = trace.modules, roof
+        self._now_ns = 0
+        self._open: list[_OpenSpan] = []
+        self._details = cache(_details)
+
+    def add_segment(self, segment: Segment) -> None:
         live = {ROLE_NAMES[role]: sizes for role, sizes in live_bytes(segment).items() if any(sizes)}
-        shown: dict[str, int] = {}
+        counter: dict[str, int] = {}
         for index, op in enumerate(segment.ops):
-            phase = op.phase if segment.steps == 1 else f"{op.phase} (one of {segment.steps} steps)"
-            keys = [phase, *ancestors(op.module)]
-            kept = sum(takewhile(bool, map(eq, keys, (key for key, _, _ in open_spans))))
-            end_all_but(kept)
-            if not kept:
-                begin(phase, phase, "phase", {"steps": segment.steps})
-            for path in keys[max(kept, 1) :]:
-                begin(path, path or trace.modules[""], "module", {"class": trace.modules.get(path, "")})
-            if changed := {role: sizes[index] for role, sizes in live.items() if sizes[index] != shown.get(role)}:
-                events.append({"ph": "C", "pid": 1, "name": "bytes", "ts": now_ns / 1000, "args": shown | changed})
-                shown |= changed
-            details = facts(op.call)
-            begin("", op.call.name, "recomputed" if op.recomputed else "operator", details)
-            seconds = op.seconds if measured else roof.seconds(details["flops"], details["bytes_moved"])
-            now_ns += max(round((seconds or 0) * 1e9), 1)
-            end_all_but(len(keys))
-        end_all_but(0)
-    return json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}, separators=(",", ":")) + "\n"
+            self._enter(op, segment.steps)
+            if (in_use := {role: sizes[index] for role, sizes in live.items()}) != counter:
+                self.events.append({"ph": "C", "pid": 1, "name": "bytes", "ts": self._now_ns / 1000, "args": in_use})
+                counter = in_use
+            self._run(op)
+        self._end_all_but(0)
+
+    def _enter(self, op: Op, steps: int) -> None:
+        """Ends the spans that the operator is outside of, and begins those of its phase and modules."""
+        phase = op.phase if steps == 1 else f"{op.phase} (one of {steps} steps)"
+        keys = [phase, *ancestors(op.module)]
+        kept = 0
+        while kept < min(len(keys), len(self._open)) and self._open[kept].key == keys[kept]:
+            kept += 1
+        self._end_all_but(kept)
+        if not kept:
+            self._begin(phase, phase, "phase", {"steps": steps})
+        for path in keys[len(self._open) :]:
+            self._begin(path, path or self._classes[""], "module", {"class": self._classes.get(path, "")})
+
+    def _run(self, op: Op) -> None:
+        details = self._details(op.call)
+        self._begin("", op.call.name, "recomputed" if op.recomputed else "operator", details)
+        seconds = self._roof.seconds(details["flops"], details["bytes_moved"]) if self._roof else op.seconds
+        self._now_ns += max(round((seconds or 0) * 1e9), 1)
+        self._end_all_but(len(self._open) - 1)
+
+    def _begin(self, key: str, name: str, category: str, details: dict[str, Any]) -> None:
+        start = self._now_ns / 1000
+        event = {"ph": "X", "pid": 1, "tid": 1, "name": name, "cat": category, "ts": start, "args": details}
+        self.events.append(event)
+        self._open.append(_OpenSpan(key, event, self._now_ns))
+
+    def _end_all_but(self, count: int) -> None:
+        while len(self._open) > count:
+            span = self._open.pop()
+            span.event["dur"] = (self._now_ns - span.start_ns) / 1000
+
+
+def _details(call: Call) -> dict[str, Any]:
+    work = work_of(call)
+    inputs = ", ".join(f"{tensor.dtype}{list(tensor.shape)}" for tensor in call.inputs[:8])
+    moved = work.read_bytes + work.written_bytes
+    return {"inputs": inputs, "macs": work.macs, "flops": work.flops, "bytes_moved": moved}

@@ -48,7 +48,7 @@ class Column:
 
 @dataclass(frozen=True, slots=True)
 class Excerpt:
-    """The rows of a long table that a terminal has room for, and a sentence about the others."""
+    """The rows of a long table that a terminal has room for, and a note about the others."""
 
     rows: Sequence[int]
     note: str = ""

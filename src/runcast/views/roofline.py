@@ -21,7 +21,7 @@ class Roof:
 
 
 def roof_of(device: Device, options: Options) -> Roof | None:
-    """None for a device with no datasheet peaks."""
+    """The device's peaks in the workload's dtype, or None if it has no datasheet."""
     dtype = options.compute_dtype if options.compute_dtype in device.flops_per_second else "fp32"
     if not device.memory_bytes_per_second or dtype not in device.flops_per_second:
         return None

@@ -43,7 +43,7 @@ class WebForm:
         return {field.name: _parsed(field, self.typed[field.name]) for field in self.fields if field.name in self.typed}
 
     def relabelled(self, message: str) -> str:
-        """Options and flags go by their labels here. What is in quotes is the visitor's own text."""
+        """The message with labels in place of options and flags. What is in quotes is the visitor's own text."""
         titles = {field.name: field.title for field in self.fields}
 
         def label(match: re.Match[str]) -> str:
@@ -57,7 +57,7 @@ class WebForm:
 def form_in(
     request: Request, fields: Sequence[Field], button: str, sent: Mapping[str, str] | None = None, method: str = "get"
 ) -> WebForm:
-    """As the request filled it in. From now on, a refusal of the request shows it as typed."""
+    """The form as the request filled it in. From now on, a refusal of the request shows it as typed."""
     sent = request.query_params if sent is None else sent
     typed = {field.name: text for field in fields if (text := sent.get(field.name, "").strip())}
     request.state.form = form = WebForm(fields, typed, button, method)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from runcast.jobs.planning.result import Point, Tradeoff
-from runcast.views.charts.plots import COLORS, INK, RED, label, plot, vertical_rule
+from runcast.views.charts.plots import COLORS, INK, RED, fitted_axis, label, plot, vertical_rule
 from runcast.views.report import Chart
 
 _PALE = "#c9ced8"
@@ -31,8 +31,8 @@ def tradeoff_chart(tradeoff: Tradeoff, devices: Sequence[str]) -> Chart:
         "hoverinfo": "skip",
     }
     layout = {
-        "xaxis": _axis(tradeoff.time_title, [each.time for each in tradeoff.points]),
-        "yaxis": _axis(tradeoff.cost_title, [each.cost for each in tradeoff.points]),
+        "xaxis": fitted_axis(tradeoff.time_title, [each.time for each in tradeoff.points]),
+        "yaxis": fitted_axis(tradeoff.cost_title, [each.cost for each in tradeoff.points]),
         "shapes": [vertical_rule(tradeoff.time_limit, RED)] if tradeoff.time_limit else [],
     }
     return Chart(
@@ -53,9 +53,3 @@ def _markers(tradeoff: Tradeoff, name: str, points: Sequence[Point], **marker: A
         "marker": {"size": 8, **marker},
         "hovertemplate": f"%{{text}}<br>{figures}<extra></extra>",
     }
-
-
-def _axis(title: str, values: Sequence[float]) -> dict[str, Any]:
-    """Logarithmic only for a wide range, since a narrow one would have too few ticks."""
-    scale = {"type": "log", "dtick": "D2"} if values and max(values) > 10 * min(values) else {}
-    return {"title": {"text": title}, "tickformat": ",~r", **scale}

@@ -42,6 +42,12 @@ def label(text: object) -> str:
     return html.escape(str(text), quote=False).replace("%{", "%&#123;")
 
 
+def fitted_axis(title: str, values: Sequence[float]) -> dict[str, Any]:
+    """An axis that is logarithmic only for a wide range, since a narrow one would have too few ticks."""
+    scale = {"type": "log", "dtick": "D2"} if values and max(values) > 10 * min(values) else {}
+    return {"title": {"text": title}, "tickformat": ",~r", **scale}
+
+
 def vertical_rule(x: float, color: str = INK) -> dict[str, Any]:
     """A dotted line over the whole height, for a layout's `shapes`."""
     return {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": _dotted(color)}

@@ -5,7 +5,7 @@ from typing import Any
 
 from runcast.jobs.serving.curves import History, history, load_curve
 from runcast.jobs.serving.simulation import Simulation
-from runcast.views.charts.plots import COLORS, label, plot, vertical_rule
+from runcast.views.charts.plots import COLORS, fitted_axis, label, plot, vertical_rule
 from runcast.views.report import Chart, Plot
 
 _MOST_DEVICES = 5
@@ -62,7 +62,7 @@ def _latency_plot(curves: dict[str, list[Simulation]], latency: str, rate: float
             traces.append(_line(number, device, dash, rates, milliseconds))
     layout: dict[str, Any] = {
         "xaxis": {"title": {"text": "Requests per second"}, "rangemode": "tozero"},
-        "yaxis": {"title": {"text": "Milliseconds"}, "type": "log", "dtick": "D2", "tickformat": ",~r"},
+        "yaxis": fitted_axis("Milliseconds", [each for trace in traces for each in trace["y"] if each]),
         "showlegend": True,
     }
     if rate:

@@ -11,7 +11,7 @@ from runcast.views.report import Column, Report, Text, table
 
 
 def _document(device: Device) -> dict[str, Any]:
-    """A calibrated device has no datasheet, so those figures are null."""
+    """The device as JSON. A calibrated one has no datasheet, so those figures are null."""
     return {
         "name": device.name,
         "title": device.title,

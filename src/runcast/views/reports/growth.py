@@ -35,9 +35,11 @@ def _sections(check: GrowthCheck, baseline: str, top: int) -> Iterator[Section]:
         largest.setdefault(change.module, change)
     if largest:
         rows = [[name or "(the model itself)", *_cells(change, check)] for name, change in largest.items()]
-        notes = [f"and {len(rows) - top} more; --top shows them"] if len(rows) > top else []
-        yield table(["Module that grew", "Most in", ">Before", ">After", ">Change"], rows[:top], notes=notes)
-    yield Text(lines=[*(f"Note: {note}" for note in check.notes), _verdict(check)])
+        yield table(["Module that grew", "Most in", ">Before", ">After", ">Change"], rows[:top])
+    remarks = [f"Note: {note}" for note in check.notes]
+    if len(largest) > top:
+        remarks.insert(0, f"{len(largest) - top} more modules grew; --top shows them.")
+    yield Text(lines=[*remarks, _verdict(check)])
 
 
 def _cells(change: Growth, check: GrowthCheck) -> list[str | Span]:

@@ -5,29 +5,30 @@ from typing import Any
 
 from runcast.base.units import format_money
 from runcast.jobs.planning.result import Plan, ServingPlan
-from runcast.views.report import Chart, Excerpt, Later, Report, Section, Table, table, table_of
+from runcast.views.report import Chart, Excerpt, Later, Report, Section, Table, Text, table, table_of
 from runcast.views.reports.plan_wording import PlanWording, rate_wording, workload_wording
-from runcast.views.wording import split_off
+from runcast.views.wording import about, split_off
 
 _ROWS_PRINTED = 8
 
 
 def plan_report(plan: Plan[Any]) -> Report:
     words = rate_wording(plan) if isinstance(plan, ServingPlan) else workload_wording(plan)
-    problem = plan.problem or ""
+    problem, printed = plan.problem or "", plan.choices[:_ROWS_PRINTED] or [plan.best_or_closest]
     return Report(
         title=plan.model,
         subtitle=words.subtitle,
         verdict=words.verdict if plan.best else problem,
         figures=words.figures,
         sections=[
+            *words.command,
             Later(lambda: _charts(plan), page_only=True),
             *_choice_tables(plan, words),
             *words.sections,
-            *_ruled_out(plan),
-            Later(lambda: _prices(plan), page_only=True),
+            *_ruled_out_table(plan),
+            Later(lambda: _fine_print(plan, words), page_only=True),
         ],
-        notes=[*words.limit_notes, *plan.notes, *words.choice_notes],
+        notes=[*_ruled_out_notes(plan), *words.limit_notes, *plan.notes, *words.notes_on(printed)],
         document=plan.to_dict,
         failure="" if plan.best else problem,
     )
@@ -62,17 +63,24 @@ def _spread(rows: Sequence[object]) -> Excerpt | None:
     return Excerpt([row * (len(rows) - 1) // (_ROWS_PRINTED - 1) for row in range(_ROWS_PRINTED)])
 
 
-def _ruled_out(plan: Plan[Any]) -> Iterator[Table]:
-    """The verdict of a plan that failed has the reason of the closest device already."""
-    rows = [[device, reason] for device, reason in plan.excluded.items() if not (plan.problem or "").endswith(reason)]
-    excerpt = None
-    if len(rows) > _ROWS_PRINTED:
+def _ruled_out_notes(plan: Plan[Any]) -> list[str]:
+    """A few devices get a note each, unless the verdict has that reason already."""
+    if len(plan.excluded) > _ROWS_PRINTED:
+        return []
+    reasons = {device: reason for device, reason in plan.excluded.items() if not (plan.problem or "").endswith(reason)}
+    return [f"Ruled out: {about(device, reason)}" for device, reason in reasons.items()]
+
+
+def _ruled_out_table(plan: Plan[Any]) -> Iterator[Table]:
+    if len(plan.excluded) > _ROWS_PRINTED:
         excerpt = Excerpt([], f"{len(plan.excluded)} devices were ruled out; --json and --html say why.")
-    if rows:
-        yield table(["Device", "Why"], rows, title="Ruled out", excerpt=excerpt)
+        yield table(["Device", "Why"], plan.excluded.items(), title="Ruled out", excerpt=excerpt)
 
 
-def _prices(plan: Plan[Any]) -> Iterator[Table]:
+def _fine_print(plan: Plan[Any], words: PlanWording) -> Iterator[Section]:
+    """The notes on the choices that only a page lists, and every price."""
+    if others := plan.choices[_ROWS_PRINTED:]:
+        yield Text(title=f"Notes on {', '.join(each.device for each in others)}", lines=words.notes_on(others))
     rows = [[price.device, f"{format_money(price.per_hour)} an hour ({price.basis})"] for price in plan.prices]
     if rows:
         yield table(["Device", "Price"], rows, title="The prices that were used", folded=True)

@@ -1,6 +1,6 @@
 """What a plan's report says of its choices, which are predictions for a workload and simulations for a rate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,6 @@ from runcast.views.report import Cells, Code, Figure, Later, Section
 from runcast.views.reports.simulation import describe_load, load_charts, serving_figures, serving_notes
 from runcast.views.wording import bytes_text, count_text, filled, share_text, time_text
 
-_CHOICES_WITH_NOTES = 8
-
 
 @dataclass(frozen=True, kw_only=True)
 class PlanWording:
@@ -24,9 +22,10 @@ class PlanWording:
     costs: Cells[Any]  # the first columns of the table of choices
     details: Cells[Any]  # and the others
     pareto: Cells[Any]
-    sections: Sequence[Section | Later]  # such as the settings that start the best choice
+    command: Sequence[Code] = ()  # that starts the best choice, under the verdict
+    sections: Sequence[Section | Later]  # after the tables
     limit_notes: Sequence[str] = ()
-    choice_notes: Sequence[str]
+    notes_on: Callable[[Sequence[Any]], list[str]]  # some of the choices: their prices, and what was assumed
 
 
 def workload_wording(plan: Plan[Choice]) -> PlanWording:
@@ -46,7 +45,7 @@ def workload_wording(plan: Plan[Choice]) -> PlanWording:
         pareto=costs,
         sections=settings,
         limit_notes=[f"Limits: {', '.join(plan.limits.words())}. They hold at the slow end of the 80% interval."],
-        choice_notes=text.footnotes(choices[:_CHOICES_WITH_NOTES]),
+        notes_on=text.footnotes,
     )
 
 
@@ -144,8 +143,9 @@ def rate_wording(plan: ServingPlan) -> PlanWording:
         costs=layout | hourly | per_token,
         details=filled(details, choices),
         pareto=layout | hourly | {">Mean latency": lambda each: time_text(each.e2el_seconds)},
-        sections=[*command, load_charts(choices, [chosen])],
-        choice_notes=serving_notes(choices[:_CHOICES_WITH_NOTES]),
+        command=command,
+        sections=[load_charts(choices, [chosen])],
+        notes_on=serving_notes,
     )
 
 

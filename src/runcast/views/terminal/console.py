@@ -20,7 +20,7 @@ def plain(text: object) -> str:
 
 
 def show(*renderables: RenderableType) -> None:
-    """Strings are never read as markup: style with `rich.text.Text`."""
+    """Prints to stdout. Strings are never read as markup: style with `rich.text.Text`."""
     console = Console(markup=False, highlight=False, emoji=False)
     text = "".join(f"{line}\n" for line in _lines(console, renderables))
     # An old console or a C locale may lack a character.

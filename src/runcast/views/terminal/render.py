@@ -52,8 +52,9 @@ def _prompt_blocks(report: Report) -> Iterator[Block]:
     for section in report.sections:
         if not isinstance(section, Later):
             yield from _section_blocks(section)
-    if report.notes:
-        yield [_bullets(report.notes)]
+    excerpts = [each.excerpt for each in report.sections if isinstance(each, Table) and each.excerpt]
+    if notes := [*(each.note for each in excerpts if each.note), *report.notes]:
+        yield [_bullets(notes)]
 
 
 def _later_blocks(report: Report) -> Iterator[Block]:
@@ -93,8 +94,6 @@ def _table_blocks(table: Table, heading: Block) -> Iterator[Block]:
             heading = []
     elif heading and excerpt is None:
         yield heading
-    if excerpt and excerpt.note:
-        yield [excerpt.note]
 
 
 def _column_groups(columns: Sequence[Column]) -> list[list[int]]:
