@@ -25,41 +25,52 @@ class TreeNode:
 
 def module_tree(summary: Summary) -> TreeNode:
     """The model's tree, without the modules that have no parameters and do no work."""
-    classes, figures = trace_of(summary).modules, summary.modules
-    first_equal = {path: group.paths[0] for group in equal_blocks(trace_of(summary)) for path in group.paths}
-    children: dict[str, list[str]] = defaultdict(list)
-    for path in classes:
-        if path and (figures[path].params or figures[path].calls):
-            children[_parent(path, classes)].append(path)
+    modules = _Modules(summary)
+    return modules.node(modules.classes[""], [""])
 
-    def likeness(path: str) -> Hashable:
-        if path in first_equal:
-            return first_equal[path]
-        if path.rpartition(".")[2].isdecimal():  # in a list inside a block, as experts are
-            return classes[path], figures[path].params, figures[path].macs
-        return path
 
-    def folds(firsts: Mapping[str, str]) -> list[list[str]]:
-        """The names that fold, given the path of each: neighbours, and blocks with parts even if others part them."""
-        groups: dict[Hashable, list[str]] = defaultdict(list)
-        for number, (_, run) in enumerate(groupby(firsts, lambda name: likeness(firsts[name]))):
-            names = list(run)
-            path = firsts[names[0]]
-            groups[first_equal[path] if path in first_equal and children[path] else number] += names
-        return list(groups.values())
+class _Modules:
+    """A model's modules, with the children of each and which of them are equal."""
 
-    def node(name: str, paths: Sequence[str]) -> TreeNode:
+    def __init__(self, summary: Summary) -> None:
+        trace = trace_of(summary)
+        self.classes, self._figures = trace.modules, summary.modules
+        self._first_equal = {path: group.paths[0] for group in equal_blocks(trace) for path in group.paths}
+        self._children: dict[str, list[str]] = defaultdict(list)
+        for path in self.classes:
+            if path and (self._figures[path].params or self._figures[path].calls):
+                self._children[_parent(path, self.classes)].append(path)
+
+    def node(self, name: str, paths: Sequence[str]) -> TreeNode:
         by_name: dict[str, list[str]] = defaultdict(list)
         for path in paths:
-            for child in children[path]:
+            for child in self._children[path]:
                 by_name[child[len(path) :].removeprefix(".")].append(child)
         parts = [
-            node(_folded_name(names), [path for each in names for path in by_name[each]])
-            for names in folds({name: members[0] for name, members in by_name.items()})
+            self.node(_folded_name(names), [path for each in names for path in by_name[each]])
+            for names in self._folds({name: members[0] for name, members in by_name.items()})
         ]
-        return TreeNode(name, classes[paths[0]], tuple(paths), total(figures[path] for path in paths), tuple(parts))
+        figures = total(self._figures[path] for path in paths)
+        return TreeNode(name, self.classes[paths[0]], tuple(paths), figures, tuple(parts))
 
-    return node(classes[""], [""])
+    def _folds(self, paths: Mapping[str, str]) -> list[list[str]]:
+        """The names that fold into one row, given the path of each.
+
+        Equal neighbours do. So do equal blocks with others between them, unless they are as plain as an activation.
+        """
+        folds: dict[Hashable, list[str]] = defaultdict(list)
+        for number, (likeness, run) in enumerate(groupby(paths, lambda name: self._likeness(paths[name]))):
+            names = list(run)
+            is_block_with_parts = paths[names[0]] in self._first_equal and self._children[paths[names[0]]]
+            folds[likeness if is_block_with_parts else number] += names
+        return list(folds.values())
+
+    def _likeness(self, path: str) -> Hashable:
+        if path in self._first_equal:
+            return self._first_equal[path]
+        if path.rpartition(".")[2].isdecimal():  # in a list inside a block, as experts are
+            return self.classes[path], self._figures[path].params, self._figures[path].macs
+        return path
 
 
 def _folded_name(names: Sequence[str]) -> str:
