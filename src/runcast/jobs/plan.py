@@ -12,7 +12,7 @@ from runcast.jobs.parsing import STEP_OPTIONS, Devices, parse_jobs
 from runcast.jobs.planning import ranking
 from runcast.jobs.planning.batch_search import search_batches
 from runcast.jobs.planning.evaluating import Evaluator
-from runcast.jobs.planning.layout_search import LayoutSearch
+from runcast.jobs.planning.layout_search import search_layouts
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.planning.question import PlanQuestion
 from runcast.jobs.planning.ranking import make_plan
@@ -68,7 +68,7 @@ def answer_plan(question: PlanQuestion) -> Plan | ServingPlan:
         return served
     evaluator = Evaluator(question)
     if question.limits.global_batch:
-        LayoutSearch(evaluator).run()
+        search_layouts(evaluator)
     else:
         search_batches(evaluator)
     found: ranking.Plan = make_plan(ranking.Plan, question, evaluator.findings, evaluator.choice)

@@ -10,13 +10,14 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runcast.jobs.planning.thinning import blocks_of, experts_of
+from runcast.jobs.planning.folding import experts_of
 from runcast.runtimes import known
 from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.choosing import EngineChoice
 from runcast.runtimes.recipe import Recipe
 from runcast.runtimes.training_facts import Trainer
 from runcast.step.job import Job
+from runcast.trace.blocks import blocks_of
 from runcast.trace.workload_options import Options
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def settings_for(job: Job, batch: int) -> str | None:
         seq=max(options.lengths, default=None),
         compute_dtype=options.compute_dtype,
         layers=len(blocks_of(trace)),
-        has_experts=experts_of(trace) > 1,
+        has_experts=experts_of(trace).most_in_a_layer > 1,
         shards=1 if layout.shard == "none" else layout.shard_group or layout.replicas,
     )
     if unstated:

@@ -16,7 +16,7 @@ from runcast.trace.describing import describe_options
 
 __all__ = ["Choice", "describe_choice", "layout_text"]  # until the views take them from `result`
 
-_LEAST_SPEEDUP = 1.05  # a smaller gain is lost in the error of two predictions
+LEAST_SPEEDUP = 1.05  # a smaller gain is lost in the error of two predictions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +109,7 @@ def _frontier(findings: Findings[Answer]) -> list[Candidate[Answer]]:
             frontier.append(candidate)
         elif candidate.has_price != frontier[0].has_price:  # money and device-hours do not compare
             break
-        elif candidate.seconds * _LEAST_SPEEDUP < frontier[-1].seconds:
+        elif candidate.seconds * LEAST_SPEEDUP < frontier[-1].seconds:
             frontier.append(candidate)
     return frontier[::-1]
 

@@ -23,12 +23,13 @@ def accumulate(graph: Graph, context: Context) -> None:
             gradient.born = -1
         if graph.summed_in_place:
             continue
-        graph.between_passes += (_addition(ceil(gradient.held_bytes)),)
+        graph.between_passes += (gradient_addition(ceil(gradient.held_bytes)),)
         if sharding.zero_stage < 2:  # sharded gradients have their whole copy already
             graph.buffers.append(Buffer(gradient.size_bytes, "activation", born, born, share=gradient.share))
 
 
 @lru_cache(maxsize=256)
-def _addition(size_bytes: int) -> MemoryBoundKernel:
+def gradient_addition(size_bytes: int) -> MemoryBoundKernel:
+    """The kernel that adds a fresh gradient to the one that is kept."""
     elements = size_bytes // 4
     return MemoryBoundKernel("elementwise", 2 * size_bytes, size_bytes, elements + 1, flops=elements, name="add_")

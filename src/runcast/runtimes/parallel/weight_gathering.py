@@ -25,6 +25,11 @@ _UnitSizes = dict[str, dict[Holders, float]]
 _ROOT = ""
 
 
+class Casts(NamedTuple):
+    forward: tuple[MemoryBoundKernel, ...]
+    backward: tuple[MemoryBoundKernel, ...]
+
+
 class _FirstReads(NamedTuple):
     """The position at which each unit is first needed in each direction, in that order."""
 
@@ -47,7 +52,9 @@ def gather_weights(graph: Graph, holders: Mapping[str, Holders], context: Contex
         graph.buffers.append(_whole_weights(sum(unit_bytes.values()), 0, graph.backward_end()))
         return []
     graph.buffers += _gathered_buffers(graph, unit_bytes, reads)
-    _cast_undivided(graph, sum(size for unit in sizes.values() for group, size in unit.items() if group.shards == 1))
+    casts = undivided_casts(sum(size for unit in sizes.values() for group, size in unit.items() if group.shards == 1))
+    graph.nodes[0].before += casts.forward
+    graph.nodes[graph.backward_end()].before += casts.backward
     return _gathers(reads.backward, sizes)
 
 
@@ -97,15 +104,14 @@ def _gathers(first_reads: dict[str, int], sizes: _UnitSizes) -> Positioned:
     return gathers
 
 
-def _cast_undivided(graph: Graph, narrow_bytes: float) -> None:
+def undivided_casts(narrow_bytes: float) -> Casts:
     """With no collective to do it, kernels narrow the weights twice a pass, and widen and average the gradients."""
     if not (size := ceil(narrow_bytes)):
-        return
+        return Casts((), ())
     narrowing = MemoryBoundKernel("elementwise", 2 * size, size, size // 2, name="_to_copy")
     widening = MemoryBoundKernel("elementwise", size, 2 * size, size // 2, name="_to_copy")
     averaging = MemoryBoundKernel("elementwise", 2 * size, 2 * size, size // 2, flops=size // 2, name="div")
-    graph.nodes[0].before += (narrowing,)
-    graph.nodes[graph.backward_end()].before += (narrowing, widening, averaging)
+    return Casts(forward=(narrowing,), backward=(narrowing, widening, averaging))
 
 
 def _whole_weights(size_bytes: float, born: int, freed: int) -> Buffer:

@@ -1,0 +1,199 @@
+"""A first estimate of thousands of training layouts, which decides the few that are predicted in full.
+
+Lowering even a folded model takes milliseconds, which is too long for each of them. So a micro-batch is lowered once
+for each way to divide a layer, and timed by the timeline. Replicas and stages are then added to it by the rules that
+the passes and the timeline use: those of `parallel.sharding`, `in_flight` and `pipeline_repeats`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from runcast.base.errors import RuncastError
+from runcast.jobs.planning.folded_step import FoldedStep
+from runcast.jobs.planning.folding import Folded
+from runcast.jobs.planning.layout_space import LayoutSpace
+from runcast.jobs.planning.replica_traffic import ReplicaTraffic
+from runcast.runtimes.choosing import runtime_for
+from runcast.runtimes.layout import SHARDS, Layout
+from runcast.runtimes.parallel.sharding import Sharding, sharding_of
+from runcast.runtimes.schedule import PARTS
+from runcast.runtimes.target import Target
+from runcast.step.costs.cost_model import Array, CostModel
+from runcast.step.timeline import Timeline, pipeline_repeats
+
+# How many sizes of micro-batch are tried, from the smallest up. Samples without tokens are far smaller.
+_MICRO_BATCHES_WITH_TOKENS, _MICRO_BATCHES_WITHOUT = 5, 11
+_SURELY_FITS = 0.7  # of a device's memory, by an estimate
+_BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
+
+
+class Proposal(NamedTuple):
+    layout: Layout
+    recompute: str
+    micro_batch: int
+    step: FoldedStep
+    sharding: Sharding
+    needed_bytes: float
+
+
+class MemoryRange(NamedTuple):
+    """The memory of the devices that are planned for."""
+
+    least_bytes: float
+    most_bytes: float
+
+
+def propose(
+    space: LayoutSpace, micro_batches: Sequence[int], folded_at: Callable[[int], Folded], memory: MemoryRange
+) -> list[Proposal]:
+    """The layouts that may fit, and some that come closest. `folded_at` gives the model at a micro-batch."""
+    proposals: list[Proposal] = []
+    refusal = None
+    for layer in space.layer_layouts():
+        try:
+            proposals += _proposals_for(layer, space, micro_batches, folded_at, memory)
+        except RuncastError as error:
+            refusal = refusal or error
+    if not proposals:
+        raise refusal or RuncastError(f"no layout divides a batch of {space.global_batch}.")
+    return proposals
+
+
+def _proposals_for(
+    layer: Layout,
+    space: LayoutSpace,
+    micro_batches: Sequence[int],
+    folded_at: Callable[[int], Folded],
+    memory: MemoryRange,
+) -> Iterator[Proposal]:
+    """Those that divide a layer in one way. The micro-batch grows until nothing fits."""
+    left = _MICRO_BATCHES_WITH_TOKENS if space.job.trace.options.lengths else _MICRO_BATCHES_WITHOUT
+    recomputes = list(space.recomputes())
+    for micro_batch in micro_batches:
+        if not left or not recomputes:
+            return
+        layouts = list(space.layouts(layer, micro_batch))
+        if layouts:
+            left -= 1
+        for recompute in list(recomputes):
+            if not layouts:
+                break
+            found = _with_memory(layer, layouts, space, recompute, micro_batch, folded_at(micro_batch))
+            least_bytes = min(each.needed_bytes for each in found)
+            yield from (each for each in found if each.needed_bytes <= max(memory.most_bytes, least_bytes))
+            if least_bytes > memory.most_bytes:
+                recomputes.remove(recompute)
+            # Recomputing only slows down a layout that fits every device without it.
+            layouts = [each.layout for each in found if each.needed_bytes > _SURELY_FITS * memory.least_bytes]
+
+
+def _with_memory(
+    layer: Layout, layouts: Sequence[Layout], space: LayoutSpace, recompute: str, micro_batch: int, folded: Folded
+) -> list[Proposal]:
+    recipe = replace(space.job.recipe, recompute=recompute)
+    # Some frameworks keep other state once they shard it.
+    runtimes = {shard: runtime_for(space.job.choice.engine, recipe, shard) for shard in SHARDS}
+    steps: dict[str, FoldedStep] = {}
+    for shard in {layout.shard for layout in layouts}:
+        same = next((steps[other] for other in steps if runtimes[other] == runtimes[shard]), None)
+        target = Target(runtimes[shard], layer, space.node_devices)
+        steps[shard] = same or FoldedStep(folded, target, space.layers, space.experts.parameter_share)
+    proposals = []
+    for layout in layouts:
+        step = steps[layout.shard]
+        sharding = sharding_of(layout, step.framework)
+        proposals.append(Proposal(layout, recompute, micro_batch, step, sharding, step.needed_bytes(layout, sharding)))
+    return proposals
+
+
+class _Times(NamedTuple):
+    """Seconds for each proposal, without the traffic between replicas."""
+
+    last_stage: Array  # one micro-batch on it; it has the head and the loss, and so is the slowest
+    other_stage: Array
+    update: Array
+
+
+class Screen:
+    """It times all the proposals on a device at once. Every array has an entry for each proposal."""
+
+    def __init__(self, proposals: Sequence[Proposal]) -> None:
+        self.proposals = proposals
+        self.devices = self._column(lambda each: each.layout.devices).astype(int)
+        self.needed_bytes = self._column(lambda each: each.needed_bytes)
+
+        numbers = {step: number for number, step in enumerate(dict.fromkeys(each.step for each in proposals))}
+        self._timeline = Timeline([lowered for step in numbers for lowered in (step.once, step.twice)])
+        schedules = self._timeline.schedules
+        self._in_update = np.concatenate([each.part for each in schedules]) == PARTS.index("optimizer")
+        # The first schedule of each lowering ends in the update, and its second is a micro-batch alone.
+        first_schedules = np.searchsorted(self._timeline.step_of, np.arange(2 * len(numbers)))
+        step_numbers = np.array([numbers[each.step] for each in proposals])
+        self._once, self._twice = first_schedules[2 * step_numbers], first_schedules[2 * step_numbers + 1]
+
+        self._kinds = self._column(lambda each: each.step.kinds)
+        self._repeated_kinds = self._column(lambda each: each.step.repeated_kinds)
+        self._stage_blocks = self._column(lambda each: each.step.layers / each.layout.pp)
+        self._shard_share = self._column(lambda each: each.step.shard_share(each.layout))
+        self._micro_batches = self._column(lambda each: each.layout.accumulate)
+        bubble = cache(self._bubble)
+        self._bubble_micro_batches = self._column(lambda each: bubble(each.layout.pp, each.layout.virtual_stages))
+        self._traffic = ReplicaTraffic([(each.step, each.layout, each.sharding) for each in proposals])
+        self._kernels = (*self._timeline.kernels, *self._traffic.kernels)
+
+    def seconds(self, model: CostModel) -> Array:
+        """The time of an optimizer step. Raises RuncastError if the device cannot run the model."""
+        costs, host = model.price(self._kernels), model.host_costs()
+        times = self._times(costs.seconds, costs.host_seconds, model)
+        traffic = self._traffic.seconds(costs.seconds[len(self._timeline.kernels) :])
+        backward = times.last_stage * _BACKWARD_SHARE
+        forward = times.last_stage - backward
+
+        def exposed(behind: Array, computing: Array) -> Array:
+            hidden = np.minimum(behind, computing)
+            return behind - hidden + host.overlap_share * hidden
+
+        each_forward = exposed(traffic.each_forward, forward)
+        each_backward = exposed(traffic.each_backward, backward)
+        first_forward = exposed(traffic.each_forward + traffic.first_forward, forward)
+        last_backward = exposed(traffic.each_backward + traffic.last_backward, backward)
+        return np.asarray(
+            self._micro_batches * (times.last_stage + traffic.each_blocking)
+            + (self._micro_batches - 1) * (each_forward + each_backward)
+            + first_forward
+            + last_backward
+            + self._bubble_micro_batches * times.other_stage
+            + times.update
+            + traffic.once_blocking
+        )
+
+    def _times(self, seconds: Array, host_seconds: Array, model: CostModel) -> _Times:
+        line, host = self._timeline, model.host_costs()
+        path = line.follow(seconds, host_seconds, host)
+        updates = np.bincount(line.schedule_of[self._in_update], path.device[self._in_update], len(line.schedules))
+        last_stage, block = self._unfolded(path.seconds[self._once + 1], path.seconds[self._twice + 1])
+        update, _ = self._unfolded(updates[self._once], updates[self._twice])
+        return _Times(last_stage, block * self._stage_blocks, update * self._shard_share + host.training_step)
+
+    def _unfolded(self, once: Array, twice: Array) -> tuple[Array, Array]:
+        """From a time on the two folded models, that of the last stage and that of a block."""
+        further_block = (twice - once).clip(0) / self._repeated_kinds.clip(1)
+        block = np.where(self._repeated_kinds > 0, further_block, once / self._kinds)
+        return once + (self._stage_blocks - self._kinds) * block, block
+
+    def _bubble(self, pp: int, virtual_stages: int) -> float:
+        """For how many micro-batches of another stage the last stage of a pipeline waits."""
+        if pp == 1:
+            return 0.0
+        pair = self._timeline.schedules[:2]
+        schedules = [replace(each, ranks=ranks) for ranks in (tuple(range(pp - 1)), (pp - 1,)) for each in pair]
+        last_is_slowest = np.array([1.0, 1.0, 2.0, 2.0])
+        _, bubble = pipeline_repeats(Layout(pp=pp, virtual_stages=virtual_stages), schedules, last_is_slowest)
+        return float(bubble.sum())
+
+    def _column(self, value: Callable[[Proposal], float]) -> Array:
+        return np.array([value(each) for each in self.proposals], float)
