@@ -1,7 +1,6 @@
 """`runcast.plan`"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from os import PathLike
 from typing import Any, overload
 
@@ -9,7 +8,6 @@ from runcast.base.errors import RuncastError
 from runcast.base.options import options_of, refuse_unknown, take, with_keywords
 from runcast.hardware.own_prices import all_prices, left_out_for_currency, read_prices
 from runcast.jobs.parsing import STEP_OPTIONS, Devices, parse_jobs
-from runcast.jobs.planning import ranking
 from runcast.jobs.planning.batch_search import search_batches
 from runcast.jobs.planning.evaluating import Evaluator
 from runcast.jobs.planning.layout_search import search_layouts
@@ -64,15 +62,13 @@ def plan(
 
 def answer_plan(question: PlanQuestion) -> Plan | ServingPlan:
     if question.traffic:
-        served: ServingPlan = make_plan(ServingPlan, question, search_servers(question), lambda each: each.answer)
-        return served
+        return make_plan(ServingPlan, question, search_servers(question), lambda each: each.answer)
     evaluator = Evaluator(question)
     if question.limits.global_batch:
         search_layouts(evaluator)
     else:
         search_batches(evaluator)
-    found: ranking.Plan = make_plan(ranking.Plan, question, evaluator.findings, evaluator.choice)
-    return replace(found, _search=evaluator)
+    return make_plan(Plan, question, evaluator.findings, evaluator.choice)
 
 
 def parse_plan(model: Any, on: Devices | None, options: Mapping[str, Any]) -> PlanQuestion:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.layout import AXES
@@ -39,16 +39,6 @@ class Candidate(Generic[Answer]):
         """What the work costs, or its device-hours if the device has no price."""
         price = self.job.rental
         return self.device_hours * price.per_hour if price else self.device_hours
-
-    @property
-    def device(self) -> Any:
-        """Only `views/pages/plan_page.py` reads it, and it goes once that draws `Plan.tradeoff`."""
-        return self.job.device
-
-    @property
-    def prediction(self) -> Answer:
-        """Only `views/pages/plan_page.py` reads it, and it goes once that draws `Plan.tradeoff`."""
-        return self.answer
 
 
 def worst_first(misses: Sequence[Miss]) -> tuple[Miss, ...]:

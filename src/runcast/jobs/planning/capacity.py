@@ -6,11 +6,11 @@ from runcast.runtimes.caching_allocator import ALLOCATOR
 from runcast.runtimes.peak import Lifetimes, peak_of, total_bytes
 from runcast.trace.trace import Trace
 
-_MOST = 2**24
+_LARGEST_TRIED = 2**24
 
 
 def largest_batch(segments: tuple[Lifetimes, ...], trace: Trace, capacity: int, limit: float | None) -> int | None:
-    """At the workload's context. None if memory does not depend on the batch."""
+    """The largest batch that fits at the workload's context, or None if memory does not depend on the batch."""
     traced = trace.options.batch
     if traced is None or not any(segment.batch_power.any() for segment in segments):
         return None
@@ -18,13 +18,13 @@ def largest_batch(segments: tuple[Lifetimes, ...], trace: Trace, capacity: int, 
 
 
 def largest_context(segments: tuple[Lifetimes, ...], trace: Trace, capacity: int, limit: float | None) -> int | None:
-    """Prompt and new tokens of a single request, up to the model's limit. None if memory does not depend on them."""
+    """The most tokens of one request that fit, up to the model's limit, or None if memory does not depend on them."""
     options = trace.options
     if not options.lengths or not any(segment.token_power.any() for segment in segments):
         return None
     traced, single = max(options.lengths), 1 / len(options.lengths)
     prompt = _largest(lambda length: _fits(segments, single, length - traced, capacity, limit))
-    return prompt and min(prompt + (options.new_tokens or 0), trace.max_context or _MOST)
+    return prompt and min(prompt + (options.new_tokens or 0), trace.max_context or _LARGEST_TRIED)
 
 
 def _fits(segments: tuple[Lifetimes, ...], batch: float, more_tokens: int, capacity: int, limit: float | None) -> bool:
@@ -33,8 +33,11 @@ def _fits(segments: tuple[Lifetimes, ...], batch: float, more_tokens: int, capac
 
 
 def _largest(fits: Callable[[int], bool]) -> int:
-    low, high = 0, _MOST
+    low, high = 0, _LARGEST_TRIED
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+        if fits(middle):
+            low = middle
+        else:
+            high = middle - 1
     return low

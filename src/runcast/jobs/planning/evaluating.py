@@ -48,7 +48,6 @@ class Evaluator:
         self.trace, self.limits = job.trace, question.limits
         self.devices = [each.device for each in question.jobs]
         self.findings = Findings[Prediction]()
-        self.candidates = self.findings.candidates  # until `views/pages/plan_page.py` draws `Plan.tradeoff`
         self._memory: dict[_MemoryKey, _MemoryUse] = {}
         self._capacities: dict[tuple[_MemoryKey, int], tuple[int | None, int | None]] = {}
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runcast.jobs.planning.folding import Folded
+from runcast.runtimes.block_spans import spans_of
 from runcast.runtimes.caching_allocator import ALLOCATOR, RUNTIME_BYTES
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph
@@ -16,7 +17,7 @@ from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import Lowered, lower
 from runcast.runtimes.parallel.accumulation import accumulate
 from runcast.runtimes.parallel.expert_parallel import expert_spread
-from runcast.runtimes.parallel.pipeline_parallel import in_flight
+from runcast.runtimes.parallel.pipeline_parallel import bytes_between_stages, in_flight
 from runcast.runtimes.parallel.sharding import (
     Sharding,
     buckets,
@@ -46,7 +47,8 @@ class FoldedStep:
         """The target's layout divides a single layer. `expert_share` is that of all the model's parameters."""
         self.framework, self.options = target.runtime.training, folded.once.options
         self.layers, self.kinds, self.repeated_kinds = layers, folded.kinds, folded.repeated_kinds
-        target = _alone(target)
+        self.bytes_between_stages = 0.0
+        target = self._alone(target)
         self.once, self.twice = lower(folded.once, target), lower(folded.twice, target)
 
         once, twice = np.array(_footprint(self.once)), np.array(_footprint(self.twice))
@@ -78,8 +80,8 @@ class FoldedStep:
         uses_fsdp = layout.shard == "fsdp" or self.framework.always_fsdp
         return bool(self.framework.fp32_gradients) and not uses_fsdp and self.options.storage_dtype != "fp32"
 
-    def needed_bytes(self, layout: Layout, sharding: Sharding) -> float:
-        """What the fullest device must have."""
+    def memory(self, layout: Layout, sharding: Sharding) -> tuple[float, float]:
+        """The peak on the fullest device, and what that device must have with the allocator's headroom."""
         stage, shard_share = self.stage(layout.pp), self.shard_share(layout)
         state = stage.optimizer * shard_share
         if sharding.divides_weights:
@@ -95,12 +97,27 @@ class FoldedStep:
         if sharding.defers_reduction:
             activations += min(stage.gradients, stage.weights) * cast_share(self.options)
 
-        stranded = 1 + ALLOCATOR.stranded_share
-        in_update = gradients + stage.update * shard_share * stranded
-        in_passes = activations * stranded
-        if layout.accumulate > 1 or layout.pp > 1 or widened:
-            in_passes += gradients  # otherwise they come as the activations go
-        return state + max(in_passes, in_update) + RUNTIME_BYTES
+        # With a single micro-batch, the gradients come as the activations go.
+        kept_gradients = gradients if layout.accumulate > 1 or layout.pp > 1 or widened else 0
+        scratch = stage.update * shard_share
+        if gradients + scratch > kept_gradients + activations:
+            kept_gradients, activations = gradients, scratch
+        peak = state + kept_gradients + activations
+        return peak, peak + ALLOCATOR.stranded_share * activations + RUNTIME_BYTES
+
+    def _alone(self, target: Target) -> Target:
+        """The target without all that depends on how replicas divide the state, and with two micro-batches."""
+        runtime = replace(
+            target.runtime,
+            training=replace(target.runtime.training, always_fsdp=False, gradient_buckets=False),
+            passes=(*target.runtime.passes, OwnPass(self._finish_graph, after=accumulate)),
+        )
+        return replace(target, runtime=runtime, layout=replace(target.layout, accumulate=2))
+
+    def _finish_graph(self, graph: Graph, context: Context) -> None:
+        graph.between_passes = ()  # how many gradients a device adds up depends on the sharding
+        if spans := spans_of(graph):
+            self.bytes_between_stages = bytes_between_stages(graph, spans)
 
     def _gathered_bytes(self, stage: Footprint, sharding: Sharding) -> float:
         if sharding.keeps_weights_gathered:
@@ -125,20 +142,6 @@ class FoldedStep:
             self.options, self.framework
         )
         return len(list(buckets(((0, size) for size in sizes.tolist()), 0, self.framework)))
-
-
-def _alone(target: Target) -> Target:
-    """The target without all that depends on how replicas divide the state. It has a micro-batch besides the last."""
-    runtime = replace(
-        target.runtime,
-        training=replace(target.runtime.training, always_fsdp=False, gradient_buckets=False),
-        passes=(*target.runtime.passes, OwnPass(_add_no_gradients, after=accumulate)),
-    )
-    return replace(target, runtime=runtime, layout=replace(target.layout, accumulate=2))
-
-
-def _add_no_gradients(graph: Graph, context: Context) -> None:
-    graph.between_passes = ()
 
 
 def _peak_in_first_block(lowered: Lowered) -> float:

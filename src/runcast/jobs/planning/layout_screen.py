@@ -2,7 +2,7 @@
 
 Lowering even a folded model takes milliseconds, which is too long for each of them. So a micro-batch is lowered once
 for each way to divide a layer, and timed by the timeline. Replicas and stages are then added to it by the rules that
-the passes and the timeline use: those of `parallel.sharding`, `in_flight` and `pipeline_repeats`.
+the passes and the timeline use: those of `parallel.sharding`, `in_flight`, `training_sends` and `pipeline_repeats`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from runcast.base.errors import RuncastError
 from runcast.jobs.planning.folded_step import FoldedStep
 from runcast.jobs.planning.folding import Folded
 from runcast.jobs.planning.layout_space import LayoutSpace
-from runcast.jobs.planning.replica_traffic import ReplicaTraffic
+from runcast.jobs.planning.layout_traffic import LayoutTraffic
 from runcast.runtimes.choosing import runtime_for
 from runcast.runtimes.layout import SHARDS, Layout
 from runcast.runtimes.parallel.sharding import Sharding, sharding_of
@@ -27,6 +27,7 @@ from runcast.step.timeline import Timeline, pipeline_repeats
 
 # How many sizes of micro-batch are tried, from the smallest up. Samples without tokens are far smaller.
 _MICRO_BATCHES_WITH_TOKENS, _MICRO_BATCHES_WITHOUT = 5, 11
+MEMORY_SLACK = 1.03  # a layout whose estimate is so little over a limit may still turn out to fit
 _SURELY_FITS = 0.7  # of a device's memory, by an estimate
 _BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
 
@@ -37,7 +38,8 @@ class Proposal(NamedTuple):
     micro_batch: int
     step: FoldedStep
     sharding: Sharding
-    needed_bytes: float
+    peak_bytes: float
+    needed_bytes: float  # with the headroom
 
 
 class MemoryRange(NamedTuple):
@@ -72,6 +74,7 @@ def _proposals_for(
 ) -> Iterator[Proposal]:
     """Those that divide a layer in one way. The micro-batch grows until nothing fits."""
     left = _MICRO_BATCHES_WITH_TOKENS if space.job.trace.options.lengths else _MICRO_BATCHES_WITHOUT
+    most_bytes = memory.most_bytes * MEMORY_SLACK
     recomputes = list(space.recomputes())
     for micro_batch in micro_batches:
         if not left or not recomputes:
@@ -84,8 +87,8 @@ def _proposals_for(
                 break
             found = _with_memory(layer, layouts, space, recompute, micro_batch, folded_at(micro_batch))
             least_bytes = min(each.needed_bytes for each in found)
-            yield from (each for each in found if each.needed_bytes <= max(memory.most_bytes, least_bytes))
-            if least_bytes > memory.most_bytes:
+            yield from (each for each in found if each.needed_bytes <= max(most_bytes, least_bytes))
+            if least_bytes > most_bytes:
                 recomputes.remove(recompute)
             # Recomputing only slows down a layout that fits every device without it.
             layouts = [each.layout for each in found if each.needed_bytes > _SURELY_FITS * memory.least_bytes]
@@ -106,12 +109,12 @@ def _with_memory(
     for layout in layouts:
         step = steps[layout.shard]
         sharding = sharding_of(layout, step.framework)
-        proposals.append(Proposal(layout, recompute, micro_batch, step, sharding, step.needed_bytes(layout, sharding)))
+        proposals.append(Proposal(layout, recompute, micro_batch, step, sharding, *step.memory(layout, sharding)))
     return proposals
 
 
 class _Times(NamedTuple):
-    """Seconds for each proposal, without the traffic between replicas."""
+    """Seconds for each proposal, without the traffic between replicas and stages."""
 
     last_stage: Array  # one micro-batch on it; it has the head and the loss, and so is the slowest
     other_stage: Array
@@ -124,6 +127,7 @@ class Screen:
     def __init__(self, proposals: Sequence[Proposal]) -> None:
         self.proposals = proposals
         self.devices = self._column(lambda each: each.layout.devices).astype(int)
+        self.peak_bytes = self._column(lambda each: each.peak_bytes)
         self.needed_bytes = self._column(lambda each: each.needed_bytes)
 
         numbers = {step: number for number, step in enumerate(dict.fromkeys(each.step for each in proposals))}
@@ -142,7 +146,7 @@ class Screen:
         self._micro_batches = self._column(lambda each: each.layout.accumulate)
         bubble = cache(self._bubble)
         self._bubble_micro_batches = self._column(lambda each: bubble(each.layout.pp, each.layout.virtual_stages))
-        self._traffic = ReplicaTraffic([(each.step, each.layout, each.sharding) for each in proposals])
+        self._traffic = LayoutTraffic([(each.step, each.layout, each.sharding) for each in proposals])
         self._kernels = (*self._timeline.kernels, *self._traffic.kernels)
 
     def seconds(self, model: CostModel) -> Array:
@@ -158,15 +162,16 @@ class Screen:
             return behind - hidden + host.overlap_share * hidden
 
         each_forward = exposed(traffic.each_forward, forward)
-        each_backward = exposed(traffic.each_backward, backward)
+        each_backward = exposed(traffic.each_backward, backward) + exposed(traffic.each_reduce, backward)
         first_forward = exposed(traffic.each_forward + traffic.first_forward, forward)
         last_backward = exposed(traffic.each_backward + traffic.last_backward, backward)
+        last_backward += exposed(traffic.each_reduce + traffic.last_reduce, backward)
         return np.asarray(
-            self._micro_batches * (times.last_stage + traffic.each_blocking)
+            self._micro_batches * (times.last_stage + traffic.each_blocking + traffic.sends)
             + (self._micro_batches - 1) * (each_forward + each_backward)
             + first_forward
             + last_backward
-            + self._bubble_micro_batches * times.other_stage
+            + self._bubble_micro_batches * (times.other_stage + traffic.each_blocking + traffic.sends)
             + times.update
             + traffic.once_blocking
         )

@@ -14,7 +14,7 @@ from runcast.jobs.planning.candidate import Candidate
 from runcast.jobs.planning.evaluating import MAX_BATCH, Evaluator, rented_devices
 from runcast.jobs.planning.folding import Folded, folded
 from runcast.jobs.planning.framework_settings import trainer_of
-from runcast.jobs.planning.layout_screen import MemoryRange, Proposal, Screen, propose
+from runcast.jobs.planning.layout_screen import MEMORY_SLACK, MemoryRange, Proposal, Screen, propose
 from runcast.jobs.planning.layout_space import LayoutSpace
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.planning.ranking import LEAST_SPEEDUP
@@ -210,8 +210,8 @@ def _miss_ratios(screen: Screen, slowest_seconds: Array, cost_per_second: Array,
     tokens = samples * max(job.trace.options.lengths, default=0)
     steps = job.terms.tokens / tokens if job.terms.tokens and tokens else (job.terms.samples or 0) / samples
     reached_and_limit = (
-        (screen.needed_bytes, job.device.memory_bytes),
-        (screen.needed_bytes, limits.max_memory_bytes),
+        (screen.needed_bytes / MEMORY_SLACK, job.device.memory_bytes),
+        (screen.peak_bytes / MEMORY_SLACK, limits.max_memory_bytes),
         (slowest_seconds, limits.max_latency_seconds),
         (slowest_seconds * steps, limits.max_job_seconds),
         (slowest_seconds * steps * cost_per_second, limits.max_job_cost),

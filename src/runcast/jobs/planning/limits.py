@@ -117,6 +117,3 @@ def assured_throughput(prediction: Prediction) -> float:
 def _slow_end_factor(prediction: Prediction) -> float:
     """Times and costs are judged by the slow end of their interval, which is this many times the prediction."""
     return (prediction.high_seconds or 1) / (prediction.seconds or 1)
-
-
-__all__ = ["throughput"]  # until `views/pages/plan_page.py` draws `Plan.tradeoff`

@@ -3,30 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 from runcast.base.errors import RuncastError
-from runcast.jobs.planning import result
-from runcast.jobs.planning.candidate import Answer, Candidate, describe_choice, layout_text
+from runcast.jobs.planning.candidate import Answer, Candidate
 from runcast.jobs.planning.limits import count_devices
 from runcast.jobs.planning.question import PlanQuestion
-from runcast.jobs.planning.result import Choice, Chosen
+from runcast.jobs.planning.result import Plan
 from runcast.jobs.planning.tradeoff import tradeoff_of
 from runcast.trace.describing import describe_options
 
-__all__ = ["Choice", "describe_choice", "layout_text"]  # until the views take them from `result`
+KindOfPlan = TypeVar("KindOfPlan", bound=Plan[Any])
 
 LEAST_SPEEDUP = 1.05  # a smaller gain is lost in the error of two predictions
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan(result.Plan[Choice]):
-    """Goes once the views use `result.Plan` and `result.ServingPlan`, whose fields say all that `_search` does."""
-
-    _search: Any = field(default=None, repr=False, compare=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_search": None}
 
 
 @dataclass
@@ -60,11 +49,11 @@ def best_on_each_device(findings: Findings[Answer]) -> list[Candidate[Answer]]:
 
 
 def make_plan(
-    kind: type[result.Plan[Chosen]],
+    kind: type[KindOfPlan],
     question: PlanQuestion,
     findings: Findings[Answer],
-    choice_of: Callable[[Candidate[Answer]], Chosen],
-) -> Any:
+    choice_of: Callable[[Candidate[Answer]], object],
+) -> KindOfPlan:
     """`choice_of` adds what is worth working out only for the candidates that the plan names."""
     if not findings.candidates:
         raise RuncastError(" ".join(dict.fromkeys(findings.errors.values())))

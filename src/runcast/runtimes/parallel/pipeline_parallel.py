@@ -15,7 +15,9 @@ from runcast.base.errors import RuncastError
 from runcast.runtimes.block_spans import BlockSpan, handed_on_bytes, spans_of
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Buffer, Graph, Node, scaled_traffic
+from runcast.runtimes.kernels import Collective
 from runcast.runtimes.layout import Layout, must_divide, nearest
+from runcast.runtimes.training_facts import TrainingFacts
 from runcast.trace.blocks import block_of
 
 _ABSENT = Buffer(0, "activation", 0, 0)  # stands in for another stage's buffer
@@ -32,8 +34,7 @@ def split_layers(graph: Graph, context: Context) -> list[Graph]:
         raise RuncastError(f"pp divides a model's repeated blocks, and {context.trace.name} has none.")
     stage_of_block = dict(zip(spans, _stages_of_blocks(graph, list(spans.values()), context), strict=True))
     stage_of_node = _stages_of_nodes(graph, spans, stage_of_block, pp)
-    middle_block = list(spans.values())[len(spans) // 2]
-    sent_bytes = handed_on_bytes(graph, middle_block)
+    sent_bytes = bytes_between_stages(graph, spans)
     graphs = []
     for ranks in _equal_stages(spans, stage_of_block, pp):
         positions = np.flatnonzero((stage_of_node == ranks[0]) | (stage_of_node == _EVERY_STAGE))
@@ -53,6 +54,20 @@ def in_flight(layout: Layout, rank: int) -> float:
         return min(pp - rank, layout.accumulate)
     warm_up = 2 * (pp - rank - 1) + (virtual_stages - 1) * pp  # forward passes of one virtual stage each
     return min((warm_up + 1) / virtual_stages, layout.accumulate)
+
+
+def bytes_between_stages(graph: Graph, spans: dict[str, BlockSpan]) -> float:
+    """What a device passes on for one micro-batch. The middle block stands for all."""
+    return handed_on_bytes(graph, list(spans.values())[len(spans) // 2])
+
+
+def training_sends(layout: Layout, framework: TrainingFacts, sent_bytes: float) -> tuple[Collective, ...]:
+    """What a stage waits for after a forward pass, and again after a backward one. It receives while it sends."""
+    slices = _slices(layout, framework)
+    sends = (layout.collective("send", sent_bytes / slices, "pp"),) * layout.virtual_stages
+    if slices == 1:
+        return sends
+    return sends + (layout.collective("all_gather", sent_bytes, "tp"),) * layout.virtual_stages
 
 
 def _stages_of_blocks(graph: Graph, spans: list[BlockSpan], context: Context) -> list[int]:
@@ -171,19 +186,19 @@ def _scale_update(nodes: list[Node], buffers: list[Buffer], start: int, share: f
 
 
 def _add_sends(stage: Graph, sent_bytes: float, context: Context) -> None:
-    """Sending and receiving run together. Megatron's ranks of tp each send a slice, and then gather the whole."""
-    layout, framework = context.layout, context.training
-    slices = layout.tp if framework.merges_projections and not framework.sequence_parallel else 1
-    send = replace(layout.collective("send", sent_bytes / slices, "pp"), serving=stage.served)
-    collectives = (send,) * layout.virtual_stages
-    if context.trace.options.mode != "train":
-        if stage.ranks[0] < layout.pp - 1:
-            stage.nodes[stage.forward_end()].collectives += collectives
-        return
-    if slices > 1:
-        collectives += (layout.collective("all_gather", sent_bytes, "tp"),) * layout.virtual_stages
-    stage.nodes[stage.forward_end()].collectives += collectives
-    stage.nodes[stage.backward_end()].collectives += collectives
+    layout = context.layout
+    if context.trace.options.mode == "train":
+        exchanges = training_sends(layout, context.training, sent_bytes)
+        stage.nodes[stage.forward_end()].collectives += exchanges
+        stage.nodes[stage.backward_end()].collectives += exchanges
+    elif stage.ranks[0] < layout.pp - 1:
+        send = layout.collective("send", sent_bytes / _slices(layout, context.training), "pp")
+        stage.nodes[stage.forward_end()].collectives += (replace(send, serving=stage.served),)
+
+
+def _slices(layout: Layout, framework: TrainingFacts) -> int:
+    """Without sequence parallelism, Megatron's ranks of tp each send a slice, and then gather the whole."""
+    return layout.tp if framework.merges_projections and not framework.sequence_parallel else 1
 
 
 def _hold_micro_batches_in_flight(stage: Graph, layout: Layout) -> None:

@@ -1,8 +1,8 @@
-"""How many layouts move their weights and gradients in a step, as a table that a device can price at once."""
+"""What each of many layouts sends and adds up in a step, as a table that a device can price at once."""
 
 from collections.abc import Iterator, Sequence
 from math import ceil
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +10,10 @@ from runcast.jobs.planning.folded_step import FoldedStep
 from runcast.runtimes.kernels import Kernel
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.parallel.accumulation import gradient_addition
+from runcast.runtimes.parallel.pipeline_parallel import training_sends
 from runcast.runtimes.parallel.sharding import Holders, Sharding, cast_share, holders_of, sent_share
 from runcast.runtimes.parallel.weight_gathering import undivided_casts
 from runcast.step.costs.cost_model import Array
-
-_Moment = Literal["each_forward", "each_backward", "each_blocking", "first_forward", "last_backward", "once_blocking"]
 
 
 class TrafficSeconds(NamedTuple):
@@ -26,15 +25,18 @@ class TrafficSeconds(NamedTuple):
     first_forward: Array
     last_backward: Array
     once_blocking: Array
+    each_reduce: Array  # the sums among groups of shards, which have a stream of their own in the backward pass
+    last_reduce: Array
+    sends: Array  # of one micro-batch on each stage of a pipeline
 
 
 class _Transfer(NamedTuple):
-    moment: _Moment
+    moment: str  # a field of `TrafficSeconds`
     kernels: tuple[Kernel, ...]
     times: float
 
 
-class ReplicaTraffic:
+class LayoutTraffic:
     def __init__(self, layouts: Sequence[tuple[FoldedStep, Layout, Sharding]]) -> None:
         self._layouts = len(layouts)
         numbers: dict[Kernel, int] = {}
@@ -58,6 +60,8 @@ class ReplicaTraffic:
 def _transfers(step: FoldedStep, layout: Layout, sharding: Sharding) -> Iterator[_Transfer]:
     """Those of one stage."""
     stage = step.stage(layout.pp)
+    if layout.pp > 1:
+        yield _Transfer("sends", training_sends(layout, step.framework, step.bytes_between_stages), 2)
     if layout.accumulate > 1 and not step.sums_in_place(layout):
         held_bytes = stage.gradients * step.shard_share(layout) if sharding.divides_gradients else stage.gradients
         yield _Transfer("each_blocking", (gradient_addition(ceil(held_bytes)),), 1 - 1 / layout.accumulate)
@@ -83,13 +87,14 @@ def _gradient_sums(
     if step.framework.overlaps_gradients:
         buckets = max(1, step.layers / layout.pp * step.buckets_per_block * share)
     bucket_bytes = gradient_bytes * share * sent_share(step.options, step.framework) / buckets
-    for collectives, in_each_micro_batch in (
-        (holders.among_shards(sharding.summing, bucket_bytes), sharding.scatters_each_micro_batch),
-        (holders.among_copies(bucket_bytes), sharding.reduces_each_micro_batch),
-    ):
-        if collectives:
-            yield _Transfer("each_backward" if in_each_micro_batch else "last_backward", collectives, buckets - 1)
-            yield _Transfer("each_blocking" if in_each_micro_batch else "once_blocking", collectives, 1)
+    if scatter := holders.among_shards(sharding.summing, bucket_bytes):
+        each_time = sharding.scatters_each_micro_batch
+        yield _Transfer("each_backward" if each_time else "last_backward", scatter, buckets - 1)
+        yield _Transfer("each_blocking" if each_time else "once_blocking", scatter, 1)
+    if reduce := holders.among_copies(bucket_bytes):
+        each_time = sharding.reduces_each_micro_batch
+        yield _Transfer("each_reduce" if each_time else "last_reduce", reduce, buckets - 1)
+        yield _Transfer("each_blocking" if each_time else "once_blocking", reduce, 1)
 
 
 def _weight_gathers(
