@@ -58,13 +58,14 @@ def run(arguments: argparse.Namespace) -> int:
     prepared = prepare(cases, cache, arguments.jobs)
     models = observe({case: each for case, each in prepared.items() if case.weight and not case.anomalous}, to_fit=True)
     fits = fit_all(operators, models, arguments.jobs)
-    outcomes = predict_all(prepared, fits)
+    outcomes = predict_all(prepared, fits, cache)
     scores = score(outcomes)
     (show_json if arguments.json else show_scores)(scores)
 
     if arguments.write_parameters:
         parameters = for_predicting(fit(operators + models.only(lambda case: True), start=fits.without_fold[0]))
-        write_parameters(replace(parameters, intervals=intervals_from(outcomes)), arguments.write_parameters)
+        intervals = {situation: each.rounded() for situation, each in intervals_from(outcomes).items()}
+        write_parameters(replace(parameters, intervals=intervals), arguments.write_parameters)
     if arguments.plots:
         from accuracy_suite.plots import draw
 

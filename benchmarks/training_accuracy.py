@@ -14,20 +14,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from training_suite.memory_fits import fit_allocator, judges_rightly, reserved_bytes
-from training_suite.training_fits import (
-    fit_runs,
-    left_out_seconds,
-    observe,
-    observe_attention,
-    training_intervals,
-    without_training,
-)
+from training_suite.training_fits import intervals_from, left_out_seconds, observe, observe_attention
 from training_suite.training_runs import FOLDS, TrainingRun, read_runs
 
 from runcast import RuncastError
 from runcast.base import progress
 from runcast.base.files.home import home
+from runcast.fit.allocator import fit_allocator
+from runcast.fit.training import fit_training
 from runcast.runtimes.caching_allocator import FITTED
 from runcast.runtimes.peak import total_bytes
 from runcast.step.costs.datasheet.evidence import PARALLEL_TRAINING
@@ -63,16 +57,22 @@ def scores_of(
     runs: list[TrainingRun], seconds: dict[TrainingRun, float], as_strangers: dict[TrainingRun, float], base
 ) -> dict[str, dict]:
     folds = range(FOLDS)
-    allocators = [fit_allocator([run for run in runs if run.fold != fold]) for fold in folds]
+    allocators = [fit_allocator([run.memory_run for run in runs if run.fold != fold]) for fold in folds]
     intervals = [
-        training_intervals({run: s for run, s in seconds.items() if run.fold != fold}, as_strangers, base)
-        for fold in folds
+        intervals_from({run: s for run, s in seconds.items() if run.fold != fold}, as_strangers, base) for fold in folds
     ]
 
     def inside(run: TrainingRun) -> bool:
         known = intervals[run.fold]
-        low, high = known.get(training_situation(run.lowered.target), known[PARALLEL_TRAINING])
-        return low <= run.seconds / seconds[run] <= high
+        interval = known.get(training_situation(run.lowered.target), known[PARALLEL_TRAINING])
+        return interval.holds(run.seconds / seconds[run])
+
+    def reserved_gib(run: TrainingRun) -> float:
+        held = run.memory_run
+        return (
+            allocators[run.fold].reserved_bytes(held.memory, held.cache_causes, held.framework, held.capacity_bytes)
+            / 2**30
+        )
 
     scores = {}
     for name in dict.fromkeys(run.table for run in runs):
@@ -90,10 +90,8 @@ def scores_of(
             "allocated": mean_error(
                 [(total_bytes(run.memory) / 2**30, run.measured("peak_allocated_gib")) for run in own]
             ),
-            "reserved": mean_error(
-                [(reserved_bytes(run, allocators[run.fold]) / 2**30, run.measured("peak_reserved_gib")) for run in own]
-            ),
-            "fits right": float(np.mean([judges_rightly(run, allocators[run.fold]) for run in own])),
+            "reserved": mean_error([(reserved_gib(run), run.measured("peak_reserved_gib")) for run in own]),
+            "fits right": float(np.mean([run.memory_run.is_judged_rightly(allocators[run.fold]) for run in own])),
         }
     return scores
 
@@ -113,7 +111,7 @@ def main() -> int:
     runs, failures = read_runs(data, sorted(path.parent.name for path in data.glob("*/e2e.csv")), cache, arguments.jobs)
     for failure in failures:
         note(f"NOT SCORED: {failure}")
-    base, seen = without_training(default_parameters()), observe(runs)
+    base, seen = default_parameters(), observe(runs)
     kernels = observe_attention(data)
     seconds, as_strangers = (left_out_seconds(seen, kernels, base, by, arguments.jobs) for by in ("fold", "table"))
     scores = scores_of(runs, seconds, as_strangers, base)
@@ -129,10 +127,12 @@ def main() -> int:
         for ratio, row in sorted(ratios, key=lambda each: -abs(np.log(each[0])))[: arguments.worst]:
             note(f"{name} {ratio:.2f}: {' '.join(filter(None, list(row.values())[:17]))}")
     if arguments.write:
-        fitted = fit_runs(seen, kernels, base)
-        intervals = base.intervals | training_intervals(seconds, as_strangers, base)
+        fitted = fit_training(seen.only(bool) + kernels, base)
+        intervals = {name: each for name, each in base.intervals.items() if " training" not in name}
+        intervals |= {name: each.rounded() for name, each in intervals_from(seconds, as_strangers, base).items()}
         write_parameters(replace(fitted, intervals=intervals), SHIPPED)
-        FITTED.write_text(json.dumps(fit_allocator(runs)._asdict(), indent=1) + "\n")
+        allocator = fit_allocator([run.memory_run for run in runs])
+        FITTED.write_text(json.dumps(allocator._asdict(), indent=1) + "\n", encoding="utf-8")
     return 1 if failures else 0
 
 

@@ -11,7 +11,9 @@ from runcast.base.files.documents import read_json
 from runcast.base.files.tables import Row, read_table
 
 FOLDS = 5
-DEFAULT_NORMS = "timm default norms"  # the eager rows again, to show what rests on the inferred setting
+# These repeat other tables' rows, to show what rests on a setting that was inferred. No fit or interval has them.
+DEFAULT_NORMS, PIPEWEAVE_AS_VLLM = "timm default norms", "pipeweave as vllm"
+REPEATED = (DEFAULT_NORMS, PIPEWEAVE_AS_VLLM)
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ def _pipeweave(data: Path) -> Iterator[Case]:
         config, lengths = configs[row.text("model")], tuple(prompts[row.text("workload")])
         total, prefill = row.number("measured_total_ms") / 1e3, row.number("measured_prefill_ms") / 1e3
         published = _seconds(row, "pipeweave_total_ms")
-        yield Case(
+        case = Case(
             table="pipeweave" if published else "pipeweave unpublished",
             label=f"{row.text('model')} {row.text('workload')} tp{row.text('tp')}",
             device=row.text("device"),
@@ -162,12 +164,15 @@ def _pipeweave(data: Path) -> Iterator[Case]:
             batch=len(lengths),
             seconds=total,
             weight=2,
-            engine="serving",
+            engine="sglang",  # the records look like those of its single-batch benchmark
             tp=int(row.number("tp")),
             published_seconds=published,
             phase_seconds=(("prefill", prefill), ("decode", total - prefill)),
             anomalous=row.text("device") in _THROTTLED,
         )
+        yield case
+        if published:
+            yield replace(case, table=PIPEWEAVE_AS_VLLM, engine="serving", weight=0)
 
 
 def _is_scored(row: Row) -> bool:
@@ -195,6 +200,7 @@ def _timm(data: Path, folds: dict[str, int]) -> Iterator[Case]:
         workload = _workload(f"{source}:{model}", channels_last=row.text("layout") == "nhwc", **options)
         # Half of the workloads are enough to fit on, and take half as long. All are scored.
         fitted = zlib.crc32(f"{workload} {compiled}".encode()) % 1000 < 500
+        weight = 0.3 if compiled else 0.6 if train else 0.4
         case = Case(
             table="timm training" if train else "timm compiled" if compiled else "timm eager",
             label=f"{model} {row.text('image_size')}px {row.text('layout')} {options['dtype']} x{row.text('batch')}",
@@ -203,7 +209,7 @@ def _timm(data: Path, folds: dict[str, int]) -> Iterator[Case]:
             workload=workload,
             batch=int(row.number("batch")),
             seconds=row.number("measured_ms") / 1e3,
-            weight=fitted * (0.3 if compiled else 0.6 if train else 0.4),
+            weight=weight if fitted else 0,
             engine="compiled" if compiled else "eager",
             software=f"torch {row.text('torch')}",
         )

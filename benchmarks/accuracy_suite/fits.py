@@ -109,14 +109,14 @@ def prepare(cases: Sequence[Case], cache: Path, jobs: int) -> dict[Case, Prepare
 def observe(prepared: dict[Case, Prepared], *, to_fit: bool) -> WholeModels:
     """For a fit, phases are apart, and each table's machine has factors of its own, which no prediction gets."""
     groups: dict[tuple[str, float | None, tuple[str, ...]], list[tuple[Run, Case]]] = {}
-    for case, (launches, _) in prepared.items():
+    for case, (lowered, _) in prepared.items():
         timed = ((None, case.seconds - case.copy_seconds),)
         traits: tuple[str, ...] = ()
         if to_fit:
             timed = case.phase_seconds or timed
             traits = (f"machine={case.table.split()[0]} {case.device} whole models",)
         for phase, seconds in timed:
-            run = Run(launches, seconds, case.weight, phase)
+            run = Run(lowered, seconds, case.weight, phase)
             groups.setdefault((case.device, case.clock_mhz, traits), []).append((run, case))
     parts = []
     for (name, clock, traits), rows in groups.items():

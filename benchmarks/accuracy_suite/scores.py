@@ -10,7 +10,7 @@ import numpy as np
 from runcast.hardware.catalogue import find_device
 from runcast.views.terminal.console import show, table
 
-from .cases import DEFAULT_NORMS, Case
+from .cases import DEFAULT_NORMS, PIPEWEAVE_AS_VLLM, REPEATED, Case
 from .intervals import inside_interval
 from .outcomes import FAMILY_OUT, GPU_OUT, OPERATORS_ONLY, SCALED, Outcome
 
@@ -27,7 +27,7 @@ class Line:
 
     def of(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         rows = [each for each in outcomes if each.method == self.method and self.keep(each.case)]
-        return [o for o in rows if (o.case.table == self.table if self.table else o.case.table != DEFAULT_NORMS)]
+        return [o for o in rows if (o.case.table == self.table if self.table else o.case.table not in REPEATED)]
 
 
 def _sound(case: Case) -> bool:
@@ -49,6 +49,8 @@ LINES = (
     Line("PipeWeave", "pipeweave", baseline="PipeWeave"),
     Line("PipeWeave, without anomalous rows", "pipeweave", baseline="PipeWeave", keep=_sound),
     Line("PipeWeave, GPU left out", "pipeweave", GPU_OUT, "PipeWeave"),
+    Line("PipeWeave as vLLM", PIPEWEAVE_AS_VLLM, baseline="PipeWeave"),
+    Line("PipeWeave as vLLM, without anomalous rows", PIPEWEAVE_AS_VLLM, baseline="PipeWeave", keep=_sound),
     Line("timm eager inference", "timm eager"),
     Line("timm eager, GPU left out", "timm eager", GPU_OUT),
     Line("timm eager, scaled from another GPU", "timm eager", SCALED, "datasheet ratio"),

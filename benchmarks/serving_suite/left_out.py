@@ -1,12 +1,12 @@
 """One fit on all the runs, and each run's prediction by a fit that never saw its group."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from runcast.runtimes.serving_fit import ServingFit
-from serving_suite.engine_fitting import Problem, fit_memory, sketch
+from runcast.fit.serving import fit_engines
+from runcast.fit.serving_memory import fit_engine_memory
+from runcast.runtimes.serving_fit import SHARED, ServingFit
 from serving_suite.runs import MeasuredRun
 
 
@@ -23,21 +23,17 @@ def fit_and_leave_out(
     def group(run: MeasuredRun) -> object:
         return run.row["model"] if by_model else run.layout
 
-    caches = [run for run in runs if run.measured("kv_cache_gib")]
-    start = _with_shared(start, fit_memory(caches, start) if caches else {})
-    sketches = [each for run in runs if not (run in caches or run.unexplained) and (each := sketch(run, start))]
-    problem = Problem(sketches)
+    logs = {run: run.logged_memory(start) for run in runs if run.measured("kv_cache_gib")}
+    if logs:
+        start = fit_engine_memory(list(logs.values()), start)
+    timed = [run for run in runs if not (run in logs or run.unexplained)]
+    benchmarked = {run: found for run in timed if (found := run.benchmarked(start))}
 
     def fit_without(left_out: object) -> ServingFit:
-        used = np.array([group(each.run) != left_out for each in sketches])
-        values = problem.fitted(problem.solve(used))
-        fit = ServingFit(values | {"": start.values[""] | values[""]}, start.intervals)
-        kept = [run for run in caches if group(run) != left_out]
-        return fit if len(kept) == len(caches) else _with_shared(fit, fit_memory(kept, fit))
+        values = fit_engines([found for run, found in benchmarked.items() if group(run) != left_out])
+        fit = replace(start, values=values | {SHARED: {**start.values[SHARED], **values[SHARED]}})
+        kept_logs = [log for run, log in logs.items() if group(run) != left_out]
+        return fit if len(kept_logs) == len(logs) else fit_engine_memory(kept_logs, fit)
 
     fits = {key: fit_without(key) for key in dict.fromkeys(map(group, runs))}
     return fit_without(None), [Outcome(run, run.predicted(fits[group(run)])) for run in runs]
-
-
-def _with_shared(fit: ServingFit, values: Mapping[str, float]) -> ServingFit:
-    return ServingFit({**fit.values, "": {**fit.values[""], **values}}, fit.intervals)

@@ -2,16 +2,21 @@
 
 import csv
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from tables.serving_rows import FIELDS, Predictor, cells, settings
 
 import runcast
-from runcast.jobs.serving.fleet import run_load
-from runcast.jobs.serving.replica import replica_of
+from runcast.fit.serving import Benchmarked
+from runcast.fit.serving_memory import LoggedMemory
+from runcast.fit.typical_steps import Figures, typical_steps
+from runcast.jobs.serving.fleet import Served, run_load
+from runcast.jobs.serving.replica import Replica, replica_of
 from runcast.jobs.serving.simulation import summarise
 from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.jobs.simulate import parse_serving_jobs
@@ -29,6 +34,12 @@ _UNEXPLAINED = (
 )
 # Throughput stops growing as if the cache ended here, which is a quarter of the room that the weights leave.
 _SMALL_CACHE, _SMALL_CACHE_TOKENS = {"table": "dstack", "device": "h100-sxm"}, 70_000
+
+
+class _Simulated(NamedTuple):
+    replica: Replica
+    served: Served
+    summary: runcast.Simulation
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,25 +68,44 @@ class MeasuredRun:
     def measured(self, column: str) -> float | None:
         return float(self.row[column]) if self.row.get(column) else None
 
-    def simulate(self, fit: ServingFit) -> runcast.Simulation | None:
+    def predicted(self, fit: ServingFit) -> dict[str, float | None]:
+        simulated = self._simulate(fit)
+        return cells(simulated.summary) if simulated else dict.fromkeys(FIELDS)
+
+    def benchmarked(self, fit: ServingFit) -> Benchmarked | None:
+        """For the fit of the engines' costs. None if it cannot run."""
+        if (simulated := self._simulate(fit)) is None:
+            return None
+        measured = Figures(
+            tpot_seconds=(self.measured("tpot_ms") or math.nan) / 1e3,
+            ttft_seconds=(self.measured("ttft_ms") or math.nan) / 1e3,
+            output_tokens_per_second=self.measured("output_tokens_per_s") or math.nan,
+        )
+        series = (*self.layout, *(self.row[name] for name in ("device", "engine", "engine_version", "quantize")))
+        return Benchmarked(typical_steps(*simulated), measured, series)
+
+    def logged_memory(self, fit: ServingFit) -> LoggedMemory:
+        """For the fit of the engines' memory."""
+        replica = replica_of(replace(self.job, serving_fit=fit))
+        return LoggedMemory(replica, self.measured("kv_cache_tokens"), self.measured("cuda_graphs_gib"))
+
+    def _simulate(self, fit: ServingFit) -> _Simulated | None:
         """As `runcast.simulate` does, but for its search for the highest rate. None if it cannot run."""
         try:
             replica = replica_of(replace(self.job, serving_fit=fit))
             served = run_load(replica, self.traffic)
         except runcast.RuncastError:
             return None
-        return summarise(replica, self.traffic, served, Targets(), None)
-
-    def predicted(self, fit: ServingFit) -> dict[str, float | None]:
-        simulation = self.simulate(fit)
-        return cells(simulation) if simulation else dict.fromkeys(FIELDS)
+        return _Simulated(replica, served, summarise(replica, self.traffic, served, Targets(), None))
 
 
 def read_runs(folder: Path, cache: Path) -> Iterator[MeasuredRun]:
     """Without the flagged rows."""
     for path in sorted([*folder.glob("*/e2e.csv"), *folder.glob("*/kv_cache.csv")]):
-        predictor = Predictor(json.loads(path.with_name("model_configs.json").read_text()), path.parent, cache)
-        with path.open(newline="") as file:
+        predictor = Predictor(
+            json.loads(path.with_name("model_configs.json").read_text(encoding="utf-8")), path.parent, cache
+        )
+        with path.open(newline="", encoding="utf-8") as file:
             for row in csv.DictReader(file):
                 if not row.get("flag"):
                     profile = predictor.profile(row["model"], row["dtype"], row["quantize"])

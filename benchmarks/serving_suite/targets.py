@@ -1,10 +1,11 @@
 """Left-out errors against their targets, and the intervals that they give."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
+from runcast.fit.intervals import LeftOutError, interval
 from serving_suite.left_out import Outcome
 
 COLUMNS = {
@@ -32,34 +33,34 @@ def ratios(outcomes: Sequence[Outcome], column: str) -> np.ndarray:
     return np.array([(cells[column] or 0) / value for run, cells in outcomes if (value := run.measured(column))])
 
 
-def interval(outcomes: Sequence[Outcome], column: str, engine: str) -> list[float]:
-    """The factors on a prediction that hold 80% of the measurements. Half the weight is on the engine's own rows."""
-    known = [each for each in outcomes if each.run.measured(column) and each.predicted[column]]
-    sizes = Counter(each.run.table for each in known)
-    weights = np.array([sizes[each.run.table] ** -0.5 for each in known])
-    own = np.array([each.run.engine == engine for each in known])
-    weights = weights / weights.sum() + own / max(own.sum(), _LARGE_TABLE)
-    ends = np.quantile(1 / ratios(known, column), (0.1, 0.9), weights=weights, method="inverted_cdf")
-    return [round(float(end), 3) for end in ends]
+def _errors(outcomes: Sequence[Outcome], column: str) -> list[LeftOutError]:
+    """By engine. A run that its settings cannot explain says nothing of its engine, and counts only among all."""
+    errors = []
+    for run, cells in outcomes:
+        if run.measured(column) and cells[column]:
+            ratio, engine = run.measured(column) / cells[column], "" if run.unexplained else run.engine
+            errors.append(LeftOutError(ratio, (run.table, run.row["device"]), run.layout, engine))
+    return errors
 
 
 def intervals_of(outcomes: Sequence[Outcome]) -> dict[str, dict[str, list[float]]]:
+    errors = {name: _errors(outcomes, column) for name, column in _INTERVALS.items()}
     return {
-        engine: {name: interval(outcomes, column, engine) for name, column in _INTERVALS.items()}
+        engine: {name: interval(known, engine).rounded() for name, known in errors.items()}
         for engine in sorted({each.run.engine for each in outcomes})
     }
 
 
 def coverage(outcomes: Sequence[Outcome], table: str) -> float:
     """Of times per token. The interval for a layout comes from the other layouts' errors."""
-    groups = defaultdict(list)
+    errors, groups = _errors(outcomes, "tpot_ms"), defaultdict(list)
     for each in outcomes:
-        groups[each.run.layout, each.run.engine] += [each] * (each.run.table == table)
+        if each.run.table == table:
+            groups[each.run.layout, each.run.engine].append(each)
     inside = []
     for (layout, engine), own in groups.items():
-        if own:
-            low, high = interval([each for each in outcomes if each.run.layout != layout], "tpot_ms", engine)
-            inside += [low * ratio <= 1 <= high * ratio for ratio in ratios(own, "tpot_ms")]
+        low, high = interval([each for each in errors if each.group != layout], engine)
+        inside += [low * ratio <= 1 <= high * ratio for ratio in ratios(own, "tpot_ms")]
     return 100 * float(np.mean(inside))
 
 

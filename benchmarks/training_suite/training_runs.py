@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from tables.training_rows import Predictor, Row, question_of, workload_of
 
 from runcast import RuncastError
 from runcast.base.options import take
+from runcast.fit.allocator import MemoryRun
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.cluster import Cluster, Wiring, cluster_of
 from runcast.jobs.parsing import parse_jobs
-from runcast.runtimes.caching_allocator import cache_causes
+from runcast.runtimes.caching_allocator import RUNTIME_BYTES, cache_causes
 from runcast.runtimes.lower import Lowered, lower
 from runcast.runtimes.peak import Memory
 from runcast.step.pricing import target_of
@@ -42,6 +44,23 @@ class TrainingRun:
     def seconds(self) -> float | None:
         return float(self.row["step_ms"]) / 1e3 if is_timed(self.row) else None
 
+    @cached_property
+    def memory_run(self) -> MemoryRun:
+        reserved_bytes = None
+        if shown_gib := self.measured("nvidia_smi_gib"):  # nvidia-smi also counts the runtime
+            reserved_bytes = shown_gib * 2**30 - RUNTIME_BYTES
+        elif reserved_gib := self.measured("peak_reserved_gib"):
+            reserved_bytes = reserved_gib * 2**30
+        return MemoryRun(
+            table=self.table,
+            framework=self.lowered.target.runtime.framework,
+            memory=self.memory,
+            cache_causes=self.cache_causes,
+            capacity_bytes=self.cluster.device.memory_bytes,
+            reserved_bytes=reserved_bytes,
+            out_of_memory=self.row["oom"] == "1",
+        )
+
 
 def is_timed(row: Row) -> bool:
     return bool(row["step_ms"] and not row["flag"])
@@ -58,7 +77,9 @@ def read_runs(data: Path, tables: list[str], cache: Path, jobs: int) -> tuple[li
     for table in tables:
         with (data / table / "e2e.csv").open(newline="", encoding="utf-8") as file:
             rows = list(csv.DictReader(file))
-        predictor = Predictor(json.loads((data / table / "model_configs.json").read_text()), data / table, cache)
+        predictor = Predictor(
+            json.loads((data / table / "model_configs.json").read_text(encoding="utf-8")), data / table, cache
+        )
         path = kept_file(cache, f"training-{table}")
         known = pickle.loads(path.read_bytes()) if path.exists() else {}
         missing = sorted((row for row in rows if _key(row) not in known), key=lambda row: (_traced(row), _divided(row)))

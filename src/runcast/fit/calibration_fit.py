@@ -1,4 +1,4 @@
-"""From recordings to devices."""
+"""Fit a calibrated device on the recordings of its operators and of whole networks."""
 
 import statistics
 from collections import defaultdict
@@ -7,10 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.writing import StrPath
-from runcast.fit.pacing import HOST, at_average_pace, class_of, fit_pacing, slowdown, updated_reading
+from runcast.fit.drift import HOST, class_of, fit_drift, slowdown, updated_reading, without_drift
+from runcast.fit.intervals import LeftOutError, interval
 from runcast.hardware.catalogue import load_device, user_device_path
 from runcast.hardware.datasheet import device_name
 from runcast.hardware.device import Device
@@ -22,7 +24,7 @@ from runcast.step.costs.calibrated.regression import Floats, KernelTimes, fit_co
 from runcast.step.costs.calibrated.stored import (
     Calibration,
     HeldOut,
-    Pacing,
+    SpeedDrift,
     calibration_of,
     kernel_table,
     measured_on,
@@ -30,6 +32,8 @@ from runcast.step.costs.calibrated.stored import (
 )
 
 LOCAL = "local"
+
+Flags = NDArray[np.bool_]
 
 _FOLDS = 5
 _LEAST_NETWORKS = 4
@@ -70,8 +74,10 @@ def saved_device(name: str) -> Device | None:
 
 
 def _title(measurement: Measurement, device: str | None = None) -> str:
-    threads = f", {measurement.threads} thread{'s' * (measurement.threads > 1)}"
-    return (device or measurement.device) + threads * (measurement.torch_device == "cpu")
+    title = device or measurement.device
+    if measurement.torch_device != "cpu":
+        return title
+    return f"{title}, 1 thread" if measurement.threads == 1 else f"{title}, {measurement.threads} threads"
 
 
 def fit_device(measurements: Sequence[Measurement], name: str, earlier: Device | None = None) -> Device:
@@ -81,15 +87,15 @@ def fit_device(measurements: Sequence[Measurement], name: str, earlier: Device |
     if not operators:
         raise RuncastError("no operator was measured, so there is nothing to fit.")
     first = operators[0]
-    fields, known = _at_new_pace(earlier, operators) if earlier else ({}, {})
+    fields, known = _after_drift(earlier, operators) if earlier else ({}, {})
     measured = {**known, **_per_kernel(operators, known)}
     # The larger body of measurements knows the machine's traits better.
     if len(operators) >= len(known):
-        fields["pacing"] = fit_pacing(operators, measured)
+        fields["pacing"] = fit_drift(operators, measured)
         fields["fresh_byte_seconds"] = statistics.fmean(each.fresh_byte_seconds for each in usable)
-    if pacing := fields["pacing"]:
+    if drift := fields["pacing"]:
         operators, networks = (
-            [at_average_pace(each, measured, pacing) for each in rows] for rows in (operators, networks)
+            [without_drift(each, measured, drift) for each in rows] for rows in (operators, networks)
         )
         measured = {**known, **_per_kernel(operators, known)}
     fields |= {"host": first.host, "torch_device": first.torch_device, "threads": first.threads}
@@ -122,18 +128,18 @@ def _less_watching(row: Measurement) -> Measurement:
     return replace(row, samples_seconds=tuple(seconds**2 / (seconds + added) for seconds in row.samples_seconds))
 
 
-def _at_new_pace(earlier: Device, rows: Sequence[Measurement]) -> tuple[dict[str, Any], dict[Kernel, float]]:
-    """An earlier calibration's fields and kernel times, at the pace that the new rows point to."""
+def _after_drift(earlier: Device, rows: Sequence[Measurement]) -> tuple[dict[str, Any], dict[Kernel, float]]:
+    """An earlier calibration's fields and kernel times, at the speed of the machine that the new rows point to."""
     calibration, known = calibration_of(earlier), measured_on(earlier)
-    if (pacing := calibration.pacing) is None:
+    if (drift := calibration.pacing) is None:
         return dict(calibration), known
-    reading = updated_reading(pacing, rows)
-    host = slowdown(pacing, reading, HOST)
+    reading = updated_reading(drift, rows)
+    host = slowdown(drift, reading, HOST)
     return {
         **dict(calibration),
-        "pacing": Pacing(mean_seconds=reading, sensitivities=pacing.sensitivities),
+        "pacing": SpeedDrift(mean_seconds=reading, sensitivities=drift.sensitivities),
         "between_seconds": {name: host * seconds for name, seconds in calibration.between_seconds.items()},
-    }, {kernel: seconds * slowdown(pacing, reading, class_of(kernel, seconds)) for kernel, seconds in known.items()}
+    }, {kernel: seconds * slowdown(drift, reading, class_of(kernel, seconds)) for kernel, seconds in known.items()}
 
 
 def _per_kernel(operators: Sequence[Measurement], known: Mapping[Kernel, float]) -> dict[Kernel, float]:
@@ -180,8 +186,10 @@ def _share_out(
 
 def _held_out(predicted: Floats, real: Floats) -> HeldOut:
     errors = np.abs(predicted / real - 1)
-    median, high = np.quantile(errors, (0.5, 0.8))
-    return HeldOut(count=len(errors), mean_error=errors.mean(), median_error=median, p80_error=high)
+    # Each timing is an independent test, and a device file has room for one factor, which is used both ways.
+    left_out = [LeftOutError(ratio, source=row, group=row) for row, ratio in enumerate((real / predicted).tolist())]
+    p80_error = interval(left_out, symmetric=True).high - 1
+    return HeldOut(count=len(errors), mean_error=errors.mean(), median_error=np.median(errors), p80_error=p80_error)
 
 
 def _operator_errors(measured: Mapping[Kernel, float]) -> HeldOut | None:
@@ -202,42 +210,55 @@ def _total(times: KernelTimes, network: Measurement) -> float:
     return float(times.seconds(kernels) @ counts)
 
 
-def _fit_networks(
-    networks: Sequence[Measurement], measured: Mapping[Kernel, float], *, on_cpu: bool
-) -> dict[str, object]:
-    """Fit what whole networks take beyond their kernels, then predict each with nothing of its own in the fit."""
-    names = sorted({name for each in networks for name in each.between})
-    counts = np.array([[each.between.get(name, 0.0) for name in names] for each in networks])
-    launches = np.array([sum(count for _, count in each.kernels) for each in networks])
-    real, times = np.array([each.seconds for each in networks]), KernelTimes(measured)
-    kernel_sums = np.array([_total(times, each) for each in networks])
+class _Networks:
+    """Whole networks, which show what a step takes beyond its kernels. Each method fits on the `rows` given."""
 
-    def between(rows: np.ndarray) -> Floats:
-        return fit_costs(counts[rows], real[rows], known=kernel_sums[rows])
+    def __init__(self, networks: Sequence[Measurement], measured: Mapping[Kernel, float]) -> None:
+        self.networks, self.measured = networks, measured
+        self.names = sorted({name for each in networks for name in each.between})
+        self.counts = np.array([[each.between.get(name, 0.0) for name in self.names] for each in networks])
+        self.launches = np.array([sum(count for _, count in each.kernels) for each in networks])
+        self.seconds = np.array([each.seconds for each in networks])
+        times = KernelTimes(measured)
+        self.kernel_seconds = np.array([_total(times, each) for each in networks])
 
-    def launch(rows: np.ndarray) -> float:
-        waiting = rows & (real > _HOST_BOUND * kernel_sums)
-        return float(np.median((real / launches)[waiting]) if waiting.any() else (real / launches)[rows].min())
+    def between_seconds(self, rows: Flags) -> Floats:
+        """On a CPU: the cost of each of `names`."""
+        return fit_costs(self.counts[rows], self.seconds[rows], known=self.kernel_seconds[rows])
 
-    predicted, folds = np.zeros(len(networks)), np.arange(len(networks)) % _FOLDS
-    for fold in set(folds):
-        left_out = np.flatnonzero(folds == fold).tolist()
-        unseen = {kernel for row in left_out for kernel, _ in networks[row].kernels}
-        rest = KernelTimes(
-            {kernel: seconds for kernel, seconds in measured.items() if kernel not in unseen} or measured
-        )
-        sums = np.array([_total(rest, networks[row]) for row in left_out])
+    def launch_seconds(self, rows: Flags) -> float:
+        """On an accelerator: the host's time for each kernel."""
+        per_launch = self.seconds / self.launches
+        waiting = rows & (self.seconds > _HOST_BOUND * self.kernel_seconds)
+        return float(np.median(per_launch[waiting]) if waiting.any() else per_launch[rows].min())
+
+    def predict_others(self, rows: Flags, *, on_cpu: bool) -> Floats:
+        """The times of the other networks, with none of their kernels in the fit either."""
+        others = [network for network, is_fitted in zip(self.networks, rows, strict=True) if not is_fitted]
+        unseen = {kernel for network in others for kernel, _ in network.kernels}
+        seen = {kernel: seconds for kernel, seconds in self.measured.items() if kernel not in unseen}
+        times = KernelTimes(seen or self.measured)
+        kernel_seconds = np.array([_total(times, network) for network in others])
         if on_cpu:
-            predicted[left_out] = sums + counts[left_out] @ between(folds != fold)
-        else:
-            predicted[left_out] = np.maximum(sums, launches[left_out] * launch(folds != fold))
-    every = np.ones(len(networks), bool)
-    fitted = (
-        {"between_seconds": dict(zip(names, between(every), strict=True))}
-        if on_cpu
-        else {"launch_seconds": launch(every)}
-    )
-    return {**fitted, "networks": _held_out(predicted, real)}
+            return np.asarray(kernel_seconds + self.counts[~rows] @ self.between_seconds(rows))
+        return np.asarray(np.maximum(kernel_seconds, self.launches[~rows] * self.launch_seconds(rows)))
+
+
+def _fit_networks(
+    measurements: Sequence[Measurement], measured: Mapping[Kernel, float], *, on_cpu: bool
+) -> dict[str, object]:
+    """The fields of a calibration that come from whole networks, with their errors when left out."""
+    networks, count = _Networks(measurements, measured), len(measurements)
+    predicted, folds = np.zeros(count), np.arange(count) % _FOLDS
+    for fold in set(folds):
+        predicted[folds == fold] = networks.predict_others(folds != fold, on_cpu=on_cpu)
+    fields: dict[str, object] = {"networks": _held_out(predicted, networks.seconds)}
+    every = np.ones(count, bool)
+    if on_cpu:
+        fields["between_seconds"] = dict(zip(networks.names, networks.between_seconds(every), strict=True))
+    else:
+        fields["launch_seconds"] = networks.launch_seconds(every)
+    return fields
 
 
 def _rates(measured: Mapping[Kernel, float]) -> tuple[dict[str, float], float]:

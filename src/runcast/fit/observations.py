@@ -79,29 +79,48 @@ class Evaluation(NamedTuple):
     linear: Linear
 
 
+class _KernelTimes(NamedTuple):
+    seconds: Array
+    host_seconds: Array
+    # By parameter: what nudging it adds to each kernel's time. That is the host's time for a parameter of the host.
+    changes: dict[str, Array]
+
+
 def evaluate(
     seen: Observations, parameters: Parameters, *, slopes: bool = False, along: Linear | None = None
 ) -> Evaluation:
     """`along` keeps an earlier evaluation's critical path, which is much quicker than finding it again."""
     fitted = _Reads(parameters.resolve(seen.all_traits))
     gpu = Gpu(seen.cluster, fitted, seen.clock_mhz)
-    size = len(seen.table.kernels)
-    seconds, host = np.zeros(size), np.zeros(size)
-    changes: dict[str, Array] = defaultdict(lambda: np.zeros(size))
-    for group in seen.table.groups:
+    kernels = _price_kernels(seen.table, gpu, fitted, nudging=slopes)
+    linear = along or seen.rows.linearise(kernels.seconds, kernels.host_seconds, gpu)
+    fitted.read.clear()
+    other_seconds = linear.others(gpu)
+    waited = linear.host @ kernels.host_seconds + other_seconds
+    predicted = linear.device @ kernels.seconds + waited
+    if not slopes:
+        return Evaluation(predicted, waited, {}, linear)
+    moves = {name: (linear.host if _is_hosts(name) else linear.device) @ by for name, by in kernels.changes.items()}
+    for name in sorted(fitted.read):
+        moves[name] = moves.get(name, 0) + fitted.nudged(name, lambda: linear.others(gpu)) - other_seconds
+    return Evaluation(predicted, waited, {name: move / predicted / _STEP for name, move in moves.items()}, linear)
+
+
+def _price_kernels(table: KernelTable, gpu: Gpu, fitted: _Reads, *, nudging: bool) -> _KernelTimes:
+    size = len(table.kernels)
+    times = _KernelTimes(np.zeros(size), np.zeros(size), defaultdict(lambda: np.zeros(size)))
+    for group in table.groups:
         fitted.read.clear()
         price = group.price(gpu)
-        seconds[group.positions], host[group.positions] = price.seconds, price.host_seconds
-        for name in sorted(fitted.read) if slopes else ():
+        times.seconds[group.positions], times.host_seconds[group.positions] = price.seconds, price.host_seconds
+        if not nudging:
+            continue
+        for name in sorted(fitted.read):
             moved = fitted.nudged(name, partial(group.price, gpu))
-            change = moved.host_seconds - price.host_seconds if name.startswith("host.") else moved[0] - price[0]
-            changes[name][group.positions] = change
-    linear = along or seen.rows.linearise(seconds, host, gpu)
-    fitted.read.clear()
-    other = linear.others(gpu)
-    waited = linear.host @ host + other
-    predicted = linear.device @ seconds + waited
-    moves = {name: (linear.host if name.startswith("host.") else linear.device) @ by for name, by in changes.items()}
-    for name in sorted(fitted.read) if slopes else ():
-        moves[name] = moves.get(name, 0) + fitted.nudged(name, lambda: linear.others(gpu)) - other
-    return Evaluation(predicted, waited, {name: move / predicted / _STEP for name, move in moves.items()}, linear)
+            change = moved.host_seconds - price.host_seconds if _is_hosts(name) else moved.seconds - price.seconds
+            times.changes[name][group.positions] = change
+    return times
+
+
+def _is_hosts(name: str) -> bool:
+    return name.startswith("host.")

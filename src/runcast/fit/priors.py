@@ -1,12 +1,12 @@
 """What is believed of each fitted number before any measurement, and the range that physics leaves it."""
 
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from runcast.base.files.documents import read_toml
 from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.step.costs.datasheet.parameters import Parameters
 
@@ -34,9 +34,10 @@ def _prior(name: str, entry: dict[str, Any]) -> Prior:
 
 @cache
 def priors() -> dict[str, Prior]:
+    sections = tomllib.loads(Path(__file__).with_name("priors.toml").read_text(encoding="utf-8"))
     return {
         f"{section}.{name}": _prior(name, entry)
-        for section, entries in read_toml(Path(__file__).with_name("priors.toml")).items()
+        for section, entries in sections.items()
         for name, entry in entries.items()
     }
 

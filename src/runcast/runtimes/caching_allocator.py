@@ -1,9 +1,10 @@
 """What PyTorch's caching allocator takes from a GPU beyond the tensors that are alive.
 
 It keeps freed blocks for later. When the device is full it gives back all that it can, but the free gaps between live
-activations stay stranded. `allocator.json` has both amounts, as benchmarks/training_accuracy.py fits them.
+activations stay stranded. `allocator.json` has both amounts, as `runcast.fit.allocator` fits them.
 """
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,16 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from runcast.base.files.documents import read_json
 from runcast.runtimes.peak import Lifetimes, Memory, total_bytes
 
 RUNTIME_BYTES = 2**30  # the CUDA context, and the libraries' workspaces
 FITTED = Path(__file__).with_name("allocator.json")
+ANY_FRAMEWORK = "any"
 
 
 class Allocator(NamedTuple):
     stranded_share: float  # of the activations at the peak
-    cached: dict[str, list[float]]  # by framework, or "any": a factor on each of `cache_causes`
+    cached: dict[str, list[float]]  # by framework, or ANY_FRAMEWORK: a factor on each of `cache_causes`
 
     def headroom_bytes(self, memory: Memory) -> int:
         """What a device must have free at the peak."""
@@ -30,19 +31,19 @@ class Allocator(NamedTuple):
         return total_bytes(memory) + self.headroom_bytes(memory)
 
     def reserved_bytes(self, memory: Memory, causes: NDArray[np.float64], framework: str, capacity: int) -> int:
-        wanted = total_bytes(memory) + float(causes @ self.cached.get(framework, self.cached["any"]))
+        wanted = total_bytes(memory) + float(causes @ self.cached.get(framework, self.cached[ANY_FRAMEWORK]))
         return round(min(wanted, max(capacity, self.needed_bytes(memory)) - RUNTIME_BYTES))
 
 
 def cache_causes(segments: Iterable[Lifetimes]) -> NDArray[np.float64]:
     """Of the fullest segment: the part of its peak that comes and goes, the largest such tensor, and a constant."""
     peak, segment = max(((each.live_bytes().sum(axis=0).max(), each) for each in segments), key=lambda pair: pair[0])
-    lasts = segment.freed == segment.positions - 1
-    passing = segment.size_bytes[(segment.born > 0) & ~lasts]
-    return np.array(
-        [peak - segment.size_bytes[(segment.born == 0) & lasts].sum(), passing.max(initial=0), min(peak, 2**30)]
-    )
+    alive_at_start, alive_at_end = segment.born == 0, segment.freed == segment.positions - 1
+    transient_bytes = peak - segment.size_bytes[alive_at_start & alive_at_end].sum()
+    largest_transient_bytes = segment.size_bytes[~alive_at_start & ~alive_at_end].max(initial=0)
+    fixed_bytes = min(peak, 2**30)
+    return np.array([transient_bytes, largest_transient_bytes, fixed_bytes])
 
 
-ALLOCATOR = Allocator(**read_json(FITTED))
+ALLOCATOR = Allocator(**json.loads(FITTED.read_text(encoding="utf-8")))
 HEADROOM = f"1 GiB for the runtime and {ALLOCATOR.stranded_share:.0%} of the activations for fragmentation"

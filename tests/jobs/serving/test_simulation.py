@@ -51,7 +51,7 @@ def test_an_overload_has_no_latency_and_names_a_rate_that_holds(dense):
 
 
 def test_the_highest_rate_holds_when_the_cache_is_the_limit(dense):
-    load = {"seq": 4096, "new_tokens": 1024, "gpu_memory_utilization": 0.09}
+    load = {"seq": 4096, "new_tokens": 1024, "gpu_memory_utilization": 0.1}
     backlog = simulate(dense, concurrency=1500, num_requests=1500, **load)
     assert backlog.preemptions
     assert 0.85 < simulate(dense, rate=1e5, **load).max_requests_per_second / backlog.requests_per_second < 1

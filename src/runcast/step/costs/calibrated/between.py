@@ -18,7 +18,7 @@ def between_counts(segment: Segment) -> dict[str, float]:
         counts["operator"] += 1
         counts["view"] += op.views
         counts["module_call"] += op.module_calls
-        counts["autograd"] += training * (1 + op.views)
+        counts["autograd"] += 1 + op.views if training else 0
         # The interpreter's own code and data are evicted by what has passed through since it last came this way.
         since = moved - last_run[op.call.name] if op.call.name in last_run else total
         for name, size in zip(("core_cache_refill", "shared_cache_refill"), CACHE_STEPS_BYTES, strict=True):

@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from threading import Lock
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from runcast.base.errors import RuncastError
 from runcast.hardware.device import Device
@@ -24,20 +26,13 @@ _UNSEEN_MARGIN = 0.10
 _UNKNOWN_ERROR = 1.0  # where there were too few measurements to leave any out
 _NOTABLE_SHARE = 0.01
 
-_times: dict[tuple[str, ...], KernelTimes] = {}
+_calibration = lru_cache(maxsize=8)(calibration_of)
 
 
+@cached(LRUCache(maxsize=8), key=lambda device: _calibration(device).kernel_rows, lock=Lock())
 def _kernel_times(device: Device) -> KernelTimes:
     """A device is read anew for each prediction, so the fit is kept by its content."""
-    rows = _calibration(device).kernel_rows
-    if rows not in _times:
-        if len(_times) >= 8:
-            _times.clear()
-        _times[rows] = KernelTimes(measured_on(device))
-    return _times[rows]
-
-
-_calibration = lru_cache(maxsize=8)(calibration_of)
+    return KernelTimes(measured_on(device))
 
 
 @dataclass(frozen=True)
@@ -113,10 +108,12 @@ def _unbacked(wanted: Sequence[Features], measured: Sequence[Features], name: st
             absent.add(f"{dtype} {family} ({variant})")
         elif each.flops + each.moved_bytes > FAR * most[each.path[:3]]:
             far.add(family)
-    advice = "`runcast record --model` times a model's own."
-    notes = [f"Never timed on {name}, so priced like the nearest kind: {', '.join(sorted(absent))}. {advice}"] * bool(
-        absent
-    )
-    return notes + [f"Extrapolated to over {FAR} times the largest timed on {name}: {', '.join(sorted(far))}."] * bool(
-        far
-    )
+    notes = []
+    if absent:
+        notes.append(
+            f"Never timed on {name}, so priced like the nearest kind: {', '.join(sorted(absent))}. "
+            "`runcast record --model` times a model's own."
+        )
+    if far:
+        notes.append(f"Extrapolated to over {FAR} times the largest timed on {name}: {', '.join(sorted(far))}.")
+    return notes

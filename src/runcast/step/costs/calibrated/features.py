@@ -39,7 +39,7 @@ def features_of(kernel: Kernel) -> Features:
         case Recurrent():
             return _recurrent(kernel)
         case MemoryBoundKernel():
-            return _stream(kernel)
+            return _memory_bound(kernel)
         case Collective():
             raise TypeError("a collective's cost is that of a link, which is not measured")
 
@@ -69,7 +69,7 @@ def _matmul(kernel: Matmul) -> Features:
     regime = "vector" if m == 1 else "thin" if min(m, n, k) <= _FEW_ROWS else "matrix"
     dtype = kernel.dtype + (f" with {kernel.weight_dtype} weights" if kernel.weight_dtype else "")
     return Features(
-        ("matmul", dtype, regime + " batch" * (batch > 1), kernel.layout),
+        ("matmul", dtype, f"{regime} batch" if batch > 1 else regime, kernel.layout),
         (1, kernel.macs, left, right, out, batch, out * beyond(out, CACHE_STEPS_BYTES[0])),
         _doublings(batch**0.5, m**1.5, n, k),
         2 * kernel.macs,
@@ -86,9 +86,15 @@ def _convolution(kernel: Convolution) -> Features:
     kind = "dense" if kernel.groups == 1 else "depthwise" if per_group == 1 else "grouped"
     if kind == "dense" and (window == 1 or per_group <= 4):
         kind = "pointwise" if window == 1 else "stem"
-    variant = f"{len(kernel.window)}d" + " channels-last" * kernel.channels_last + " batch" * (kernel.batch > 1)
+    variant = f"{len(kernel.window)}d"
+    if kernel.channels_last:
+        variant += " channels-last"
+    if kernel.batch > 1:
+        variant += " batch"
+    if max(kernel.stride, default=1) > 1:
+        variant += " strided"
     return Features(
-        ("convolution", kernel.dtype, kernel.which, kind, variant + " strided" * (max(kernel.stride, default=1) > 1)),
+        ("convolution", kernel.dtype, kernel.which, kind, variant),
         (1, macs, source, out, weights, (source + out) * beyond(source + out, CACHE_STEPS_BYTES[1])),
         _doublings(
             kernel.batch**0.7,
@@ -111,7 +117,7 @@ def _attention(kernel: Attention) -> Features:
     scores = kernel.heads * sum(count * query * key for count, query, key in kernel.requests)
     skips = kernel.causal and not kernel.masked
     # A causal kernel skips whole blocks of scores, so short sequences gain nothing.
-    skipped = skips * scores * beyond(queries / max(requests, 1), 512) / 2
+    skipped = scores * beyond(queries / max(requests, 1), 512) / 2 if skips else 0
     rows = kernel.heads * queries
     regime = "backward" if kernel.backward else "decode" if queries <= requests else "forward"
     return Features(
@@ -150,17 +156,23 @@ def _recurrent(kernel: Recurrent) -> Features:
             tokens * gate_size,
         ),
         _doublings(kernel.batch**1.5, kernel.steps**0.7, kernel.input_size**0.7, kernel.hidden_size),
-        2 * macs * (1 + kernel.backward),
+        2 * macs * (2 if kernel.backward else 1),
         weights + tokens * (kernel.input_size + kernel.hidden_size) * item,
     )
 
 
-def _stream(kernel: MemoryBoundKernel) -> Features:
+def _memory_bound(kernel: MemoryBoundKernel) -> Features:
     moved = kernel.read_bytes + kernel.written_bytes
     rows = kernel.elements / kernel.row_length if kernel.row_length else 0
     family = "elementwise" if kernel.kind in ("strided", "fused") else kernel.kind
-    name = (kernel.name or kernel.kind).rstrip("_") + " backward" * kernel.backward
-    variant = kernel.kind + " in place" * kernel.name.endswith("_") + " channels-last" * kernel.channels_last
+    name = (kernel.name or kernel.kind).rstrip("_")
+    if kernel.backward:
+        name += " backward"
+    variant: str = kernel.kind
+    if kernel.name.endswith("_"):
+        variant += " in place"
+    if kernel.channels_last:
+        variant += " channels-last"
     return Features(
         (family, kernel.dtype, name, variant),
         (1, kernel.elements, moved, *(moved * beyond(moved, step) for step in CACHE_STEPS_BYTES), rows),

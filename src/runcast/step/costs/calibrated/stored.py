@@ -37,11 +37,11 @@ class HeldOut(BaseModel, frozen=True):
     count: int
     mean_error: Amount
     median_error: Amount
-    p80_error: Amount
+    p80_error: Amount  # 80% of them lie within a factor of 1 plus this, either way
 
 
-class Pacing(BaseModel, frozen=True):
-    """The average times of the two references in `measurement.pace`, and how each class of kernel follows them."""
+class SpeedDrift(BaseModel, frozen=True):
+    """The average times of the two reference loops that show a machine's drift, and how kernels follow them."""
 
     mean_seconds: tuple[PositiveFloat, PositiveFloat]
     sensitivities: dict[str, tuple[FiniteFloat, FiniteFloat]]
@@ -55,7 +55,7 @@ class Calibration(BaseModel, frozen=True):
     fresh_byte_seconds: Amount = 0.0
     between_seconds: dict[str, Amount] = {}  # a CPU's costs of `between.between_counts`
     launch_seconds: Amount = 0.0  # an accelerator's host time per kernel
-    pacing: Pacing | None = None
+    pacing: SpeedDrift | None = None
     operators: HeldOut | None = None
     networks: HeldOut | None = None
     # Each row is a JSON list in a string, to keep it on one line: the type, the values of its fields, the seconds.

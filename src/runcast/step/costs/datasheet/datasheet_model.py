@@ -12,7 +12,7 @@ from runcast.base.errors import RuncastError
 from runcast.hardware.cluster import Cluster
 from runcast.runtimes.kernels import Attention, Collective, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
 from runcast.runtimes.target import Target
-from runcast.step.costs.cost_model import Costs, HostCosts
+from runcast.step.costs.cost_model import LINK, Costs, HostCosts
 from runcast.step.costs.datasheet import attention_cost, collectives, convolution, evidence, matmul, memory_bound
 from runcast.step.costs.datasheet.gpu import Array, Gpu, GroupCost
 from runcast.step.costs.datasheet.parameters import Parameters, traits_of
@@ -82,7 +82,7 @@ def topic_of(kernel: Kernel) -> str:
     if isinstance(kernel, Matmul):
         return " ".join(words) + (f" with {kernel.weight_dtype} weights" if kernel.weight_dtype else "")
     backward = kernel.which != "forward" if isinstance(kernel, Convolution) else kernel.backward
-    return " ".join(words) + " backward" * backward
+    return " ".join([*words, "backward"] if backward else words)
 
 
 _table_of = lru_cache(maxsize=8)(KernelTable)
@@ -119,8 +119,10 @@ class DatasheetModel:
             price = group.price(self.gpu)
             seconds[group.positions] = price.seconds
             host_seconds[group.positions] = price.host_seconds
-            bound[group.positions] = 2 if group.family is Collective else np.where(price.compute_bound, 0, 1)
-        notes = evidence.unbacked(device, table.topics, self.parameters) + (_DATED,) * table.dated
+            bound[group.positions] = LINK if group.family is Collective else np.where(price.compute_bound, 0, 1)
+        notes = evidence.unbacked(device, table.topics, self.parameters)
+        if table.dated:
+            notes += (_DATED,)
         return Costs(seconds, bound, host_seconds, notes + self._network_notes(table))
 
     def _network_notes(self, table: KernelTable) -> tuple[str, ...]:

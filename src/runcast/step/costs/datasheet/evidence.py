@@ -9,13 +9,15 @@ from runcast.step.costs.datasheet.parameters import Parameters, shipped_paramete
 WHOLE_MODELS, TRAINING_RUNS = "whole models", "training runs"
 NEW_GPU = ", new GPU"
 PARALLEL_TRAINING = "parallel training"
+SCALED = "scaled"  # from a time that was measured on another device
 
 
 def basis(device: Device, parameters: Parameters) -> str:
     measured = parameters.evidence
     if topics := measured.get(device.name):
         timed = WHOLE_MODELS if WHOLE_MODELS in topics else "single operators"
-        timed += f" and {TRAINING_RUNS}" * (TRAINING_RUNS in topics)
+        if TRAINING_RUNS in topics:
+            timed += f" and {TRAINING_RUNS}"
         return f"Fitted on published timings of {timed} on this GPU."
     if any(other.architecture == device.architecture and other.name in measured for other in shipped_devices()):
         return f"Datasheet only, with efficiencies measured on other {device.architecture} GPUs."
@@ -36,7 +38,7 @@ def unbacked(device: Device, topics: Sequence[str], parameters: Parameters) -> t
 def interval_key(device: Device, situation: str, parameters: Parameters) -> str:
     """The class of predictions whose errors set this one's interval."""
     topics = parameters.evidence.get(device.name, ())
-    known = situation == "scaled" or (TRAINING_RUNS if situation.endswith(" training") else WHOLE_MODELS) in topics
+    known = situation == SCALED or (TRAINING_RUNS if situation.endswith(" training") else WHOLE_MODELS) in topics
     return situation if known else situation + NEW_GPU
 
 

@@ -70,7 +70,7 @@ def read_parameters(path: StrPath) -> Parameters:
     document = read_json(path)
     check_format(document, path, name=FORMAT, version=VERSION)
     try:
-        values = ({} if Path(path) == SHIPPED else dict(_stored(SHIPPED).values)) | document["values"]
+        values = {**shipped_parameters().values, **document["values"]}
         parameters = Parameters(values, document["factors"], document["evidence"], document["intervals"])
         numbers = [*values.values()]
         numbers += [values[name] * by for factors in parameters.factors.values() for name, by in factors.items()]
@@ -82,12 +82,15 @@ def read_parameters(path: StrPath) -> Parameters:
     return parameters
 
 
-_stored = cache(read_parameters)
+_read_once = cache(read_parameters)
 
 
+@cache
 def shipped_parameters() -> Parameters:
-    return _stored(SHIPPED)
+    document = json.loads(SHIPPED.read_text(encoding="utf-8"))
+    return Parameters(document["values"], document["factors"], document["evidence"], document["intervals"])
 
 
 def default_parameters() -> Parameters:
-    return _stored(os.environ.get("RUNCAST_PARAMETERS") or SHIPPED)
+    path = os.environ.get("RUNCAST_PARAMETERS")
+    return _read_once(path) if path else shipped_parameters()

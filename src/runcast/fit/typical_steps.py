@@ -1,0 +1,118 @@
+"""A simulated run of a serving engine, reduced to a few typical steps that a fit can reprice.
+
+Which requests share which step hardly depends on how long steps take. So each run is simulated once, and each of its
+typical steps gets its share of each figure that benchmarks measure.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import log2
+from typing import NamedTuple
+
+import numpy as np
+
+from runcast.jobs.serving.fleet import Served
+from runcast.jobs.serving.replica import Replica
+from runcast.jobs.serving.scheduler import Steps
+from runcast.jobs.serving.simulation import Simulation
+from runcast.step.costs.cost_model import Array
+from runcast.step.engine_costs import KERNEL_FACTORS, seconds_by_factor
+from runcast.step.pricing import price
+
+FRONT_END = ("request_ms", "prompt_token_us")  # the fitted numbers of the time before the scheduler has a request
+
+
+class Figures(NamedTuple):
+    """What benchmarks measure of a run. NaN where one was not measured."""
+
+    tpot_seconds: float
+    ttft_seconds: float
+    output_tokens_per_second: float
+
+
+@dataclass(frozen=True, eq=False)
+class TypicalSteps:
+    engine: str  # its label
+    predicted: Figures
+    seconds: Array  # of each step, as it was simulated
+    kernel_seconds: Array  # [step, KERNEL_FACTORS], before those factors
+    requests: Array  # in each step
+    launch_seconds: Array  # of launching each step's kernels one by one, before its factor; 0 where a graph replays
+    shares: Array  # [figure, step]
+    front_end_shares: Array  # [figure, FRONT_END], for each unit of those numbers
+
+
+def typical_steps(replica: Replica, served: Served, simulation: Simulation) -> TypicalSteps:
+    job, log = replica.job, served.schedulers[0].log
+    groups = _alike_steps(log)
+    typical = [_most_typical([log[number] for number in members]) for members in groups]
+    priced = price(job, [replica.table.shape_of(each.decoding, each.context, each.chunks) for each in typical])
+    assert priced.engine_host is not None
+    steps = [schedule.engine_step for schedule in priced.lowered.schedules if schedule.engine_step]
+    by_launch = seconds_by_factor(priced.timeline.engine_launches, priced.costs.seconds, job.device)
+    is_replayed = [job.engine.facts.replays(each.tokens, each.context, each.has_prompts) for each in steps]
+    by_step = _shares_of_figures(replica, served, simulation)
+    shares = np.array([by_step[:, members].sum(axis=1) for members in groups]).T
+    return TypicalSteps(
+        engine=job.engine.facts.label,
+        predicted=Figures(
+            simulation.tpot_seconds or 0, simulation.ttft_seconds or 0, simulation.output_tokens_per_second or 0
+        ),
+        seconds=priced.path.seconds + priced.between,
+        kernel_seconds=np.add.reduceat(by_launch, priced.timeline.starts[:-1])[:, : len(KERNEL_FACTORS)],
+        requests=np.array([each.requests for each in steps]),
+        launch_seconds=np.where(is_replayed, 0, priced.engine_host.launch_seconds / job.engine.fitted["launch_cost"]),
+        shares=shares,
+        front_end_shares=np.outer(1 - shares.sum(axis=1), _front_end_shares(replica, served)),
+    )
+
+
+def _alike_steps(log: Sequence[Steps]) -> list[list[int]]:
+    """Positions in the log, grouped by the nearest powers of two of their decodes and of their prefilled tokens."""
+    groups: dict[tuple[int, int], list[int]] = {}
+    for number, each in enumerate(log):
+        prefill_tokens = sum(tokens for tokens, _ in each.chunks)
+        groups.setdefault((round(log2(1 + each.decoding)), round(log2(1 + prefill_tokens))), []).append(number)
+    return list(groups.values())
+
+
+def _most_typical(alike: Sequence[Steps]) -> Steps:
+    """The entry whose step is nearest to the mean over their time."""
+    lasted = np.array([each.end - each.start for each in alike])
+    step_seconds = lasted / [each.steps for each in alike]
+    return alike[int(np.abs(step_seconds - np.average(step_seconds, weights=lasted)).argmin())]
+
+
+def _shares_of_figures(replica: Replica, served: Served, simulation: Simulation) -> Array:
+    """[figure, entry of the log]: the share of each figure's time that passes in those steps."""
+    requests, log = served.requests, served.schedulers[0].log
+    start, end = np.array([each.start for each in log]), np.array([each.end for each in log])
+    arrival = np.array([each.arrival for each in requests])
+    scheduled = arrival + [replica.front_end_seconds(each.prompt) for each in requests]
+    first_token = np.array([each.first_token for each in requests])
+    finish = np.array([each.finish for each in requests])
+    per_token = np.array([1 / (each.output - 1) if each.output > 1 else 0.0 for each in requests])
+    decoding = _overlap(first_token, finish, per_token, start, end)
+    waiting = _overlap(scheduled, first_token, np.ones(len(requests)), start, end)
+    return np.array(
+        [
+            decoding / ((finish - first_token) @ per_token),
+            waiting / (first_token - arrival).sum(),
+            (end - start) / (simulation.duration_seconds or 1),
+        ]
+    )
+
+
+def _overlap(begins: Array, ends: Array, weights: Array, start: Array, end: Array) -> Array:
+    """For each step from `start` to `end`, the weighted time that it shares with the requests' stretches."""
+    times = np.concatenate((begins, ends))
+    order = times.argsort()
+    level = np.concatenate((weights, -weights))[order].cumsum()
+    total = np.concatenate(([0], (level[:-1] * np.diff(times[order])).cumsum()))
+    return np.asarray(np.interp(end, times[order], total) - np.interp(start, times[order], total))
+
+
+def _front_end_shares(replica: Replica, served: Served) -> Array:
+    """The share of the front end's time that one unit of each of its numbers makes."""
+    unit_seconds = np.array([1e-3, 1e-6 * np.mean([each.prompt for each in served.requests])])
+    return np.asarray(unit_seconds / (unit_seconds @ [replica.job.engine.fitted[name] for name in FRONT_END]))

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import pytest
+from transformers import LlamaConfig
+
+import runcast
+from runcast.fit.serving import BELIEFS, Benchmarked, fit_engines
+from runcast.fit.serving_memory import LoggedMemory, fit_engine_memory
+from runcast.fit.typical_steps import Figures, typical_steps
+from runcast.jobs.serving.fleet import run_load
+from runcast.jobs.serving.replica import replica_of
+from runcast.jobs.serving.simulation import summarise
+from runcast.jobs.serving.traffic import Targets
+from runcast.jobs.simulate import parse_serving_jobs
+from runcast.runtimes.serving_fit import SHARED, shipped_fit
+
+
+@pytest.fixture(scope="module")
+def profile(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    LlamaConfig(num_hidden_layers=2, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    return runcast.profile(str(folder / "config.json"), mode="generate", seq=64, new_tokens=4, dtype="bf16")
+
+
+def fit_of(**values):
+    """The priors, but for these values."""
+    priors = {name: belief.value for name, belief in BELIEFS.items()}
+    return replace(shipped_fit(), values={SHARED: {**shipped_fit().values[SHARED], **priors, **values}})
+
+
+def simulate(profile, fit, **options):
+    load = {"input_tokens": 500, "output_tokens": 20, "concurrency": 4, "num_requests": 32}
+    (job,), traffic = parse_serving_jobs(profile, "h100-sxm", load | options)
+    replica = replica_of(replace(job, serving_fit=fit))
+    served = run_load(replica, traffic)
+    return replica, served, summarise(replica, traffic, served, Targets(), None)
+
+
+def test_a_slow_scheduler_is_learned_from_the_runs_that_it_slowed(profile):
+    start, slow = fit_of(), fit_of(step_us=4000)
+    runs = []
+    for concurrency in (1, 4, 16):
+        real = simulate(profile, slow, concurrency=concurrency)[2]
+        measured = Figures(real.tpot_seconds, real.ttft_seconds, real.output_tokens_per_second)
+        runs.append(
+            Benchmarked(typical_steps(*simulate(profile, start, concurrency=concurrency)), measured, concurrency)
+        )
+    fitted = fit_engines(runs)
+    assert fitted["vllm"]["step_us"] == pytest.approx(4000, rel=0.05)
+    assert 300 < fitted[SHARED]["step_us"] < 2000  # one engine says only so much about the others
+
+
+def test_the_memory_beside_the_cache_is_learned_from_the_logged_sizes(profile):
+    start, real = fit_of(), fit_of(runtime_gib=1.5, peers_gib=3)
+    logs = []
+    for tp in (1, 2, 4):
+        logged_tokens = simulate(profile, real, tp=tp)[0].cache.tokens
+        logs.append(LoggedMemory(simulate(profile, start, tp=tp)[0], logged_tokens, None))
+    fitted = fit_engine_memory(logs, start)
+    assert fitted.values[SHARED]["peers_gib"] == pytest.approx(3, rel=0.1)
+    assert simulate(profile, fitted, tp=8)[0].cache.tokens == pytest.approx(
+        simulate(profile, real, tp=8)[0].cache.tokens, rel=0.002
+    )
