@@ -42,7 +42,7 @@ class _Estimates(NamedTuple):
 
     miss_ratio: Array  # the worst ratio to a limit, or 1 if it meets them all
     goal: Array  # what is to be least: its cost, or its time if a budget buys speed
-    seconds: Array
+    seconds: Array  # with its handicap
 
     def best_first(self) -> NDArray[np.intp]:
         return np.lexsort((self.seconds, self.goal, self.miss_ratio))
@@ -190,10 +190,10 @@ def _estimates(screen: Screen, handicap: Array, job: Job, limits: Limits) -> _Es
     seconds = screen.seconds(model)
     cost_per_second = screen.devices * (job.rental.per_hour if job.rental else _PRICE_IF_UNKNOWN) / 3600
     miss_ratio = _miss_ratios(screen, seconds * _slow_end_factors(screen, job, model), cost_per_second, job, limits)
+    cost = seconds * cost_per_second
     seconds = seconds * handicap
     if _budget_buys_speed(limits):
         return _Estimates(miss_ratio, seconds, seconds)
-    cost = seconds * cost_per_second
     least_cost = cost[miss_ratio == miss_ratio.min()].min()
     # All that cost about the least tie, so that the fastest of them comes first.
     return _Estimates(miss_ratio, cost.clip(least_cost * _SCREENED_EQUAL_COST), seconds)
