@@ -99,3 +99,15 @@ def test_a_pickled_plan_keeps_the_points_of_its_chart(served):
     ]
     assert max(each.time for each in tradeoff.points if each.meets_limits) < tradeoff.time_limit == 0.2
     assert max(each.time for each in tradeoff.points) > 0.2
+
+
+def test_a_batch_below_a_limit_is_found_in_a_layout_that_did_not_lead(llama):
+    model, asked = llama(**GENERATE), {"on": "l4", "prices": PRICES, "engine": "serving"}
+    four, seven, eight = (runcast.predict(model, batch=batch, **asked) for batch in (4, 7, 8))
+    limit = (seven.high_seconds + eight.high_seconds) / 2
+    # Among the powers of two, two devices lead.
+    divided = runcast.predict(model, batch=8, tp=2, **asked)
+    assert divided.high_seconds < limit
+    assert divided.cost_per_million_tokens < four.cost_per_million_tokens
+    best = runcast.plan(model, max_latency_seconds=limit, max_devices=2, **asked).best
+    assert best.cost_per_million_tokens <= seven.cost_per_million_tokens

@@ -1,9 +1,10 @@
 """Search the batch, in a few plain layouts."""
 
 from runcast.base.progress import progress
+from runcast.hardware.device import Device
 from runcast.jobs.planning.candidate import Candidate
 from runcast.jobs.planning.evaluating import MAX_BATCH, Evaluator
-from runcast.jobs.planning.ranking import best_on_each_device
+from runcast.jobs.planning.ranking import best_on_each_device, cheapest_first
 from runcast.jobs.prediction.result import Prediction
 from runcast.step.job import Job
 
@@ -19,9 +20,8 @@ def search_batches(evaluator: Evaluator) -> None:
         for job in jobs:
             _double_batch(evaluator, job)
             advance(1)
-    for candidate in best_on_each_device(evaluator.findings)[:_REFINED_DEVICES]:
-        if _double_misses(evaluator, candidate):
-            _bisect_batch(evaluator, candidate)
+    for best in best_on_each_device(evaluator.findings)[:_REFINED_DEVICES]:
+        _refine(evaluator, best.job.device)
 
 
 def _layouts(job: Job, max_devices: int) -> list[Job]:
@@ -56,13 +56,18 @@ def _is_worth_doubling(candidate: Candidate[Prediction], device_hours_before: fl
     return candidate.device_hours * _WORTHWHILE_GAIN < device_hours_before
 
 
-def _double_misses(evaluator: Evaluator, candidate: Candidate[Prediction]) -> bool:
-    """Whether twice the candidate's batch was tried on its device and in its layout, and missed a limit."""
-    job, double = candidate.job, 2 * (candidate.answer.batch or 1)
-    return any(
-        each.misses and each.answer.batch == double and each.job.device == job.device and each.job.layout == job.layout
-        for each in evaluator.findings.candidates
-    )
+def _refine(evaluator: Evaluator, device: Device) -> None:
+    """In each layout, a batch just below one that missed a limit may be cheaper than the best so far."""
+
+    def on_device() -> list[Candidate[Prediction]]:
+        return [each for each in evaluator.findings.candidates if each.job.device == device]
+
+    feasible = {(each.job.layout, each.answer.batch): each for each in on_device() if not each.misses}
+    for missed in cheapest_first(each for each in on_device() if each.misses):
+        least_cost = min(each.cost for each in on_device() if not each.misses)
+        half = feasible.get((missed.job.layout, (missed.answer.batch or 1) // 2))
+        if half and min(missed.cost, half.cost) <= least_cost:
+            _bisect_batch(evaluator, half)
 
 
 def _bisect_batch(evaluator: Evaluator, candidate: Candidate[Prediction]) -> None:
