@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.hardware.device import Device
+from runcast.runtimes.server_start import ServeCommands, ServerStart
 
 GIB, MIB = 2**30, 2**20
 # The driver's context is there before an engine first looks at the free memory.
@@ -103,3 +104,4 @@ class Server:
     defaults: Callable[[Release, Device, int], ServingFacts]  # the number is tp
     newest_release: str | None = None  # whose source was read
     cache_bytes: Callable[[ServingFacts, MemoryNeeds], float] = share_of_device
+    commands: Callable[[ServerStart, Release], ServeCommands] | None = None

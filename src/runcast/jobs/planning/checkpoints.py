@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from runcast.jobs.serving.serve_command import ServedCheckpoint
+from runcast.runtimes.server_start import ServedCheckpoint
 from runcast.sources.workloads.configs import is_hub_id
 from runcast.sources.workloads.presets import CHECKPOINTS, UNSTRETCHED
 from runcast.trace.trace import Trace

@@ -19,11 +19,11 @@ from runcast.jobs.planning.question import PlanQuestion
 from runcast.jobs.planning.ranking import Findings, best_on_each_device
 from runcast.jobs.planning.result import ServingChoice
 from runcast.jobs.serving.fleet import STABLE_SHARE, STEADY_REQUESTS, latencies, run_steady, saturation_rate
-from runcast.jobs.serving.replica import Replica, check_context, model_on, replica_of
-from runcast.jobs.serving.serve_command import vllm_commands
+from runcast.jobs.serving.replica import Replica, check_context, replica_of
 from runcast.jobs.serving.simulation import simulate_load
 from runcast.jobs.serving.traffic import Traffic
 from runcast.step.job import Job
+from runcast.step.serving import model_on
 
 _REPLICA_SIZES = (1, 2, 4, 8, 16, 32, 64)  # in devices
 _MAX_TP = 8
@@ -52,8 +52,7 @@ def search_servers(question: PlanQuestion) -> Findings[ServingChoice]:
                 findings.errors[job.device.name] = str(error)
             else:
                 choice = _simulated(trial, traffic, question.limits)
-                if job.runtime.name == "vllm":
-                    commands = vllm_commands(checkpoint, trial.replica, sum(traffic.longest))
+                if commands := trial.replica.commands(checkpoint, sum(traffic.longest)):
                     choice = replace(choice, command=commands.first, worker_commands=commands.others)
                     notes = commands.notes
                 else:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runcast.base.errors import RuncastError
+from runcast.jobs.prediction.memory_outlook import with_outlook
 from runcast.jobs.prediction.result import Prediction
 from runcast.jobs.prediction.scaling import Scaling, scaling_of
 from runcast.runtimes import peak
@@ -36,6 +37,14 @@ class PricedJob(NamedTuple):
 
 def predict_job(job: Job) -> PricedJob:
     """What only this device cannot do becomes the prediction's `error`. Anything else raises RuncastError."""
+    result, loop = predict_step(job), job.trace.loop
+    if result.step is None or loop is None:
+        return result
+    return result._replace(prediction=with_outlook(result.prediction, result.step, loop.memory_outlook))
+
+
+def predict_step(job: Job) -> PricedJob:
+    """The same for the traced steps alone, whatever a script's later ones may need."""
     job.check()
     _check_size(job)
     scaling, ran = scaling_of(job), job.as_run

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
-from math import inf
 from typing import Any
 
 import numpy as np
 
 from runcast.base.units import format_bytes, format_seconds
-from runcast.jobs.prediction.predictor import PricedJob, predict_job
+from runcast.jobs.prediction.memory_outlook import steps_of, with_outlook
+from runcast.jobs.prediction.predictor import PricedJob, predict_step
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes import peak
 from runcast.runtimes.caching_allocator import ALLOCATOR, RUNTIME_BYTES
@@ -21,9 +21,6 @@ from runcast.trace.trace import Trace
 
 _LEAST_LOADING_SECONDS = 0.01  # less than this is lost in the emulation's own time
 _NOTICEABLE_SHARE = 0.02
-_NOTICEABLE_BYTES = 2**20  # a step
-_LARGER_BATCH = 1.25
-_LONGEST_JOB_STEPS = 10**6  # that is reckoned with, where a job's length is unknown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +38,7 @@ class ScriptPrediction(Prediction):
 
 
 def predict_script(job: Job, profile: Summary, outcome: ScriptOutcome) -> PricedJob:
-    _, step, plain = predict_job(job)
+    _, step, plain = predict_step(job)
     values: dict[str, Any] = {each.name: getattr(plain, each.name) for each in fields(plain)}
     loading_seconds = job.trace.loop.loading_seconds if job.trace.loop else None
     result = ScriptPrediction(**values, profile=profile, loading_seconds=loading_seconds)
@@ -52,51 +49,11 @@ def _with_outcome(result: ScriptPrediction, step: Step, outcome: ScriptOutcome) 
     trace, terms = step.trace, step.job.terms
     total_steps = None if terms.tokens or terms.samples or not trace.loop else trace.loop.total_steps
     result = replace(result, engine=_engine(trace), total_steps=total_steps, steps_seen=outcome.steps_seen or None)
-    job_steps = round(result.job_hours * 3600 / (result.seconds or 1)) if result.job_hours else None
-    last_step, notes = _last_fitting_step(step, outcome), []
-    if not result.fits:
+    if result.fits is False:
         result = replace(result, out_of_memory_at=_line_that_overflows(step, outcome))
-    elif doubt := _memory_doubt(result, outcome, last_step, job_steps):
-        result = replace(result, fits=None)
-        notes.append(f"The steps that were seen fit. Whether the job does is unknown: {doubt}.")
-    notes += _growth_notes(result, outcome, last_step, job_steps)
-    if trace.loop is not None:
-        notes += _length_notes(result, outcome, trace.options.mode, job_steps)
-    return replace(result, notes=(*notes, *_notes(result, outcome, step.job), *result.notes))
-
-
-def _memory_doubt(result: Prediction, outcome: ScriptOutcome, last_step: float, job_steps: int | None) -> str:
-    if outcome.memory_doubt:
-        return outcome.memory_doubt
-    if last_step < min(outcome.unseen_growth_steps, job_steps or _LONGEST_JOB_STEPS):
-        return "its memory grows"
-    if outcome.may_meet_larger_batches and result.memory is not None:
-        larger = replace(result.memory, activations_bytes=round(_LARGER_BATCH * result.memory.activations_bytes))
-        if ALLOCATOR.needed_bytes(larger) > (result.device_memory_bytes or 0):
-            return f"its batches vary, and one that is {_LARGER_BATCH - 1:.0%} larger than any seen would not fit"
-    return ""
-
-
-def _growth_notes(result: Prediction, outcome: ScriptOutcome, last_step: float, job_steps: int | None) -> Iterator[str]:
-    if not outcome.growth_bytes or (result.fits and outcome.growth_bytes < _NOTICEABLE_BYTES):
-        return
-    size = format_bytes(round(outcome.growth_bytes))
-    growth = f"Memory grows by {size} a step, as tensors from {outcome.growth_line} are kept."
-    if result.fits:
-        yield f"{growth} There is room for as many as the script keeps."
-    elif outcome.first_steps < last_step < (job_steps or _LONGEST_JOB_STEPS):
-        yield f"{growth} Unless they are freed, it runs out near step {last_step:,.0f}."
-    else:
-        yield growth
-
-
-def _last_fitting_step(step: Step, outcome: ScriptOutcome) -> float:
-    """If the steps that are timed went on growing."""
-    if not outcome.growth_bytes:
-        return inf
-    pairs = zip(step.trace.segments, step.lowered.lifetimes, strict=False)
-    needed_bytes = min(ALLOCATOR.needed_bytes(peak.peak_of([each])) for segment, each in pairs if not segment.aside)
-    return outcome.first_steps + (step.job.device.memory_bytes - needed_bytes) / outcome.growth_bytes
+    notes = list(_length_notes(result, outcome, trace.options.mode, steps_of(result))) if trace.loop else []
+    result = replace(result, notes=(*notes, *_notes(result, outcome, step.job), *result.notes))
+    return with_outlook(result, step, outcome.memory_outlook)
 
 
 def _length_notes(result: ScriptPrediction, outcome: ScriptOutcome, mode: str, job_steps: int | None) -> Iterator[str]:

@@ -13,15 +13,16 @@ from runcast.jobs.serving.step_table import StepTable
 from runcast.runtimes.served_model import ServedModel
 from runcast.runtimes.served_steps import Serving
 from runcast.runtimes.server_settings import ServerSettings
+from runcast.runtimes.server_start import ServeCommands, ServedCheckpoint, ServerStart
 from runcast.runtimes.serving_facts import ServingFacts
 from runcast.runtimes.serving_fit import Intervals
 from runcast.step.job import Job
 from runcast.step.kv_cache import CacheShape, StepLimits, cache_shape, state_blocks
-from runcast.step.serving import cache_dtype_of, engine_intervals, engine_notes, model_on, serving_of
+from runcast.step.serving import cache_dtype_of, engine_intervals, engine_notes, serving_of
 from runcast.trace.trace import Trace
 
-__all__ = ["Replica", "check_context", "model_on", "replica_of"]
-
+# Of the predicted cache, the share that one request is allowed to fill when the engine is started.
+_CONTEXT_SHARE = 0.9
 # Jobs that differ only in these settings share a table of steps.
 _NOT_IN_A_STEP = dict.fromkeys(("max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization"))
 _table = lru_cache(maxsize=16)(StepTable)
@@ -65,11 +66,25 @@ class Replica:
             formats.append(f"{self.kv_cache_dtype} cache")
         return tuple(formats)
 
-    @property
-    def what_if(self) -> str | None:
-        """How the weights are taken to be stored, if the checkpoint has them otherwise."""
-        kind = self.trace.options.quantize
-        return None if any(each.quantized == kind for each in self.trace.parameters) else kind
+    def commands(self, checkpoint: ServedCheckpoint, longest_request: int) -> ServeCommands | None:
+        """Those that start it, if its engine's file prints any."""
+        job, engine = self.job, self.job.engine
+        if engine.server.commands is None:
+            return None
+        start = ServerStart(
+            checkpoint=checkpoint,
+            trace=job.trace,
+            layout=job.layout,
+            settings=job.server,
+            node_devices=job.cluster.node_devices,
+            max_num_seqs=self.policy.max_requests,
+            max_num_batched_tokens=self.policy.max_tokens,
+            chunked_prefill=self.policy.chunked,
+            kv_cache_dtype=self.kv_cache_dtype,
+            longest_request=longest_request,
+            longest_cached=self.longest_cached(_CONTEXT_SHARE),
+        )
+        return engine.server.commands(start, engine.release)
 
     def longest_cached(self, share: float = 1.0) -> int | None:
         """The longest request that this share of the cache holds, if the context is longer."""
