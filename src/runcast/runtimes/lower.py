@@ -43,7 +43,12 @@ class Lowered:
 
 
 def lower(trace: Trace, target: Target) -> Lowered:
-    return _lower(trace, narrowed(target, trace))
+    return _lower(trace, narrowed(target, trace), ends_only=False)
+
+
+def lower_ends(trace: Trace, target: Target) -> Lowered:
+    """Only a generation's prompt and its last step. One of the two has its peak of memory."""
+    return _lower(trace, narrowed(target, trace), ends_only=True)
 
 
 def narrowed(target: Target, trace: Trace) -> Target:
@@ -57,7 +62,7 @@ def narrowed(target: Target, trace: Trace) -> Target:
 
 
 @lru_cache(maxsize=8)
-def _lower(trace: Trace, target: Target) -> Lowered:
+def _lower(trace: Trace, target: Target, *, ends_only: bool) -> Lowered:
     lowering, index = _Lowering(trace, target), KernelIndex(trace.modules)
     prompt_tokens = max(trace.options.lengths, default=0)
     schedules, lifetimes, host_lifetimes, notes = [], [], [], []
@@ -68,7 +73,11 @@ def _lower(trace: Trace, target: Target) -> Lowered:
         if phase == "generate":
             phase = "decode" if decodes else "prefill"
         generated_at_end = generated + segment.steps if decodes else generated
-        for step, repeats in sampled_steps(segment.steps, prompt_tokens + generated):
+        samples = list(sampled_steps(segment.steps, prompt_tokens + generated))
+        if ends_only and decodes:
+            samples = [(segment.steps - 1, 1)] if segment is trace.segments[-1] else []
+        graphs: list[Graph] = []
+        for step, repeats in samples:
             graphs = lowering.graphs(segment, step, generated + step + 1 if decodes else 0, generated_at_end)
             for graph in graphs:
                 times = repeats * trace.share(segment)

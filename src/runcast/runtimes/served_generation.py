@@ -1,23 +1,30 @@
 """One `generate()` call as a serving engine's steps: the prompts in chunks, then the whole batch token by token."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import ceil
 
-from runcast.runtimes.lower import Lowered, sampled_steps
-from runcast.runtimes.served_steps import Serving, lower_steps
+import numpy as np
+
+from runcast.runtimes.kernels import Attention, Matmul
+from runcast.runtimes.lower import Lowered, lower_ends, sampled_steps
+from runcast.runtimes.schedule import EngineStep, KernelIndex, Schedule
+from runcast.runtimes.served_steps import KINDS, Serving, dense_kind, lower_steps, with_rows
 from runcast.runtimes.serving_facts import ServingFacts
 from runcast.runtimes.step_shape import StepShape, decodes_of, prefills_of
-from runcast.trace.trace import Segment, Trace
+from runcast.runtimes.target import Target
+from runcast.trace.counting import work_of
+from runcast.trace.trace import Call, Segment, Trace
+from runcast.trace.work import GroupedProduct
 
 
-def lower_generation(trace: Trace, traced: Lowered, serving: Serving, facts: ServingFacts) -> Lowered:
-    """`traced` is the same call lowered as it was traced, which gives the memory."""
+def lower_generation(trace: Trace, target: Target, serving: Serving, facts: ServingFacts) -> Lowered:
+    """Its memory is that of the call as it was traced."""
     lengths = trace.options.lengths
     step_tokens = facts.max_num_batched_tokens
     if not facts.chunked_prefill:
         step_tokens = max(step_tokens, *lengths)
-    return _lower_generation(trace, traced, serving, ceil(sum(lengths) / step_tokens))
+    return _lower_generation(trace, lower_ends(trace, target), serving, ceil(sum(lengths) / step_tokens))
 
 
 @lru_cache(maxsize=8)
@@ -28,7 +35,8 @@ def _lower_generation(trace: Trace, traced: Lowered, serving: Serving, prefill_s
         prefills = prefills_of([(length, 0) for length in lengths])
         shapes.append(StepShape(prefills=prefills, prefill_share=1 / prefill_steps, repeats=prefill_steps))
     else:  # it also runs a part that decoding does not show, such as a vision tower
-        traced_prefill = replace(traced, schedules=tuple(each for each in traced.schedules if each.phase == "prefill"))
+        prefill = tuple(each for each in traced.schedules if each.phase == "prefill")
+        traced_prefill = as_engine_steps(trace, replace(traced, schedules=prefill))
     generated = 0
     for segment in trace.segments[1:]:
         for step, repeats in sampled_steps(segment.steps, max(lengths) + generated):
@@ -38,6 +46,43 @@ def _lower_generation(trace: Trace, traced: Lowered, serving: Serving, prefill_s
     steps = lower_steps(serving, tuple(shapes), traced_prefill)
     notes = tuple(dict.fromkeys((*traced.notes, *steps.notes)))
     return replace(traced, kernels=steps.kernels, schedules=steps.schedules, notes=notes)
+
+
+@lru_cache(maxsize=8)
+def as_engine_steps(trace: Trace, traced: Lowered) -> Lowered:
+    """Steps that only the trace can tell, such as an encoder's, under the engine's own kernels and host."""
+    index = KernelIndex(trace.modules)
+    index.numbers(traced.kernels)
+    schedules = tuple(_as_engine_step(trace, schedule, index) for schedule in traced.schedules)
+    return replace(traced, kernels=tuple(index.kernels), schedules=schedules)
+
+
+def _as_engine_step(trace: Trace, schedule: Schedule, index: KernelIndex) -> Schedule:
+    requests, lengths, is_prefill = trace.options.batch or 1, trace.options.lengths, schedule.phase == "prefill"
+    tokens = max(sum(lengths), requests) if is_prefill else requests
+    ops = trace.segments[schedule.segment].ops
+
+    @cache
+    def kind_and_one_row(number: int, call: Call) -> tuple[int, int]:
+        kernel = index.kernels[number]
+        if isinstance(kernel, Attention):
+            return KINDS.index("attention.prefill" if is_prefill else "attention.decode"), number
+        routed = any(isinstance(part, GroupedProduct) for part in work_of(call).parts)
+        one_row = replace(kernel, m=1) if isinstance(kernel, Matmul) else with_rows(kernel, 1 / tokens)
+        return KINDS.index(dense_kind(kernel, routed=routed)), index.number(one_row)
+
+    launches = zip(schedule.kernel.tolist(), schedule.op.tolist(), strict=True)
+    found = [kind_and_one_row(number, ops[op].call) for number, op in launches]
+    step = EngineStep(
+        one_row_kernel=np.array([one_row for _, one_row in found], np.int32),
+        kind=np.array([kind for kind, _ in found], np.int32),
+        runs=np.ones(len(found)),
+        tokens=tokens,
+        requests=requests,
+        context=max(lengths, default=0),
+        has_prompts=is_prefill,
+    )
+    return replace(schedule, host_work=np.zeros_like(schedule.host_work), idle=(), engine_step=step)
 
 
 def _linear_layers(segment: Segment) -> set[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.runtimes.graph import Graph, Node
-from runcast.runtimes.kernels import Attention, Kernel, Matmul
+from runcast.runtimes.kernels import Attention, Kernel, Matmul, MemoryBoundKernel
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import last_step, narrowed
 from runcast.runtimes.passes.engine_attention import cached_bytes, window_of
@@ -111,7 +111,7 @@ def _served_model(trace: Trace, target: Target) -> ServedModel:
     head = _head_position(graph, trace)
     states = _recurrent_states(graph)
     state_sizes = {storages[index].size_bytes // ITEM_BYTES[storages[index].dtype] for index in states}
-    launches = _launches(graph, head, state_sizes)
+    launches = _launches(graph, head, state_sizes, target.layout.tp)
     if not any(each.routed for each in launches) and any(idle_parameters(trace).values()):
         raise NotServable(
             f"{trace.name} runs its experts one by one, which says nothing of other batches. Use predict."
@@ -166,18 +166,24 @@ def _recurrent_states(graph: Graph) -> set[int]:
     return {index for index in lasting if graph.buffers[index].role == "kv_cache" and index not in keys}
 
 
-def _launches(graph: Graph, head: int, state_sizes: set[int]) -> dict[ServedKernel, list[str]]:
+def _launches(graph: Graph, head: int, state_sizes: set[int], tp: int) -> dict[ServedKernel, list[str]]:
+    def updates_state(node: Node, kernel: Kernel) -> bool:
+        # A fused kernel belongs to the last of its operators, which may be a small one.
+        is_fused = isinstance(kernel, MemoryBoundKernel) and {kernel.elements, kernel.elements * tp} & state_sizes
+        return bool(is_fused) or node.facts.elements in state_sizes
+
     launches: dict[ServedKernel, list[str]] = defaultdict(list)
     for at, node in enumerate(graph.nodes):
-        part = "tokens"
-        if at >= head:
-            part = "logits"
-        elif node.facts.elements in state_sizes:
-            part = "states"
         for kernel in (*node.before, *node.kernels, *node.collectives):
-            if not isinstance(kernel, Attention):
-                routed = routed_part(node) if isinstance(kernel, Matmul) else None
-                launches[ServedKernel(kernel, part, routed)].append(node.module)
+            if isinstance(kernel, Attention):
+                continue
+            part = "tokens"
+            if at >= head:
+                part = "logits"
+            elif updates_state(node, kernel):
+                part = "states"
+            routed = routed_part(node) if isinstance(kernel, Matmul) else None
+            launches[ServedKernel(kernel, part, routed)].append(node.module)
     return dict(launches)
 
 

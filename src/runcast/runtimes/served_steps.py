@@ -99,18 +99,24 @@ class _StepLowering:
         self.serving, self.model, self.index = serving, serving.model, index
         self._launches = list(_dense_launches(serving))
         self._dense = cache(self._dense_part)
-        self._one_row = cache(lambda kernel: index.number(_with_rows(kernel, 1 / self.model.rows)))
+        self._one_row = cache(lambda kernel: index.number(with_rows(kernel, 1 / self.model.rows)))
 
     def schedule(self, shape: StepShape) -> Schedule:
         launches = list(self._step(shape))
+        runs = np.array([each.runs for each in launches], float)
+        sizes = np.array([len(each.modules) for each in launches], np.int64)
         if shape.parts == MODEL_PARTS:  # a whole step says which module takes its time
-            launches = [each._replace(modules=(module,)) for each in launches for module in each.modules]
-        size = len(launches)
+            which = np.repeat(np.arange(len(launches)), sizes)
+            modules = [self.index.modules[module] for each in launches for module in each.modules]
+        else:
+            which, runs = np.arange(len(launches)), runs * sizes
+            modules = [self.index.modules[""]] * len(launches)
+        size = len(which)
         decode_tokens = sum(each.requests * each.context for each in shape.decodes)
         engine_step = EngineStep(
-            runs=np.array([each.runs * len(each.modules) for each in launches], float),
-            kind=np.array([each.kind for each in launches], np.int32),
-            one_row_kernel=np.array([each.one_row_kernel for each in launches], np.int32),
+            runs=runs[which],
+            kind=np.array([each.kind for each in launches], np.int32)[which],
+            one_row_kernel=np.array([each.one_row_kernel for each in launches], np.int32)[which],
             tokens=shape.num_decodes * (1 + self.serving.drafts) + shape.prefill_tokens,
             requests=shape.num_decodes + shape.num_prompts,
             context=decode_tokens / (shape.num_decodes or 1),
@@ -120,9 +126,9 @@ class _StepLowering:
             phase="prefill" if shape.prefills else "decode",
             repeats=shape.repeats,
             segment=0,
-            kernel=np.array([each.kernel for each in launches], np.int32),
+            kernel=np.array([each.kernel for each in launches], np.int32)[which],
             op=np.zeros(size, np.int32),
-            module=np.array([self.index.modules[each.modules[0]] for each in launches], np.int32),
+            module=np.array(modules, np.int32),
             part=np.zeros(size, np.int32),
             host_work=np.zeros((len(HostWork._fields), size), np.int32),
             waits=np.arange(size)[-1:],
@@ -148,7 +154,7 @@ class _StepLowering:
         for launch, modules in self._launches:
             if launch.part != part:
                 continue
-            kind = KINDS.index(_kind_of(launch))
+            kind = KINDS.index(dense_kind(launch.kernel, routed=bool(launch.routed)))
             if launch.routed:
                 assert isinstance(launch.kernel, Matmul)
                 chosen = launch.routed.m / self.model.rows
@@ -156,7 +162,7 @@ class _StepLowering:
                     one_row = self.index.number(replace(product, m=1))
                     launches.append(_Launch(self.index.number(product), one_row, kind, runs, modules))
             else:
-                number = self.index.number(_with_rows(launch.kernel, rows / self.model.rows))
+                number = self.index.number(with_rows(launch.kernel, rows / self.model.rows))
                 launches.append(_Launch(number, self._one_row(launch.kernel), kind, 1, modules))
         return launches
 
@@ -186,20 +192,20 @@ class _StepLowering:
         return Collective("send", size_bytes, 2, stride=layout.tp * layout.pp)
 
 
-def _kind_of(launch: ServedKernel) -> str:
-    kernel = launch.kernel
+def dense_kind(kernel: Kernel, *, routed: bool) -> str:
+    """One of `DENSE_KINDS`."""
     if not isinstance(kernel, Matmul):
         return "link" if isinstance(kernel, Collective) else "stream"
     is_narrow = kernel.dtype in ("fp8", "fp4")
     if kernel.weight_dtype and not is_narrow:
         return "unpacking"
-    if launch.routed and kernel.weight_dtype == "mxfp4":
+    if routed and kernel.weight_dtype == "mxfp4":
         return "fp4_experts"
-    layer = "experts" if launch.routed else "linear"
+    layer = "experts" if routed else "linear"
     return f"{kernel.dtype}_{layer}" if is_narrow else layer
 
 
-def _with_rows(kernel: Kernel, scale: float) -> Kernel:
+def with_rows(kernel: Kernel, scale: float) -> Kernel:
     """The kernel for `scale` times as many rows."""
     if isinstance(kernel, MemoryBoundKernel):
         return scaled_traffic((kernel,), scale)[0]

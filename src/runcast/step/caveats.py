@@ -12,26 +12,25 @@ from runcast.trace.trace import Trace
 
 
 def caveats(step: Step) -> tuple[str, ...]:
-    notes = (*_of_workload(step.trace, step.lowered), *step.costs.notes)
+    notes = (*_of_workload(step.trace, step.lowered, models_routing=step.serving is not None), *step.costs.notes)
     if step.serving:
         return (*notes, *engine_notes(step.job, step.serving.model))
     return notes
 
 
 @lru_cache(maxsize=8)
-def _of_workload(trace: Trace, lowered: Lowered) -> tuple[str, ...]:
-    return (*trace.notes, *_of_operators(trace, lowered), *lowered.notes, *_of_target(trace, lowered))
+def _of_workload(trace: Trace, lowered: Lowered, *, models_routing: bool) -> tuple[str, ...]:
+    return (*trace.notes, *_of_operators(trace, models_routing), *lowered.notes, *_of_target(trace, lowered))
 
 
-def _of_operators(trace: Trace, lowered: Lowered) -> Iterator[str]:
+def _of_operators(trace: Trace, models_routing: bool) -> Iterator[str]:
     calls = {op.call for segment in trace.segments for op in segment.ops}
     families = {call.name: work_of(call).family for call in calls}
     if unknown := sorted(name for name, family in families.items() if family == "unknown"):
         yield f"Priced by their memory traffic alone, for lack of a formula: {', '.join(unknown)}."
     if custom := sorted(name for name, family in families.items() if family == "custom"):
         yield f"Priced as if their MACs were one matrix product: {', '.join(custom)}."
-    is_routed = any(schedule.engine_step for schedule in lowered.schedules)
-    if any("grouped_mm" in name for name in families) and not is_routed:
+    if any("grouped_mm" in name for name in families) and not models_routing:
         yield "Tokens are taken to spread evenly over the experts."
 
 

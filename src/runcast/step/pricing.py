@@ -9,7 +9,7 @@ import numpy as np
 
 from runcast.base.errors import RuncastError
 from runcast.runtimes.lower import Lowered, lower
-from runcast.runtimes.served_generation import lower_generation
+from runcast.runtimes.served_generation import as_engine_steps, lower_generation
 from runcast.runtimes.served_model import NotServable
 from runcast.runtimes.served_steps import Serving, eager_launches, lower_steps
 from runcast.runtimes.step_shape import StepShape
@@ -34,16 +34,17 @@ def price(job: Job, shapes: Sequence[StepShape] | None = None, *, op_factors: Se
     model = cost_model_of(job)
     lowered, serving = _lowered(job, model, shapes)
     timeline, costs = _timeline(lowered), _kernel_costs(job, model, lowered)
+    is_served = any(schedule.engine_step for schedule in lowered.schedules)
     factors = None
-    if serving:
+    if is_served:
         factors = _engine_factors(job, timeline, costs)
     elif op_factors:
         factors = np.concatenate([op_factors[each.segment][each.op] for each in lowered.schedules])
         factors[costs.bound[timeline.kernel] == LINK] = 1
     path = timeline.follow(costs.seconds, costs.host_seconds, model.host_costs(), factors)
-    step = Step(job, model, lowered, costs, timeline, path, np.zeros(len(lowered.schedules)))
-    if serving:
-        return _with_engine_host(step, serving)
+    step = Step(job, model, lowered, costs, timeline, path, np.zeros(len(lowered.schedules)), serving)
+    if is_served:
+        return _with_engine_host(step)
     if job.runtime.compiled:
         return step
     by_segment = [model.between_seconds(segment) for segment in job.trace.segments]
@@ -69,13 +70,14 @@ def _lowered(job: Job, model: CostModel, shapes: Sequence[StepShape] | None) -> 
     if shapes is not None:
         serving = serving_of(job)
         return lower_steps(serving, tuple(shapes)), serving
-    trace = job.trace
-    traced = lower(trace, target_of(job, model))
-    if job.runtime.server and trace.options.lengths and not (trace.loop or traced.host_kernels) and job.layout.cp == 1:
+    trace, target = job.trace, target_of(job, model)
+    if not job.runtime.server or trace.options.mode != "generate" or target.cpu or job.host:
+        return lower(trace, target), None
+    if trace.options.lengths and not trace.loop and job.layout.cp == 1:
         with suppress(NotServable):
             serving = serving_of(job)
-            return lower_generation(trace, traced, serving, job.engine.facts), serving
-    return traced, None
+            return lower_generation(trace, target, serving, job.engine.facts), serving
+    return as_engine_steps(trace, lower(trace, target)), None
 
 
 @lru_cache(maxsize=8)
@@ -110,14 +112,20 @@ def _engine_factors(job: Job, timeline: Timeline, costs: Costs) -> Array:
     return factors
 
 
-def _with_engine_host(step: Step, serving: Serving) -> Step:
-    kernels, counts = zip(*eager_launches(serving), strict=True)
-    eager_launch_seconds = float(step.model.price(kernels).host_seconds @ counts)
-    host = EngineHost.of(step.job.engine.facts, step.job.engine.fitted, eager_launch_seconds)
+def _with_engine_host(step: Step) -> Step:
+    host = EngineHost.of(step.job.engine.facts, step.job.engine.fitted, _eager_launch_seconds(step))
     between = []
     for schedule, device_seconds in zip(step.lowered.schedules, step.path.seconds.tolist(), strict=True):
         seconds, shape = device_seconds, schedule.engine_step
-        if shape:
+        if shape and schedule.ranks[0] == 0:  # in a pipeline, only the first stage waits for the scheduler
             seconds = host.whole_step(device_seconds, shape.tokens, shape.requests, shape.context, shape.has_prompts)
         between.append(seconds - device_seconds)
-    return replace(step, between=np.array(between), serving=serving, engine_host=host)
+    return replace(step, between=np.array(between), engine_host=host)
+
+
+def _eager_launch_seconds(step: Step) -> float:
+    """What PyTorch would take to launch the kernels of one step."""
+    if step.serving is None:
+        return float(step.costs.host_seconds[step.lowered.schedules[-1].kernel].sum())
+    kernels, counts = zip(*eager_launches(step.serving), strict=True)
+    return float(step.model.price(kernels).host_seconds @ counts)

@@ -29,8 +29,8 @@ class Step:
     timeline: Timeline
     path: Path
     between: Array  # of each schedule: the host's time besides the launches, such as an engine's scheduling
-    serving: Serving | None = None  # these two are set where the schedules are a serving engine's steps
-    engine_host: EngineHost | None = None
+    serving: Serving | None = None  # where a serving engine's steps were lowered from their shapes
+    engine_host: EngineHost | None = None  # for any generation under a serving engine
     scale: float = 1.0  # measured over predicted, where the user has a measurement
 
     @property

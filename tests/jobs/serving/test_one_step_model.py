@@ -93,3 +93,19 @@ def test_a_cache_can_keep_more_than_it_reads(generation):
 
     assert held_bytes(Window(500, keeps_all=True)) == pytest.approx(8000 * token_bytes, rel=0.01)
     assert held_bytes(Window(500)) == pytest.approx(500 * token_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_prompt_does_not_update_a_recurrent_state_for_each_token(small, tp):
+    heads = {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
+    hybrid = small("qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128, **heads)
+    (job,), _ = parse_serving_jobs(hybrid, "h100-sxm", {"concurrency": 1, "tp": tp})
+    state_bytes = 3 * 16 * 128 * 128 * 4 / tp  # layers, heads, keys, values, fp32
+    once_for_each_token = 8000 * 2 * state_bytes / job.device.memory_bytes_per_second
+    assert replica_of(job).table.seconds(0, 0, [(8000, 0)]) < once_for_each_token
+
+
+def test_a_prompt_takes_as_long_whether_or_not_tokens_follow_it(generation):
+    asked = {"on": "h100-sxm", "engine": "serving", "quantize": "int4"}
+    alone, followed = (runcast.predict(generation("dense", 2, 1500, tokens), **asked) for tokens in (1, 3))
+    assert alone.prefill_seconds == pytest.approx(followed.prefill_seconds, rel=0.03)

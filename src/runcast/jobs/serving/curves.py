@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runcast.jobs.serving.fleet import STABLE_SHARE, run_brief, run_steady, saturation_rate
-from runcast.jobs.serving.simulation import Simulation, summarise
+from runcast.jobs.serving.simulation import Simulation, run_of, summarise
 from runcast.jobs.serving.traffic import Targets
 
 _SHARES = (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0)  # of the highest rate that holds
@@ -24,16 +24,14 @@ class History(NamedTuple):
 
 def load_curve(simulation: Simulation) -> list[Simulation]:
     """Requests of the same lengths, at rates up to the highest that holds."""
-    assert simulation._run is not None
-    replica, traffic, _ = simulation._run
+    replica, traffic, _ = run_of(simulation)
     highest = simulation.max_requests_per_second or STABLE_SHARE * saturation_rate(replica, traffic)
     runs = (run_steady(replica, traffic, share * highest, _CURVE_REQUESTS) for share in _SHARES)
     return [summarise(replica, traffic, served, Targets(), None) for served in runs]
 
 
 def history(simulation: Simulation) -> History:
-    assert simulation._run is not None
-    replica, traffic, served = simulation._run
+    replica, traffic, served = run_of(simulation)
     served = served or run_brief(replica, traffic, traffic.offered_rate or 0)
     scheduler = next(each for each in served.schedulers if each.log)
     last = served.sent[-1].arrival if served.rate else np.inf  # a steady load does not run out

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,14 @@ from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.runtimes.serving_fit import Intervals
 from runcast.step.job import Job
+
+
+class SimulatedRun(NamedTuple):
+    """What a simulation's figures were taken from."""
+
+    replica: Replica
+    traffic: Traffic
+    served: Served | None  # None for an overloaded steady state
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +89,7 @@ class Simulation:
     preemptions: int | None = None
     notes: tuple[str, ...] = ()
 
-    _run: tuple[Replica, Traffic, Served | None] | None = field(default=None, repr=False, compare=False)
+    _run: SimulatedRun | None = field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_run": None}
@@ -97,6 +105,12 @@ class Simulation:
     def to_dict(self) -> dict[str, Any]:
         """JSON data, under the same names."""
         return {each.name: getattr(self, each.name) for each in fields(self) if each.repr} | {"notes": list(self.notes)}
+
+
+def run_of(simulation: Simulation) -> SimulatedRun:
+    """For one without an error that was made in this process."""
+    assert simulation._run is not None
+    return simulation._run
 
 
 def described(job: Job) -> dict[str, Any]:
@@ -182,7 +196,7 @@ def summarise(
         kv_cache_bytes=round(cache.capacity_bytes),
         kv_cache_tokens=cache.tokens,
         notes=tuple(notes),
-        _run=(replica, traffic, served),
+        _run=SimulatedRun(replica, traffic, served),
         **figures,
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runcast.jobs.serving.curves import History, history, load_curve
-from runcast.jobs.serving.simulation import Simulation
+from runcast.jobs.serving.simulation import Simulation, run_of
 from runcast.views.charts.plots import COLORS, fitted_axis, label, plot, vertical_rule
 from runcast.views.report import Chart, Plot
 
@@ -14,8 +14,7 @@ _MOST_DEVICES = 5
 def simulation_charts(simulations: Sequence[Simulation], over_time: Sequence[Simulation]) -> Iterator[Chart]:
     """The queue and the cache are drawn only for those of `over_time`."""
     curves = {each.device: load_curve(each) for each in simulations[:_MOST_DEVICES]}
-    assert simulations[0]._run is not None
-    _, traffic, _ = simulations[0]._run
+    traffic = run_of(simulations[0]).traffic
     caption = "Solid is the median, and dashed the 99th percentile. Each line ends at the highest rate that holds."
     if len(simulations) > _MOST_DEVICES:
         caption += f" The charts show the first {_MOST_DEVICES} devices."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from runcast.base.units import format_money
-from runcast.jobs.serving.simulation import Simulation
+from runcast.jobs.serving.simulation import Simulation, run_of
 from runcast.views import wording
 from runcast.views.report import Cells, Chart, Figure, Later, Report, Table, table_of
 from runcast.views.wording import count_text, share_text, time_text
@@ -32,8 +32,7 @@ def simulation_report(simulations: Sequence[Simulation]) -> Report:
 
 def describe_load(simulation: Simulation) -> str:
     """Such as "50 requests a second, 1,024 tokens in and 256 out, bf16, vllm 0.36"."""
-    assert simulation._run is not None
-    replica, traffic, _ = simulation._run
+    replica, traffic, _ = run_of(simulation)
     engine = f"{simulation.engine} {simulation.engine_version or ''}".strip()
     return ", ".join(filter(None, (traffic.describe(), *replica.formats, engine)))
 
