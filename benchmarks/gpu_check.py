@@ -27,7 +27,7 @@ def parts(arguments: argparse.Namespace) -> dict[str, tuple[float, list[object]]
     folder, device, runcast = arguments.folder, arguments.device, ["-m", "runcast"]
     script = [SUITE / "train_script.py", 1024 if device == "cuda" else 64]
     bench = ["resnet-18", "--device", device, "--processes", 2, "--store", folder / "store.sqlite", "--json"]
-    tests = [HERE.parent / "tests" / each for each in ("placement/backends", "measurement/test_measured_profile.py")]
+    tests = [HERE.parent / "tests" / each for each in ("placement/backends", "measure/test_measured_profile.py")]
     return {
         "script": (0.04, script),
         "bench": (0.08, [*runcast, "bench", *bench]),
