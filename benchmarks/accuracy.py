@@ -24,8 +24,8 @@ from accuracy_suite.scores import score, show_scores
 from runcast import RuncastError
 from runcast.base import progress
 from runcast.base.files.home import home
+from runcast.fit.datasheet import fit
 from runcast.fit.operator_tables import read_tables
-from runcast.fit.solver import fit
 from runcast.step.costs.datasheet.parameters import for_predicting, write_parameters
 from runcast.views.terminal.console import note, show_json
 

@@ -14,9 +14,9 @@ import numpy as np
 
 import runcast
 from runcast.base.progress import progress
+from runcast.fit.datasheet import fit
 from runcast.fit.observations import Observations
 from runcast.fit.runs import Run, observe_runs
-from runcast.fit.solver import fit
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.cluster import cluster_of
 from runcast.runtimes.choosing import runtime_for

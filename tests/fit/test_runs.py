@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import runcast
+from runcast.fit.datasheet import fit
 from runcast.fit.observations import evaluate
 from runcast.fit.runs import Run, observe_runs
-from runcast.fit.solver import fit
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.cluster import cluster_of
 from runcast.jobs.parsing import parse_jobs

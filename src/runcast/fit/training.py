@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from runcast.fit.datasheet import fit
 from runcast.fit.observations import Observations
 from runcast.fit.priors import Prior, prior_parameters
-from runcast.fit.solver import fit
 from runcast.step.costs.datasheet.parameters import TRAINING_TRAITS, Parameters
 
 _SLOW_HOST = 4

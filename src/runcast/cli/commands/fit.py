@@ -70,8 +70,8 @@ def _fit_recordings(paths: list[Path], output: Path | None, name: str | None, js
 
 
 def _fit_tables(paths: list[Path], output: Path | None, json: bool) -> None:
+    from runcast.fit.datasheet import fit, own_devices_only
     from runcast.fit.operator_tables import read_tables
-    from runcast.fit.solver import fit, own_devices_only
     from runcast.step.costs.datasheet.parameters import default_parameters, for_predicting, write_parameters
     from runcast.views.reports.fit import fit_report
 
