@@ -14,7 +14,7 @@ from tables.serving_rows import FIELDS, Predictor, cells, settings
 import runcast
 from runcast.fit.serving import Benchmarked
 from runcast.fit.serving_memory import LoggedMemory
-from runcast.fit.typical_steps import Figures, typical_steps
+from runcast.fit.typical_steps import RunFigures, typical_steps
 from runcast.jobs.serving.fleet import Served, run_load
 from runcast.jobs.serving.replica import Replica, replica_of
 from runcast.jobs.serving.simulation import summarise
@@ -76,7 +76,7 @@ class MeasuredRun:
         """For the fit of the engines' costs. None if it cannot run."""
         if (simulated := self._simulate(fit)) is None:
             return None
-        measured = Figures(
+        measured = RunFigures(
             tpot_seconds=(self.measured("tpot_ms") or math.nan) / 1e3,
             ttft_seconds=(self.measured("ttft_ms") or math.nan) / 1e3,
             output_tokens_per_second=self.measured("output_tokens_per_s") or math.nan,

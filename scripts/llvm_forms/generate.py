@@ -75,7 +75,7 @@ def places(operands: list[str], instruction: Instruction) -> list[str]:
         elif instruction.op_kind(position) in IMMEDIATES:
             for sign in "+-":
                 value = constant(instruction, position, signed=sign == "-")
-                known[str(value - 2**64 * (value >= 2**63))] = f"{sign}{position}"
+                known[str(value - (2**64 if value >= 2**63 else 0))] = f"{sign}{position}"
     result = []
     while operands:
         if len(operands) >= 5 and operands[:2] == ["RSI", "2"]:

@@ -6,7 +6,7 @@ from transformers import LlamaConfig
 import runcast
 from runcast.fit.serving import BELIEFS, Benchmarked, fit_engines
 from runcast.fit.serving_memory import LoggedMemory, fit_engine_memory
-from runcast.fit.typical_steps import Figures, typical_steps
+from runcast.fit.typical_steps import RunFigures, typical_steps
 from runcast.jobs.serving.fleet import run_load
 from runcast.jobs.serving.replica import replica_of
 from runcast.jobs.serving.simulation import summarise
@@ -41,7 +41,7 @@ def test_a_slow_scheduler_is_learned_from_the_runs_that_it_slowed(profile):
     runs = []
     for concurrency in (1, 4, 16):
         real = simulate(profile, slow, concurrency=concurrency)[2]
-        measured = Figures(real.tpot_seconds, real.ttft_seconds, real.output_tokens_per_second)
+        measured = RunFigures(real.tpot_seconds, real.ttft_seconds, real.output_tokens_per_second)
         runs.append(
             Benchmarked(typical_steps(*simulate(profile, start, concurrency=concurrency)), measured, concurrency)
         )

@@ -62,6 +62,12 @@ def test_an_offloaded_optimizer_lies_in_the_hosts_memory(llama):
     assert step.host_memory.optimizer_bytes == pytest.approx(2 * 4 * profile.params / 4, rel=0.001)
 
 
+def test_offloaded_activations_of_every_micro_batch_in_flight_lie_in_the_hosts_memory(llama):
+    steps = [price(job_of(llama(**TRAINING), offload="activations", pp=3, accumulate=n)) for n in (1, 3)]
+    one, three = (step.lowered.host_lifetimes[0].live_bytes().sum(axis=0).max() for step in steps)
+    assert three == pytest.approx(3 * one, rel=0.01)
+
+
 def first_layer_on_host(graph, context):
     for node in graph.nodes:
         node.on_host = node.op.module.startswith("model.layers.0.")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runcast.fit.least_squares import Belief, Linearisation, Residuals, Unknowns, solve
-from runcast.fit.typical_steps import FRONT_END, Figures, TypicalSteps
+from runcast.fit.typical_steps import FRONT_END, RunFigures, TypicalSteps
 from runcast.runtimes.serving_fit import SHARED
 from runcast.step.costs.cost_model import Array
 from runcast.step.engine_costs import KERNEL_FACTORS, LAUNCH_OVERLAP
@@ -41,9 +41,9 @@ _PRIOR_VALUES = np.array([belief.value for belief in BELIEFS.values()])
 _AT = {name: position for position, name in enumerate(BELIEFS)}
 _KERNELS = slice(len(KERNEL_FACTORS))
 
-_NOISE = np.array(Figures(tpot_seconds=0.06, ttft_seconds=0.2, output_tokens_per_second=0.06))
-_POWER_OF_TIME = np.array(Figures(tpot_seconds=1, ttft_seconds=1, output_tokens_per_second=-1))
-_TTFT = Figures._fields.index("ttft_seconds")
+_NOISE = np.array(RunFigures(tpot_seconds=0.06, ttft_seconds=0.2, output_tokens_per_second=0.06))
+_POWER_OF_TIME = np.array(RunFigures(tpot_seconds=1, ttft_seconds=1, output_tokens_per_second=-1))
+_TTFT = RunFigures._fields.index("ttft_seconds")
 # A run whose first tokens are off by this logarithm was probably scheduled in another way, and counts half.
 _OTHER_SCHEDULE = 0.5
 _OTHER_CAUSE = 8  # the same for a single figure, in units of its noise
@@ -53,7 +53,7 @@ class Benchmarked(NamedTuple):
     """A measured run, and its simulation."""
 
     steps: TypicalSteps
-    measured: Figures
+    measured: RunFigures
     series: Hashable  # the runs of one series differ only in load
 
 

@@ -22,7 +22,7 @@ from runcast.step.pricing import price
 FRONT_END = ("request_ms", "prompt_token_us")  # the fitted numbers of the time before the scheduler has a request
 
 
-class Figures(NamedTuple):
+class RunFigures(NamedTuple):
     """What benchmarks measure of a run. NaN where one was not measured."""
 
     tpot_seconds: float
@@ -33,7 +33,7 @@ class Figures(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class TypicalSteps:
     engine: str  # its label
-    predicted: Figures
+    predicted: RunFigures
     seconds: Array  # of each step, as it was simulated
     kernel_seconds: Array  # [step, KERNEL_FACTORS], before those factors
     requests: Array  # in each step
@@ -55,7 +55,7 @@ def typical_steps(replica: Replica, served: Served, simulation: Simulation) -> T
     shares = np.array([by_step[:, members].sum(axis=1) for members in groups]).T
     return TypicalSteps(
         engine=job.engine.facts.label,
-        predicted=Figures(
+        predicted=RunFigures(
             simulation.tpot_seconds or 0, simulation.ttft_seconds or 0, simulation.output_tokens_per_second or 0
         ),
         seconds=priced.path.seconds + priced.between,

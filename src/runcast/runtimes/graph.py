@@ -13,12 +13,15 @@ from typing import NamedTuple
 
 from runcast.runtimes.eager import factors, kernels_of
 from runcast.runtimes.kernels import Collective, Kernel, MemoryBoundKernel
+from runcast.runtimes.layout import Layout
+from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.target import Target
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Call, Op, Segment, Tensor
 from runcast.trace.work import Work
 
 FORWARD_PHASES = ("forward", "encode", "prefill", "decode")
+_ONE_DEVICE = Layout()
 
 
 class Facts(NamedTuple):
@@ -85,7 +88,7 @@ class Background(NamedTuple):
 
     collectives: list[tuple[int, Collective]]
     until: int
-    every_pass: bool = True  # or only in the last of the accumulated passes
+    every_micro_batch: bool = True  # or only in the last of a step
 
 
 @dataclass(slots=True, eq=False)
@@ -96,8 +99,8 @@ class Graph:
     weights: dict[int, int]
     background: list[Background] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    passes: int = 1  # forward and backward passes for each optimizer step
-    between_passes: tuple[Kernel, ...] = ()  # run after each pass but the last
+    num_micro_batches: int = 1  # for each optimizer step
+    between_micro_batches: tuple[Kernel, ...] = ()  # run after each but the last
     served: bool = False  # by an engine, which replays decode steps from a CUDA graph
     chunked_tokens: int = 0  # the prompt tokens, if they are prefilled in chunks
     ranks: tuple[int, ...] = (0,)  # the stages of a pipeline that it stands for
@@ -141,6 +144,13 @@ class Graph:
 
 
 def facts_of(call: Call, target: Target) -> Facts:
+    return _facts_of(call, target.cpu, target.tf32, target.runtime.compiled)
+
+
+# A search lowers the same calls for many layouts.
+@lru_cache(maxsize=4096)
+def _facts_of(call: Call, cpu: bool, tf32: bool, compiled: bool) -> Facts:
+    target = Target(Runtime(compiled=compiled), _ONE_DEVICE, cpu=cpu, tf32=tf32)
     work, inputs = work_of(call), call.inputs
     elements = max((tensor.elements for tensor in (*inputs, *call.outputs)), default=0)
     sizes = (tuple(tensor.stored_bytes for tensor in tensors) for tensors in (inputs, call.outputs))

@@ -111,12 +111,12 @@ def schedules_of(
     repeats *= len(graph.ranks)
     last = _schedule(graph, graph.nodes, graph.background, index, phase, updates=True)
     schedules = [replace(last, repeats=repeats, segment=segment)]
-    if graph.passes > 1 or (staged and phase == "train"):
+    if graph.num_micro_batches > 1 or (staged and phase == "train"):
         *nodes, end = graph.nodes[: graph.backward_end() + 1]
-        nodes.append(replace(end, kernels=end.kernels + graph.between_passes))
-        background = [each for each in graph.background if each.every_pass]
+        nodes.append(replace(end, kernels=end.kernels + graph.between_micro_batches))
+        background = [each for each in graph.background if each.every_micro_batch]
         earlier = _schedule(graph, nodes, background, index, phase, updates=False)
-        schedules.append(replace(earlier, repeats=repeats * (graph.passes - 1), segment=segment))
+        schedules.append(replace(earlier, repeats=repeats * (graph.num_micro_batches - 1), segment=segment))
     return schedules
 
 

@@ -237,14 +237,6 @@ class Loop:
     def devices(self) -> int:
         return self.layout.dp * self.layout.tp
 
-    @property
-    def replicas(self) -> int:
-        return self.layout.dp
-
-    @property
-    def passes(self) -> int:
-        return self.layout.accumulate
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Trace:

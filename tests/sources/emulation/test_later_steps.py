@@ -1,5 +1,6 @@
 import pytest
 
+import runcast
 from runcast.trace.summary import trace_of
 
 ROW_BYTES, ROW_MACS = 4 * 32000, 2 * 512 * 32000  # of the output; forward, and the gradient of the weights
@@ -133,6 +134,10 @@ def test_a_ramp_that_cannot_be_followed_leaves_fitting_unknown(run_loop):
     assert found.fits is None
     assert noted(found, "its steps were still growing")
     assert "its steps were still growing" in trace_of(found.profile).loop.memory_outlook.doubt
+    again = runcast.predict(found.profile, on=found.device)
+    assert again.fits is None
+    assert noted(again, "its steps were still growing")
+    assert runcast.advise(found.profile, on=found.device).fits
 
 
 def test_the_longest_batch_of_a_loader_is_found_and_takes_no_part_in_the_time(run_loop):

@@ -48,7 +48,7 @@ class Advice:
 
 def most_in_need(results: Sequence[PricedJob]) -> Job:
     """Of the jobs that can run, the first that does not fit its device, or else the first."""
-    return min((each for each in results if each.step), key=lambda each: bool(each.prediction.fits)).job
+    return min((each for each in results if each.step), key=lambda each: each.prediction.fits is not False).job
 
 
 def advise_on(job: Job, *, may_trace: bool = True) -> Advice:
@@ -62,13 +62,14 @@ def advise_on(job: Job, *, may_trace: bool = True) -> Advice:
     if step is None:
         raise RuncastError(prediction.error)
     search = AdviceSearch(step, prediction, may_trace=may_trace and not job.source.is_fixed)
-    if prediction.fits:
+    fits = prediction.fits is not False  # the steps that were seen do
+    if fits:
         tried = [_suggestion(each, prediction) for each in search.speedups()]
         faster = [each for each in tried if each.speedup >= LEAST_SPEEDUP]
         changes = sorted(faster, key=lambda each: -each.speedup)[:_MOST_SPEEDUPS]
     else:
         changes = [_suggestion(each, prediction) for each in _cheapest_first(search.ways_to_fit())]
-    return Advice(job.device.name, bool(prediction.fits), tuple(changes), tuple(search.untried))
+    return Advice(job.device.name, fits, tuple(changes), tuple(search.untried))
 
 
 def _suggestion(tried: Tried, before: Prediction) -> Suggestion:

@@ -18,28 +18,33 @@ _TRIES = 3  # of the sizes that an estimate of their memory put first
 _MOST_COMPRESSION = 8  # of weights, from fp32 to int4
 
 
-class Change(NamedTuple):
+class ChangedOptions(NamedTuple):
     titles: tuple[str, ...]  # one for each of its parts
     options: Mapping[str, Any]  # keywords of `predict`
 
-    def plus(self, title: str, **options: Any) -> "Change":
-        return Change((*self.titles, title), {**self.options, **options})
+    def plus(self, title: str, **options: Any) -> "ChangedOptions":
+        return ChangedOptions((*self.titles, title), {**self.options, **options})
 
 
 class Tried(NamedTuple):
-    change: Change
+    change: ChangedOptions
     step: Step
     prediction: Prediction
 
+    @property
+    def fits(self) -> bool:
+        """As far as the traced steps show."""
+        return self.prediction.fits is not False
 
-def _change(title: str, **options: Any) -> Change:
-    return Change((title,), options)
+
+def _change(title: str, **options: Any) -> ChangedOptions:
+    return ChangedOptions((title,), options)
 
 
 class AdviceSearch:
     def __init__(self, step: Step, prediction: Prediction, *, may_trace: bool) -> None:
         """Without `may_trace`, the titles of the changes that need a new trace go into `untried`."""
-        self.unchanged, self.may_trace = Tried(Change((), {}), step, prediction), may_trace
+        self.unchanged, self.may_trace = Tried(ChangedOptions((), {}), step, prediction), may_trace
         self.job, self.options, self.device = step.job, step.trace.options, step.job.device
         self.trains = self.options.mode == "train"
         self.varies_batch = bool(self.options.batch) and not isinstance(self.options.seq, tuple)
@@ -72,14 +77,14 @@ class AdviceSearch:
         found += [self._first_workable(changes, may_combine=may_combine) for changes in self._drastic_changes()]
         return [each for each in found if each]
 
-    def _leaner_kernels(self) -> Iterator[Change]:
+    def _leaner_kernels(self) -> Iterator[ChangedOptions]:
         half = next((name for name in ("bf16", "fp16") if name in self.device.flops_per_second), None)
         if half and self.options.dtype in ("fp32", "tf32"):
             yield _change("autocast", dtype=f"amp-{half}") if self.trains else _change("16-bit weights", dtype=half)
         if self.options.attention == "eager":
             yield _change("fused attention", attention="sdpa")
 
-    def _drastic_changes(self) -> Iterator[list[Change]]:
+    def _drastic_changes(self) -> Iterator[list[ChangedOptions]]:
         """For each kind of change, its sizes, mildest first."""
         memory, capacity = self.unchanged.prediction.memory, self.device.memory_bytes
         weights_bytes = memory.weights_bytes if memory else 0
@@ -96,7 +101,7 @@ class AdviceSearch:
             yield [_change("quantisation", quantize="int4")]
         yield self._more_devices()
 
-    def _more_devices(self) -> list[Change]:
+    def _more_devices(self) -> list[ChangedOptions]:
         """Only counts among which the weights and the training state could be divided."""
         layout = self.job.layout
         devices_now = layout.dp if self.trains else layout.tp
@@ -116,7 +121,7 @@ class AdviceSearch:
             large = [each for each in devices if each.memory_bytes >= needed_bytes]
             for device in sorted(large, key=lambda each: round(each.memory_bytes / 2**32)):  # sizes as they are sold
                 tried = self._try(_change("a larger GPU", on=device.name), device)
-                if tried and tried.prediction.fits:
+                if tried and tried.fits:
                     return tried
         return None
 
@@ -139,15 +144,15 @@ class AdviceSearch:
         if not self.trains or already or _state_bytes(start.prediction) > self.device.memory_bytes:
             return None
         tried = self._try(start.change.plus("checkpointing", recompute="full"))
-        if tried is None or tried.prediction.fits:
+        if tried is None or tried.fits:
             return tried
         return self._at_smaller_batch(tried) if or_smaller else None
 
-    def _first_workable(self, changes: Iterable[Change], *, may_combine: bool) -> Tried | None:
+    def _first_workable(self, changes: Iterable[ChangedOptions], *, may_combine: bool) -> Tried | None:
         """The first that fits as it is. Failing that, the first that fits with fewer activations."""
         too_large: list[Tried] = []
         for tried in filter(None, map(self._try, changes)):
-            if tried.prediction.fits:
+            if tried.fits:
                 return tried
             too_large.append(tried)
         if not may_combine:
@@ -157,10 +162,10 @@ class AdviceSearch:
                 return combined
         return None
 
-    def _first_to_fit(self, changes: Iterable[Change]) -> Tried | None:
-        return next((tried for tried in map(self._try, changes) if tried and tried.prediction.fits), None)
+    def _first_to_fit(self, changes: Iterable[ChangedOptions]) -> Tried | None:
+        return next((tried for tried in map(self._try, changes) if tried and tried.fits), None)
 
-    def _try(self, change: Change, device: Device | None = None) -> Tried | None:
+    def _try(self, change: ChangedOptions, device: Device | None = None) -> Tried | None:
         """None if the change does not apply to this model or device."""
         options = {name: value for name, value in change.options.items() if name != "on"}
         try:

@@ -53,7 +53,7 @@ def predicted_candidate(job: Job, prediction: Prediction, misses: Sequence[Miss]
         description=describe_choice(prediction),
         device_hours=prediction.layout.devices * seconds_per_million / 3600,
         seconds=seconds_per_million if job.trace.options.mode == "train" else prediction.seconds or 0.0,
-        fits=bool(prediction.fits),
+        fits=prediction.fits is not False,
         misses=tuple(misses),
     )
 

@@ -115,7 +115,7 @@ class FoldedStep:
         return replace(target, runtime=runtime, layout=replace(target.layout, accumulate=2))
 
     def _finish_graph(self, graph: Graph, context: Context) -> None:
-        graph.between_passes = ()  # how many gradients a device adds up depends on the sharding
+        graph.between_micro_batches = ()  # how many gradients a device adds up depends on the sharding
         if spans := spans_of(graph):
             self.bytes_between_stages = bytes_between_stages(graph, spans)
 

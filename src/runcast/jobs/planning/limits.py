@@ -35,8 +35,8 @@ class Limits(Targets):
         if self.global_batch and options.mode != "train":
             raise RuncastError(f'global_batch needs mode "train", but the mode is "{options.mode}".')
         if self.global_batch and job.layout.accumulate > 1:
-            raise RuncastError("a global batch decides how many passes are accumulated. Leave accumulate out.")
-        if self.global_batch and loop and (loop.devices > 1 or loop.passes > 1):
+            raise RuncastError("a global batch decides how many micro-batches are accumulated. Leave accumulate out.")
+        if self.global_batch and loop and (loop.devices > 1 or loop.layout.accumulate > 1):
             raise RuncastError(
                 f"{job.trace.name} was recorded with a layout of its own. Give a profile of one pass on one device."
             )

@@ -52,7 +52,7 @@ class ServingChoice(Simulation):
 
 
 @dataclass(frozen=True, slots=True)
-class Point:
+class TradeoffPoint:
     """A configuration that was tried, in the units that the titles of its `Tradeoff` name."""
 
     device: str
@@ -68,8 +68,8 @@ class Tradeoff:
 
     time_title: str  # such as "Days"
     cost_title: str  # such as "Cost of the job"
-    points: tuple[Point, ...]
-    frontier: tuple[Point, ...]  # those of `Plan.pareto`
+    points: tuple[TradeoffPoint, ...]
+    frontier: tuple[TradeoffPoint, ...]  # those of `Plan.pareto`
     time_limit: float | None  # the user's limit on that time
 
 

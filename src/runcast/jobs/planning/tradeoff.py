@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from runcast.jobs.planning.candidate import Candidate
 from runcast.jobs.planning.limits import Limits
-from runcast.jobs.planning.result import Point, Tradeoff
+from runcast.jobs.planning.result import Tradeoff, TradeoffPoint
 from runcast.jobs.prediction.result import Prediction
 
 _DAY_SECONDS = 86_400
@@ -26,9 +26,9 @@ def tradeoff_of(
     """Costs are in money if the chosen candidate has a price, and otherwise in device-hours."""
     axes = _axes(chosen, limits)
 
-    def point(candidate: Candidate[Any]) -> Point:
+    def point(candidate: Candidate[Any]) -> TradeoffPoint:
         cost = candidate.cost if chosen.has_price else candidate.device_hours
-        return Point(
+        return TradeoffPoint(
             device=candidate.job.device.name,
             description=candidate.description,
             time=candidate.seconds * axes.time_factor,

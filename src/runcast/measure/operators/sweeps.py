@@ -16,7 +16,7 @@ from runcast.base.files.writing import StrPath
 from runcast.base.options import choose, positive
 from runcast.measure.operators.builders import CHOICES, OPERATORS
 from runcast.measure.operators.configurations import find_builder, operator_name
-from runcast.measure.operators.values import MAX_SIZE, Span, parse_values
+from runcast.measure.operators.values import MAX_SIZE, ValueRange, parse_values
 from runcast.measure.recordings import COLUMNS
 from runcast.sources.workloads.naming import is_factory
 from runcast.sources.workloads.tensors import DTYPES
@@ -45,7 +45,9 @@ class Sweep:
 
     def size(self) -> int:
         """Counts the configurations. It is an upper bound, since repeated values count twice."""
-        counts = (sum(len(each.grid()) if isinstance(each, Span) else 1 for each in axis) for axis in self._axes())
+        counts = (
+            sum(len(each.grid()) if isinstance(each, ValueRange) else 1 for each in axis) for axis in self._axes()
+        )
         return len(self.passes) * (self.samples or math.prod(counts))
 
     def _axes(self) -> list[list[Any]]:
@@ -53,7 +55,8 @@ class Sweep:
 
     def _grid(self) -> Iterator[tuple[Any, ...]]:
         spread = (
-            (v for each in axis for v in (each.grid() if isinstance(each, Span) else [each])) for axis in self._axes()
+            (v for each in axis for v in (each.grid() if isinstance(each, ValueRange) else [each]))
+            for axis in self._axes()
         )
         return itertools.product(*map(dict.fromkeys, spread))
 
@@ -61,7 +64,7 @@ class Sweep:
         generator, seen = random.Random(self.seed), set[tuple[Any, ...]]()
         for _ in range(_DRAWS_PER_SAMPLE * count):
             picks = [generator.choice(axis) for axis in self._axes()]
-            values = tuple(pick.draw(generator) if isinstance(pick, Span) else pick for pick in picks)
+            values = tuple(pick.draw(generator) if isinstance(pick, ValueRange) else pick for pick in picks)
             if values not in seen and len(seen) < count:
                 seen.add(values)
                 yield values
@@ -145,7 +148,7 @@ def _check_built_in(operator: str, name: str, values: list[Any], default: Any) -
             raise RuncastError(
                 f"{name} must be from {min(default, 1)} to {MAX_SIZE:,}, not {getattr(value, 'low', value)}."
             )
-        elif type(default) is float and (isinstance(value, Span) or not 0 <= value < 1):
+        elif type(default) is float and (isinstance(value, ValueRange) or not 0 <= value < 1):
             raise RuncastError(f"{name} must be from 0 up to 1, not {value}.")
 
 

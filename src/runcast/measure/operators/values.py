@@ -17,7 +17,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class ValueRange:
     """A range of whole numbers, with both ends.
 
     Without a step, a grid doubles and a sample is drawn evenly over the doublings.
@@ -61,7 +61,7 @@ def _value(name: str, item: Any, default: Any) -> Any:
         item = _from_table(name, item)
     elif isinstance(item, str) and not isinstance(default, str):
         item = _from_text(name, item)
-    if not isinstance(item, Span | bool | int | float | str):
+    if not isinstance(item, ValueRange | bool | int | float | str):
         raise RuncastError(f"{name} takes numbers, words or ranges, not {item!r}.")
     return _as_type_of(default, name, item)
 
@@ -81,9 +81,9 @@ def _as_type_of(default: Any, name: str, item: Any) -> Any:
     if type(default) is int:
         if type(item) is float and item.is_integer():
             return int(item)
-        if not isinstance(item, Span) and type(item) is not int:
+        if not isinstance(item, ValueRange) and type(item) is not int:
             raise RuncastError(f'{name} must be whole numbers or a range, such as 1,8,64 or 16:1024, not "{item}".')
-    if type(default) is float and not isinstance(item, Span | int | float):
+    if type(default) is float and not isinstance(item, ValueRange | int | float):
         raise RuncastError(f'{name} must be a number, not "{item}".')
     return item
 
@@ -99,11 +99,11 @@ def _from_text(name: str, text: str) -> Any:
         return _TRUTH.get(text.lower(), text)
 
 
-def _span(name: str, low: int, high: int, step: int | None) -> Span:
+def _span(name: str, low: int, high: int, step: int | None) -> ValueRange:
     if low > high:
         raise RuncastError(f"{name}: the range from {low} to {high} is empty. Put the smaller number first.")
     if step is not None and step < 1:
         raise RuncastError(f"{name}: a range's step must be at least 1, not {step}.")
     if (step is None and low < 1) or max(-low, high) > MAX_SIZE:
         raise RuncastError(f"{name}: a range must lie from 1 to {MAX_SIZE:,}, not from {low} to {high}.")
-    return Span(low, high, step)
+    return ValueRange(low, high, step)

@@ -11,8 +11,8 @@ from runcast.runtimes.parallel.sharding import sharding_of
 
 def accumulate(graph: Graph, context: Context) -> None:
     """Each fresh gradient is added to one that is kept for the whole step, unless its product adds it in place."""
-    graph.passes = context.layout.accumulate
-    if graph.passes == 1 and not graph.summed_in_place:
+    graph.num_micro_batches = context.layout.accumulate
+    if graph.num_micro_batches == 1 and not graph.summed_in_place:
         return
     sharding = sharding_of(context.layout, context.training)
     for gradient in graph.gradients():
@@ -23,7 +23,7 @@ def accumulate(graph: Graph, context: Context) -> None:
             gradient.born = -1
         if graph.summed_in_place:
             continue
-        graph.between_passes += (gradient_addition(ceil(gradient.held_bytes)),)
+        graph.between_micro_batches += (gradient_addition(ceil(gradient.held_bytes)),)
         if sharding.zero_stage < 2:  # sharded gradients have their whole copy already
             graph.buffers.append(Buffer(gradient.size_bytes, "activation", born, born, share=gradient.share))
 

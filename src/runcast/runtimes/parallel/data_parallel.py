@@ -96,12 +96,12 @@ def _run_behind_backward_pass(graph: Graph, sums: _GradientSums, gathers: Positi
         first_stream, second_stream = gathers, sums.among_copies + sums.among_shards
     else:
         first_stream, second_stream = sums.among_shards + gathers, sums.among_copies
-    for collectives, every_pass in (
+    for collectives, every_micro_batch in (
         (first_stream, sharding.divides_gradients),
         (second_stream, sharding.reduces_each_micro_batch),
     ):
         in_order = sorted(collectives, key=lambda each: each[0])
-        graph.background.append(Background(in_order, graph.backward_end(), every_pass=every_pass))
+        graph.background.append(Background(in_order, graph.backward_end(), every_micro_batch=every_micro_batch))
 
 
 def _divide_state(graph: Graph, holders: Mapping[str, Holders], sharding: Sharding) -> None:

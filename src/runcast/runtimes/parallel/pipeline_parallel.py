@@ -154,7 +154,7 @@ def _stage_graph(graph: Graph, positions: list[int]) -> Graph:
     background = []
     for stream in graph.background:
         if own := [(next_own[position], each) for position, each in stream.collectives if position in own_positions]:
-            background.append(Background(own, _last_own(stream.until, next_own), stream.every_pass))
+            background.append(Background(own, _last_own(stream.until, next_own), stream.every_micro_batch))
     return replace(graph, nodes=nodes, buffers=buffers, weights=weights, background=background, notes=list(graph.notes))
 
 
@@ -205,10 +205,16 @@ def _hold_micro_batches_in_flight(stage: Graph, layout: Layout) -> None:
     """Adds what the other micro-batches have saved for their backward passes, on the first of the stage's ranks."""
     forward_end, backward_end = stage.forward_end(), stage.backward_end()
     saved_bytes: dict[tuple[int, int], float] = defaultdict(float)  # by how they grow with the batch and the tokens
-    for buffer in stage.buffers:
-        if buffer.role == "activation" and 0 <= buffer.born <= forward_end < buffer.freed:
-            saved_bytes[buffer.batch_power, buffer.token_power] += buffer.held_bytes
     most = in_flight(layout, stage.ranks[0])
+    for buffer in list(stage.buffers):
+        if buffer.role != "activation" or not 0 <= buffer.born <= forward_end < buffer.freed:
+            continue
+        if buffer.on_host:
+            stage.buffers.append(
+                replace(buffer, size_bytes=buffer.size_bytes * (most - 1), born=-1, freed=backward_end)
+            )
+        else:
+            saved_bytes[buffer.batch_power, buffer.token_power] += buffer.held_bytes
     for (batch_power, token_power), size_bytes in saved_bytes.items():
         stage.buffers.append(Buffer(size_bytes * (most - 1), "activation", -1, backward_end, batch_power, token_power))
     stage.lighter_bytes = tuple(sum(saved_bytes.values()) * (most - in_flight(layout, rank)) for rank in stage.ranks)

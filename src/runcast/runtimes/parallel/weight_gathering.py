@@ -45,7 +45,7 @@ def gather_weights(graph: Graph, holders: Mapping[str, Holders], context: Contex
     if forward := _gathers(reads.forward, sizes):
         (_, awaited), *prefetched = forward
         graph.nodes[0].collectives += (awaited,)
-        graph.background.append(Background(prefetched, graph.forward_end(), every_pass=not stays_gathered))
+        graph.background.append(Background(prefetched, graph.forward_end(), every_micro_batch=not stays_gathered))
 
     unit_bytes = {unit: sum(size.values()) for unit, size in sizes.items()}
     if stays_gathered:

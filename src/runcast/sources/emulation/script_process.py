@@ -45,7 +45,7 @@ from runcast.sources.emulation.script_job import (
     fields_in,
     save,
 )
-from runcast.sources.emulation.steps.job_findings import Findings, ScriptEnding
+from runcast.sources.emulation.steps.job_findings import JobFindings, ScriptEnding
 from runcast.sources.emulation.steps.steady_step import SteadyStep
 from runcast.sources.emulation.steps.watch import Watch
 from runcast.sources.emulation.user_code import UserCode
@@ -214,7 +214,7 @@ class Emulation:
     def _save(self, found: SteadyStep | Trace, ending: ScriptEnding, notes: Sequence[str] = ()) -> ScriptOutcome:
         watch, outcome = self.watch, ScriptOutcome()
         if isinstance(found, SteadyStep):
-            findings = Findings(watch.rest, self.code, found, ending)
+            findings = JobFindings(watch.rest, self.code, found, ending)
             length, outcome = findings.length(), findings.outcome()
             found, notes = found.trace(length.steps if length else None), [*findings.notes(), *notes]
         notes = (*watch.memory_limit.notes(), *notes, *found.notes)

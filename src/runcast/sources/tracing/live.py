@@ -15,7 +15,7 @@ from runcast.sources.tracing.logical.optimizing import kind_of, record_step
 from runcast.sources.tracing.recorder.dispatch_mode import Recorder
 from runcast.sources.tracing.recorder.modules import in_backward
 from runcast.sources.tracing.recorder.storages import local_part
-from runcast.sources.tracing.step_finding import FoundStep, ModelCall, Text, Update, find_steps
+from runcast.sources.tracing.step_finding import FoundStep, ModelCall, TokenIds, Update, find_steps
 from runcast.sources.tracing.switching import assemble, described, listening, mark_gradients, stamp_input, unnested
 from runcast.sources.workloads.tensors import own_dtype, tensors_in
 from runcast.trace.optimizer_kinds import update_note
@@ -147,7 +147,7 @@ class LiveRecording:
         call, first = self.calls[-1], local_part(args[0]) if args else None
         axes = 1 if isinstance(module, nn.Embedding) else 2  # that an input with a batch has at least
         if isinstance(module, nn.Embedding) and _are_tokens(first, path, call.batch):
-            call.texts.append(Text(self.recorder.storages.find(first), int(first.storage_offset()), first.numel()))
+            call.texts.append(TokenIds(self.recorder.storages.find(first), int(first.storage_offset()), first.numel()))
         if call.input is None and isinstance(first, torch.Tensor) and not first.is_nested and first.ndim >= axes:
             call.input = self.recorder.storages.find(first)
             call.offset = int(first.storage_offset()) if first.layout is torch.strided else 0

@@ -14,7 +14,7 @@ from runcast.trace.trace import Segment
 _LEARNING = ("backward", "optimizer")
 
 
-class Text(NamedTuple):
+class TokenIds(NamedTuple):
     """A tensor of token ids."""
 
     block: Allocation | None
@@ -37,11 +37,11 @@ class ModelCall:
     outputs: list[Allocation] = field(default_factory=list)
     is_training: bool = True  # the module's mode
     learns: bool = False  # a gradient can flow back through its outputs
-    texts: list[Text] = field(default_factory=list)  # all that its embeddings looked up
+    texts: list[TokenIds] = field(default_factory=list)  # all that its embeddings looked up
 
     @property
-    def first_text(self) -> Text:
-        return Text(self.input, self.offset, (self.batch or 0) * (self.seq or 0))
+    def first_text(self) -> TokenIds:
+        return TokenIds(self.input, self.offset, (self.batch or 0) * (self.seq or 0))
 
 
 class Update(NamedTuple):
@@ -152,7 +152,7 @@ def step_in(segment: Segment, span: range, every_call: Sequence[ModelCall], upda
         left_out = upstream(segment, span, downstream(segment, span, seeds)) - needed
         calls = [call for call in calls if not needed.isdisjoint(range(call.start, call.end))]
     batches: dict[str, dict[int, ModelCall]] = {}
-    texts: set[tuple[int, Text]] = set()
+    texts: set[tuple[int, TokenIds]] = set()
 
     def micro_batch_of(call: ModelCall) -> int:
         return sum(each.start < call.start for each in backward)
@@ -170,7 +170,7 @@ def step_in(segment: Segment, span: range, every_call: Sequence[ModelCall], upda
     return FoundStep([at for at in span if at not in left_out], taken, max(len(taken), 1), len(idle), other_tokens)
 
 
-def _texts(segment: Segment, call: ModelCall) -> list[Text]:
+def _texts(segment: Segment, call: ModelCall) -> list[TokenIds]:
     """Ids that the model makes from its first input, by shifting or hashing it, are no further tokens."""
     if call.input is None or not call.seq:
         return call.texts

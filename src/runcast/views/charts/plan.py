@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runcast.jobs.planning.result import Point, Tradeoff
+from runcast.jobs.planning.result import Tradeoff, TradeoffPoint
 from runcast.views.charts.plots import COLORS, INK, RED, fitted_axis, label, plot, vertical_rule
 from runcast.views.report import Chart
 
@@ -42,7 +42,7 @@ def tradeoff_chart(tradeoff: Tradeoff, devices: Sequence[str]) -> Chart:
     )
 
 
-def _markers(tradeoff: Tradeoff, name: str, points: Sequence[Point], **marker: Any) -> dict[str, Any]:
+def _markers(tradeoff: Tradeoff, name: str, points: Sequence[TradeoffPoint], **marker: Any) -> dict[str, Any]:
     figures = f"{tradeoff.time_title}: %{{x:.3~r}}<br>{tradeoff.cost_title}: %{{y:,.3~r}}"
     return {
         "name": label(name),

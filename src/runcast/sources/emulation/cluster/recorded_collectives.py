@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
 from torch._ops import OpOverload
 
-from runcast.sources.emulation.cluster.recorded_layout import RankGroup, Sharding
+from runcast.sources.emulation.cluster.recorded_layout import ObservedSharding, RankGroup
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU, is_stand_in, place_of, put
 from runcast.sources.tracing.weightless.meta_execution import give_shadow_values, is_small
@@ -24,7 +24,7 @@ _SPREADS = ("all_gather", "gather")
 
 
 class Collectives:
-    def __init__(self, gpu: EmulatedGpu, sharding: Sharding) -> None:
+    def __init__(self, gpu: EmulatedGpu, sharding: ObservedSharding) -> None:
         self._sharding = sharding
         self._gpu, self._recorder = gpu, gpu.recorder
         self._ranks: dict[str, list[int]] = {}

@@ -17,7 +17,7 @@ class RankGroup(NamedTuple):
     stride: int
 
 
-class Sharding:
+class ObservedSharding:
     """How the replicas divide the training state. Only the library or the optimizer that runs a collective shows it."""
 
     def __init__(self) -> None:

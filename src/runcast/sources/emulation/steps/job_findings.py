@@ -24,7 +24,7 @@ class ScriptEnding(NamedTuple):
     failed_lines: Sequence[tuple[str, int]] = ()  # its traceback
 
 
-class Findings:
+class JobFindings:
     def __init__(self, rest: RestOfJob, code: UserCode, steady: SteadyStep, ending: ScriptEnding) -> None:
         self._rest, self._ahead, self._code, self._steady, self._ending = rest, rest.ahead, code, steady, ending
         ahead = rest.ahead

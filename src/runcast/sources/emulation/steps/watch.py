@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from runcast.sources.emulation.ahead.rewriting import rewrite_on_load
 from runcast.sources.emulation.ahead.source_facts import nodes_of
 from runcast.sources.emulation.ahead.step_log import StepLog
-from runcast.sources.emulation.cluster.recorded_layout import Sharding
+from runcast.sources.emulation.cluster.recorded_layout import ObservedSharding
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU, HOST, THREAD, is_stand_in, place_of
 from runcast.sources.emulation.patching import around
@@ -75,7 +75,7 @@ class Watch:
         self.rest = RestOfJob(self.recorder, self.live, code, StepLog(self._logged_ends), self.pass_ends)
         self.memory_limit = MemoryLimit(self.recorder.storages, code, gpu.job.memory_limit_bytes)
         self.framework = "pytorch"
-        self.sharding = Sharding()
+        self.sharding = ObservedSharding()
         self.loading_seconds = [0.0]  # of each step
         self.uploaded_bytes: list[int] = []  # by the end of each step
         self.ran_on_host = self.closed = False
