@@ -14,10 +14,10 @@ from runcast.runtimes.kernels import Attention, Collective, Convolution, Kernel,
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import Lowered
 from runcast.runtimes.passes.engine_attention import Requests, attending
-from runcast.runtimes.routed_experts import routed_products
+from runcast.runtimes.routed_experts import routed_product
 from runcast.runtimes.schedule import EngineStep, HostWork, KernelIndex, Schedule
 from runcast.runtimes.served_model import AttentionLayer, ServedKernel, ServedModel
-from runcast.runtimes.step_shape import KV_TRANSFER, MODEL_PARTS, Drafting, StepShape, dense_work
+from runcast.runtimes.step_shape import KV_TRANSFER, MODEL_PARTS, Drafting, StepShape, dense_work, sizes_around
 from runcast.trace.trace import Window
 
 # An engine's own kernels differ from PyTorch's by a fitted factor for each of these kinds.
@@ -139,7 +139,8 @@ class _StepLowering:
         drafting = self.serving.drafting
         for part, rows, count in dense_work(shape.num_decodes, shape.num_prompts, shape.prefill_tokens, drafting):
             if part in shape.parts:
-                yield from (each._replace(runs=each.runs * count) for each in self._dense(part, rows))
+                for size, share in sizes_around(rows):
+                    yield from (each._replace(runs=each.runs * count * share) for each in self._dense(part, size))
         if "attention" in shape.parts:
             for layer, modules in self.model.attention.items():
                 for kernel, kind, count in self._attention(layer, shape):
@@ -149,7 +150,7 @@ class _StepLowering:
             number = self.index.number(self._kv_transfer(shape.prefill_tokens))
             yield _Launch(number, number, KINDS.index(KV_TRANSFER), 1, [""])
 
-    def _dense_part(self, part: str, rows: float) -> list[_Launch]:
+    def _dense_part(self, part: str, rows: int) -> list[_Launch]:
         launches = []
         for launch, modules in self._launches:
             if launch.part != part:
@@ -158,9 +159,9 @@ class _StepLowering:
             if launch.routed:
                 assert isinstance(launch.kernel, Matmul)
                 chosen = launch.routed.m / self.model.rows
-                for product, runs in routed_products(launch.kernel, launch.routed, chosen, rows, self.serving.layout):
-                    one_row = self.index.number(replace(product, m=1))
-                    launches.append(_Launch(self.index.number(product), one_row, kind, runs, modules))
+                product, runs = routed_product(launch.kernel, launch.routed, chosen, rows, self.serving.layout)
+                one_row = self.index.number(replace(product, m=1))
+                launches.append(_Launch(self.index.number(product), one_row, kind, runs, modules))
             else:
                 number = self.index.number(with_rows(launch.kernel, rows / self.model.rows))
                 launches.append(_Launch(number, self._one_row(launch.kernel), kind, 1, modules))

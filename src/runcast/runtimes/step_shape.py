@@ -4,6 +4,7 @@ An engine lays all the tokens of a step side by side, whichever requests they be
 step of any shape is the model's decode step with that many rows.
 """
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,6 +14,8 @@ DENSE_PARTS = ("tokens", "logits", "states")
 MODEL_PARTS = (*DENSE_PARTS, "attention")
 KV_TRANSFER = "kv_transfer"  # sending the prompts' cache to another replica, which is no part of a step
 
+# The rows at which a part's kernels are priced.
+ROWS = sorted({*(2**power for power in range(18)), *(3 * 2**power for power in range(9))})
 STATE_TOKENS = 64  # of a prompt, for each update of a recurrent state
 
 
@@ -72,6 +75,20 @@ class Drafting(NamedTuple):
     def attention_runs(self) -> float:
         """How often a step runs the attention of all the model's layers."""
         return 1 + self.tokens / self.model_layers
+
+
+def sizes_around(rows: float) -> list[tuple[int, float]]:
+    """The entries of `ROWS` whose mixture has that many rows, with how often each runs.
+
+    The cost model's products jump wherever they need another of its tiles. An engine tunes its own kernels for each
+    size, and experts' loads differ, so straight lines come closer to measured runs.
+    """
+    if rows >= ROWS[-1]:
+        return [(ROWS[-1], rows / ROWS[-1])]
+    at = bisect_right(ROWS, rows)
+    smaller, larger = ROWS[at - 1], ROWS[at]
+    larger_share = (rows - smaller) / (larger - smaller)
+    return [(smaller, 1 - larger_share), (larger, larger_share)] if larger_share else [(smaller, 1.0)]
 
 
 def dense_work(

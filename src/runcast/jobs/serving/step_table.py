@@ -11,6 +11,7 @@ from math import ceil
 from runcast.runtimes.step_shape import (
     DENSE_PARTS,
     KV_TRANSFER,
+    ROWS,
     Decodes,
     Prefills,
     StepShape,
@@ -24,15 +25,10 @@ from runcast.step.serving import serving_of
 Chunk = tuple[int, int]  # its tokens, and those of its request that come before it
 Table = list[list[float]]
 
-# A product's time jumps where its rows need another tile, so both sides of each such edge are entries.
-_TILE_EDGES = (16, 32, *range(64, 1024, 64), *range(1024, 4096, 128))
-ROWS = sorted(
-    {1, 2, 3, 4, 6, 8, 12, 24, 48, 96, *_TILE_EDGES, *(rows + 1 for rows in _TILE_EDGES)}
-    | {*range(4096, 16384, 1024), *(2**power for power in range(14, 18))}
-)
 REQUESTS = [2**power for power in range(13)]
 CONTEXTS = [1, *(2**power for power in range(6, 21))]
-_BLOCK_EDGES = (1, 16, 64, 128, 256, 384, 512)  # the same for attention's blocks of queries
+# Attention's time jumps where its queries need another block, so both sides of each such edge are entries.
+_BLOCK_EDGES = (1, 16, 64, 128, 256, 384, 512)
 QUERIES = sorted({*_BLOCK_EDGES, *(edge + 1 for edge in _BLOCK_EDGES), *(round(2 ** (n / 2)) for n in range(19, 37))})
 COMPUTED = [0, *(4**power - 1 for power in range(3, 11))]
 _FULL_STEP_TOKENS = 8192
