@@ -201,7 +201,7 @@ def _schedule(
         module=np.array(launches.module, np.int32),
         part=np.array(launches.part, np.int32),
         host_work=host_work.reshape(-1, len(HostWork._fields)).T.copy(),
-        waits=np.unique(np.array(waits, np.int64)),
+        waits=np.array(sorted(set(waits)), np.int64),  # np.unique would import numpy.ma
         overlaps=tuple(overlaps),
         idle=_paid_once(graph, phase, updates),
         ranks=graph.ranks,

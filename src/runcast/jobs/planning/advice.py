@@ -6,8 +6,7 @@ from typing import Any
 
 from runcast.base.errors import RuncastError
 from runcast.jobs.planning.advice_search import AdviceSearch, Tried
-from runcast.jobs.planning.candidate import predicted_candidate, throughput
-from runcast.jobs.planning.ranking import LEAST_SPEEDUP
+from runcast.jobs.planning.candidate import LEAST_SPEEDUP, predicted_candidate, throughput
 from runcast.jobs.prediction.predictor import PricedJob, predict_job
 from runcast.jobs.prediction.result import Prediction
 from runcast.jobs.prediction.scaling import is_scaled

@@ -8,6 +8,8 @@ from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.layout import AXES
 from runcast.step.job import Job
 
+LEAST_SPEEDUP = 1.05  # a smaller gain is lost in the error of two predictions
+
 Answer = TypeVar("Answer")
 
 

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from runcast.base.errors import RuncastError
 from runcast.base.progress import progress
 from runcast.hardware.device import Device
-from runcast.jobs.planning.candidate import Candidate
+from runcast.jobs.planning.candidate import LEAST_SPEEDUP, Candidate
 from runcast.jobs.planning.evaluating import MAX_BATCH, Evaluator, rented_devices
 from runcast.jobs.planning.folding import Folded, folded
 from runcast.jobs.planning.framework_settings import trainer_of
 from runcast.jobs.planning.layout_screen import MEMORY_SLACK, MemoryRange, Proposal, Screen, propose
 from runcast.jobs.planning.layout_space import LayoutSpace
 from runcast.jobs.planning.limits import Limits
-from runcast.jobs.planning.ranking import LEAST_SPEEDUP
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.target import Target

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, Generic, TypeVar
 
 from runcast.base.errors import RuncastError
-from runcast.jobs.planning.candidate import Answer, Candidate
+from runcast.jobs.planning.candidate import LEAST_SPEEDUP, Answer, Candidate
 from runcast.jobs.planning.limits import count_devices
 from runcast.jobs.planning.question import PlanQuestion
 from runcast.jobs.planning.result import Plan
@@ -14,8 +14,6 @@ from runcast.jobs.planning.tradeoff import tradeoff_of
 from runcast.trace.describing import describe_options
 
 KindOfPlan = TypeVar("KindOfPlan", bound=Plan[Any])
-
-LEAST_SPEEDUP = 1.05  # a smaller gain is lost in the error of two predictions
 
 
 @dataclass
