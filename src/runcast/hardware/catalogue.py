@@ -5,7 +5,7 @@ import json
 import re
 import tomllib
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ _WIRING = (
 _BRANDS = re.compile(r"^((nvidia|geforce|tesla|amd|instinct|radeon|intel)[\W_]*)+")
 
 
+@lru_cache(maxsize=2048)
 def _key(name: str) -> str:
     """What is left of a name when case, spacing and brand are ignored."""
     return re.sub(r"[\W_]+", "", _BRANDS.sub("", name.strip().casefold())) or name

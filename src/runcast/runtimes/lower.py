@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache, cached_property, lru_cache
+from threading import Lock
 
 from cachetools import LRUCache
 
@@ -23,6 +24,7 @@ from runcast.trace.trace import Call, Segment, Trace
 _LONG_DECODE_SAMPLES = 4
 # Training steps before they are divided into stages. A search tries many layouts on each.
 _WHOLE_GRAPHS: LRUCache[object, Graph] = LRUCache(maxsize=16)
+_WHOLE_GRAPHS_LOCK = Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,9 +149,10 @@ class _Lowering:
         layout = self.target.layout
         early = tuple(value for name, value in vars(layout).items() if name not in LATE)
         key = (segment, early, replace(self.target, layout=Layout()))
-        whole = _WHOLE_GRAPHS.get(key)
-        if whole is None:
-            whole = _WHOLE_GRAPHS[key] = self._whole(segment, step, context)
+        with _WHOLE_GRAPHS_LOCK:
+            whole = _WHOLE_GRAPHS.get(key)
+            if whole is None:
+                whole = _WHOLE_GRAPHS[key] = self._whole(segment, step, context)
         return whole.copy() if layout.pp == 1 else whole  # a pipeline's stages are copies
 
     def _whole(self, segment: Segment, step: int, context: Context) -> Graph:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from runcast.base.errors import RuncastError
 from runcast.base.options import Amount, Size, amount, checked, declared, option, options_of
-from runcast.hardware.catalogue import find_device
+from runcast.hardware.catalogue import all_devices, find_device
 from runcast.hardware.cluster import Cluster, Wiring, cluster_of
 from runcast.hardware.device import Device
 from runcast.hardware.own_prices import all_prices, read_prices
@@ -21,7 +21,7 @@ from runcast.runtimes.server_settings import ServerSettings
 from runcast.runtimes.serving_facts import Release
 from runcast.runtimes.serving_fit import ServingFit, shipped_fit
 from runcast.step.costs.datasheet.parameters import Parameters
-from runcast.trace.source import Source
+from runcast.trace.source import OneTrace, Source
 from runcast.trace.trace import Trace
 from runcast.trace.workload_options import Options
 
@@ -58,6 +58,16 @@ class Terms:
     def known_prices(self) -> dict[str, Price]:
         """The user's own, and the listed ones of other devices."""
         return all_prices(self.prices)
+
+    @cached_property
+    def known_devices(self) -> list[Device]:
+        """Read once for all the jobs that share these terms, since a calibration's file is large."""
+        return all_devices()
+
+    @cached_property
+    def measured_devices(self) -> dict[str, Device]:
+        """Those of `measured_seconds`, under the same names."""
+        return {name: find_device(name) for name in self.measured_seconds or ()}
 
 
 # Each option that users give belongs to one of these parts of a job.
@@ -103,6 +113,10 @@ class Job:
 
     def on(self, device: Device) -> "Job":
         return replace(self, device=device)
+
+    def without_model(self) -> "Job":
+        """For a cache or an answer, which outlives the user's call and must not keep their model's weights alive."""
+        return replace(self, source=OneTrace(self.trace, self.workload))
 
     @cached_property
     def trace(self) -> Trace:
@@ -154,6 +168,8 @@ class Job:
             chosen += [name for name in _FOR_TRAINING if getattr(self.layout, name) != getattr(Layout, name)]
             if chosen:
                 raise RuncastError(f'{chosen[0]} needs mode "train", but the mode is "{options.mode}".')
+        if self.choice.engine_version and options.mode != "generate":
+            raise RuncastError(f'engine_version needs mode "generate", but the mode is "{options.mode}".')
         if trace.loop and trace.loop.devices > 1 and self.layout != Layout():
             raise RuncastError(
                 f"{trace.name} was recorded on {trace.loop.devices} devices, and its work is divided already. "

@@ -3,7 +3,8 @@
 The measurement says how far the model is off for this workload. That ratio is then applied on the target.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import geometric_mean, median
 
@@ -11,10 +12,10 @@ import numpy as np
 
 from runcast.base.errors import RuncastError
 from runcast.base.units import format_seconds
-from runcast.hardware.catalogue import all_devices, find_device, is_named
+from runcast.hardware.catalogue import is_named
 from runcast.hardware.device import Device
 from runcast.step.costs.cost_model import Array
-from runcast.step.job import Job
+from runcast.step.job import Job, Terms
 from runcast.step.pricing import price
 from runcast.step.step import Step
 from runcast.trace.trace import Measured
@@ -52,11 +53,11 @@ def scaling_of(job: Job) -> Scaling:
 
 
 def _from_totals(job: Job) -> Scaling:
-    as_measured = job.changed(clock_mhz=None)
+    as_measured = replace(job.without_model(), terms=Terms())  # at the device's own clock
     ratios, sources, notes = {}, [], []
     for name, seconds in (job.terms.measured_seconds or {}).items():
         try:
-            predicted = _predicted_seconds(as_measured.on(find_device(name)))
+            predicted = _predicted_seconds(as_measured.on(job.terms.measured_devices[name]))
         except RuncastError as error:
             raise RuncastError(f"cannot scale from the time measured on {name}: {error}") from error
         ratio = ratios[name] = seconds / predicted if predicted else 1.0
@@ -80,9 +81,9 @@ def _from_operators(job: Job) -> Scaling:
     assert job.trace.measured is not None
     if job.runtime.compiled or job.trace.options.quantize not in (None, "none"):
         raise RuncastError("they were taken in eager PyTorch without quantisation.")
-    source = _measuring_device(job.trace.measured)
+    source = _measuring_device(job.trace.measured, job.terms.known_devices)
     plain = Job(source=job.source, workload=job.workload, device=source, parameters=job.parameters)
-    op_factors, remainder = _operator_ratios(plain)
+    op_factors, remainder = _operator_ratios(plain.without_model())
     basis = f"Scaled operator by operator from the profile's measurements on {source.name}"
     if (job.device.architecture == "cpu") == (source.architecture == "cpu"):
         return Scaling(op_factors, remainder, is_alike=True, basis=f"{basis}.")
@@ -118,9 +119,8 @@ def _by_op(step: Step) -> list[Array]:
     return seconds
 
 
-def _measuring_device(measured: Measured) -> Device:
+def _measuring_device(measured: Measured, devices: Sequence[Device]) -> Device:
     """A calibration of the very machine is preferred to a catalogue entry of the same name."""
-    devices = all_devices()
     for device in devices:
         calibration = device.calibration or {}
         same_machine = measured.hardware_id and calibration.get("host", {}).get("hardware_id") == measured.hardware_id

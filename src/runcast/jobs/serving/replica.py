@@ -148,6 +148,7 @@ def _asked(prompt: int, output: int) -> str:
 
 
 def replica_of(job: Job) -> Replica:
+    job = job.without_model()  # a simulation keeps its replica, and tables of steps are cached
     trace, facts = job.trace, job.engine.facts
     if trace.max_context and (job.server.max_model_len or 0) > trace.max_context:
         raise RuncastError(f"max_model_len is past {trace.name}'s limit of {trace.max_context:,} tokens.")
