@@ -18,7 +18,7 @@ from runcast.jobs.planning.result import Plan, ServingPlan
 from runcast.jobs.planning.serving_search import search_servers
 from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.traffic import Targets
-from runcast.jobs.simulate import SERVING_OPTIONS, correction_of, parse_serving_jobs
+from runcast.jobs.simulate import SERVING_OPTIONS, correction_of, parse_serving_jobs, read_measured
 from runcast.runtimes.layout import Layout
 from runcast.sources.workloads.naming import Published
 from runcast.step.job import Job
@@ -86,14 +86,14 @@ def parse_plan(model: Any, on: Devices | None, options: Mapping[str, Any]) -> Pl
         limits.check(jobs[0])
         return PlanQuestion(jobs=tuple(jobs), limits=limits, notes=notes, fixed_batch="batch" in given)
 
-    measured = given.pop("measured", None)
+    runs = read_measured(given.pop("measured", None))
     _check_with_a_rate(given)
     given.setdefault("max_devices", _MAX_DEVICES_FOR_A_RATE)
     limits = take(Limits, given)
     if str(given.get("engine")).lower() == "serving":
         del given["engine"]
     jobs, traffic = parse_serving_jobs(model, devices, given | {"prices": prices})
-    slowdown, corrections = correction_of(jobs[0], measured)
+    slowdown, corrections = correction_of(jobs[0], runs)
     return PlanQuestion(
         jobs=tuple(jobs), limits=limits, notes=(*corrections, *notes), traffic=traffic, slowdown=slowdown
     )

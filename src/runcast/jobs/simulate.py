@@ -8,14 +8,14 @@ from typing import Any, overload
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.writing import StrPath
-from runcast.base.options import options_of, refuse_unknown, take, with_keywords
+from runcast.base.options import options_of, positive, refuse_unknown, take, with_keywords
 from runcast.base.progress import progress
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.cluster import Wiring
 from runcast.hardware.device import Device
 from runcast.hardware.own_prices import Prices
 from runcast.jobs.parsing import Devices, find_devices, one_or_all, parse_parts
-from runcast.jobs.serving.bench_files import correction, read_bench
+from runcast.jobs.serving.bench_files import BenchResult, correction, read_bench
 from runcast.jobs.serving.deployment import NOT_DEPLOYED, check_deployment
 from runcast.jobs.serving.replica import replica_of
 from runcast.jobs.serving.simulation import Simulation, described, simulate_load
@@ -73,8 +73,9 @@ def simulate(
     """
     refuse_unknown(options, *SERVING_OPTIONS, Targets, Options)
     targets = take(Targets, options)
+    runs = read_measured(measured)
     jobs, traffic = parse_serving_jobs(model, on, options | {"prices": prices})
-    slowdown, notes = correction_of(jobs[0], measured)
+    slowdown, notes = correction_of(jobs[0], runs)
     simulations = []
     with progress("Simulating", len(jobs)) as advance:
         for job in jobs:
@@ -95,8 +96,9 @@ def parse_serving_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> t
     if refused := [name for name in (*NOT_SERVED, *NOT_DEPLOYED) if name in given]:
         raise RuncastError(f"a model under load takes no {refused[0]}.")
     load, choice = take(Load, given), take(ServerChoice, given)
-    parts = parse_parts(given | vars(choice))
-    check_deployment(parts["layout"], parts["server"])
+    parts, ep = parse_parts(given | vars(choice) | {"ep": None}), positive("ep", given.get("ep", 1))
+    check_deployment(parts["layout"], parts["server"], ep)
+    parts["layout"] = replace(parts["layout"], ep=ep)
     asked = {name: given[name] for name in options_of(Options) if name in given}
     if Options.from_dict({"mode": "generate", **asked}).mode != "generate":
         raise RuncastError('a model under load generates. Leave mode out, or make it "generate".')
@@ -108,21 +110,36 @@ def parse_serving_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> t
         traffic = Traffic(load, round(sum(lengths) / len(lengths)), traced.new_tokens or 1)
     else:
         workload, traffic = source.workload(asked | _SHORT_RUN), Traffic(load)
+    if workload.autocast:
+        raise RuncastError(
+            f"an engine keeps its weights in the type that it computes in, so it takes no {workload.dtype}. "
+            f'Make dtype "{workload.compute_dtype}".'
+        )
     check_servable(source.trace(workload))
     return [Job(source=source, workload=workload, device=device, **parts) for device in devices], traffic
 
 
-def correction_of(job: Job, measured: Measured | None) -> tuple[float, tuple[str, ...]]:
-    """The factor on every step that those runs show, and a note on each."""
+def read_measured(measured: Measured | None) -> list[tuple[Device, BenchResult]]:
+    """Each run with its device. It needs no model, so a bad file is refused before one is traced."""
     if not measured:
-        return 1.0, ()
-    factors, notes = [], []
-    runs = [("", measured)] if isinstance(measured, str | os.PathLike) else measured
-    for name, path in runs.items() if isinstance(runs, Mapping) else runs:
+        return []
+    runs = []
+    files = [("", measured)] if isinstance(measured, str | os.PathLike) else measured
+    for name, path in files.items() if isinstance(files, Mapping) else files:
         result = read_bench(path)
         if not (name := name or result.gpu or ""):
             raise RuncastError(f"{path} does not say which GPU ran it. Name it, as in --measured l4={path}.")
-        ran = job.on(find_device(name))
+        runs.append((find_device(name), result))
+    return runs
+
+
+def correction_of(job: Job, runs: Sequence[tuple[Device, BenchResult]]) -> tuple[float, tuple[str, ...]]:
+    """The factor on every step that those runs show, and a note on each."""
+    if not runs:
+        return 1.0, ()
+    factors, notes = [], []
+    for device, result in runs:
+        ran = job.on(device)
         if result.tp is not None:
             ran = ran.changed(tp=result.tp, pp=1, ep=1, dp=1, prefill_replicas=None)
         factors.append(correction(replica_of(ran), result))

@@ -1,5 +1,6 @@
 """How a job's serving engine takes its model, and which parts of that no measurement checks."""
 
+from runcast.base.errors import RuncastError
 from runcast.runtimes.kernels import DTYPE_BYTES
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
@@ -21,6 +22,10 @@ def model_on(job: Job, tp: int) -> ServedModel:
 
 def serving_of(job: Job) -> Serving:
     layout, model = job.layout, model_on(job, job.layout.tp)
+    if layout.ep > 1 and not model.experts:
+        raise RuncastError(f"ep spreads the experts of a mixture, and {model.name} has none that run together.")
+    if layout.ep % layout.tp and layout.tp % layout.ep:
+        raise RuncastError(f"one of ep={layout.ep} and tp={layout.tp} must divide the other.")
     own_bytes = DTYPE_BYTES[job.trace.options.compute_dtype]
     return Serving(
         model,

@@ -147,7 +147,10 @@ def test_llama_8b_has_the_cache_that_vllm_reports_on_an_h100():
         ({"rate": 1, "seq": 16384}, "longer than the model's context of 16,384"),
         ({"rate": 1, "max_model_len": 100}, "longer than max_model_len"),
         ({"rate": 1, "seq": 16000, "gpu_memory_utilization": 0.01}, "leave no room for a cache"),
-        ({"rate": 1, "ep": 2, "tp": 2}, "does not divide the 0 experts"),
+        ({"rate": 1, "ep": 2, "tp": 2}, "has none that run together"),
+        ({"rate": 1, "ep": 4, "tp": 2}, r"must divide tp \(2\), or be tp times a divisor of dp \(1\)"),
+        ({"rate": 1, "ep": 4, "tp": 2, "dp": 3}, r"a divisor of dp \(3\)"),
+        ({"rate": 1, "ep": 0}, "ep must be a whole number"),
         ({"rate": 1, "num_speculative_tokens": 2}, "acceptance_rate"),
         ({"rate": 1, "batch": 2}, "takes no batch"),
         ({"rate": 1, "seq": 16000, "max_num_batched_tokens": 1}, "limit of 5,000,000 steps"),
@@ -164,3 +167,27 @@ def test_a_request_longer_than_the_cache_names_both_sizes(small):
     with pytest.raises(RuncastError, match=r"needs 30\.5 GiB of cache, and l4 has"):
         simulate(model, **ALONE, seq=4_000_000)
     assert any("max_model_len" in note for note in simulate(model, **ALONE).notes)
+
+
+def test_autocast_is_refused_by_name():
+    with pytest.raises(runcast.RuncastError, match=r'takes no amp-bf16\. Make dtype "bf16"'):
+        runcast.simulate("gpt2", on="l4", rate=1, dtype="amp-bf16")
+
+
+@pytest.mark.parametrize("function", [runcast.simulate, runcast.plan])
+def test_a_missing_measured_run_is_refused_before_the_model_is_built(function, tmp_path):
+    factory = tmp_path / "model.py"
+    factory.write_text("def build():\n    raise SystemError('it was built')\n")
+    with pytest.raises(runcast.RuncastError, match=r"missing\.json"):
+        function(f"{factory}:build", on="l4", rate=1, measured=tmp_path / "missing.json")
+
+
+def test_a_prediction_refuses_an_ep_that_tp_cuts_across(small):
+    model = small("qwen3_moe", num_experts=12, num_experts_per_tok=2, moe_intermediate_size=256)
+    with pytest.raises(runcast.RuncastError, match="one of ep=6 and tp=4 must divide the other"):
+        runcast.predict(model, on="h200", engine="serving", tp=4, dp=3, ep=6)
+
+
+def test_an_engines_version_is_refused_where_it_would_change_nothing(llama):
+    with pytest.raises(runcast.RuncastError, match='engine_version needs mode "generate"'):
+        runcast.predict(llama(seq=8), on="l4", engine="vllm", engine_version="0.6")

@@ -14,6 +14,7 @@ from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.plan import FOR_A_RATE, NOT_PLANNED, answer_plan, parse_plan
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.simulate import SERVING_OPTIONS
+from runcast.runtimes.catalogue import ENGINES
 
 
 def _print_template(asked: bool) -> None:
@@ -33,7 +34,7 @@ def command(
     asked: dict[str, Any],
     engine: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="eager, compiled or serving. With --rate: vllm, sglang or tensorrt-llm."),
+        typer.Option(metavar="NAME", help=f"{', '.join(ENGINES)}. Default: eager, or vllm with --rate."),
     ] = None,
     *,
     served: dict[str, Any],

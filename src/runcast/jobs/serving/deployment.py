@@ -13,12 +13,14 @@ def devices_of(layout: Layout, server: ServerSettings) -> int:
     return layout.tp * layout.pp * (layout.dp + (server.prefill_replicas or 0))
 
 
-def check_deployment(layout: Layout, server: ServerSettings) -> None:
+def check_deployment(layout: Layout, server: ServerSettings, ep: int) -> None:
+    """`ep` comes apart from the layout, which would refuse it first and by a looser rule."""
     if (devices := devices_of(layout, server)) > MAX_DEVICES:
         raise RuncastError(f"the layout has {devices:,} devices, over the limit of {MAX_DEVICES:,}.")
-    spans_replicas = layout.ep % layout.tp == 0 and not server.prefill_replicas
-    if layout.tp % layout.ep and not spans_replicas:
+    tp, dp = layout.tp, layout.dp
+    spans_replicas = ep % tp == 0 and dp % (ep // tp) == 0 and not server.prefill_replicas
+    if tp % ep and not spans_replicas:
         raise RuncastError(
-            f"ep is {layout.ep}, which must divide tp ({layout.tp}), or be tp times a divisor of dp ({layout.dp}) "
+            f"ep is {ep}, which must divide tp ({tp}), or be tp times a divisor of dp ({dp}) "
             "where there are no prefill replicas."
         )
