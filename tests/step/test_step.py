@@ -8,6 +8,7 @@ from runcast import RuncastError
 from runcast.hardware.catalogue import find_device
 from runcast.jobs.parsing import parse_jobs
 from runcast.jobs.prediction.predictor import predict_job
+from runcast.runtimes.kernels import Matmul
 from runcast.runtimes.passes.scratch import add_scratch
 from runcast.runtimes.peak import total_bytes
 from runcast.runtimes.runtime import OwnPass, Runtime
@@ -43,6 +44,15 @@ def test_bounds_account_for_a_whole_generation(llama, engine):
     step = price(job_of(llama(mode="generate", batch=2, seq=8, new_tokens=3), engine=engine, tp=2))
     assert sum(step.by_limit().values()) == pytest.approx(step.seconds(), rel=1e-9)
     assert step.seconds("prefill") + step.seconds("decode") == pytest.approx(step.seconds())
+
+
+def test_an_engines_launches_do_the_models_arithmetic_once(llama):
+    step = price(job_of(llama(mode="generate", batch=5, seq=7000, new_tokens=3), engine="serving"))
+    kernels = (step.lowered.kernels[number] for number in step.timeline.kernel)
+    counted = zip(kernels, step.launch_counts(), strict=True)
+    macs = sum(kernel.macs * count for kernel, count in counted if isinstance(kernel, Matmul))
+    layer_weights = 2 * 2048 * 2048 + 2 * 2048 * 512 + 3 * 2048 * 5632
+    assert macs == pytest.approx(5 * 7002 * 3 * layer_weights + 5 * 3 * 2048 * 32000, rel=0.001)
 
 
 def test_a_job_is_hashable_and_changes_by_the_names_of_its_options(llama):

@@ -54,6 +54,14 @@ class Step:
         wanted = [phase in (None, schedule.phase) for schedule in self.lowered.schedules]
         return self.scale * float(((self.path.seconds + self.between) * self.path.repeats)[wanted].sum())
 
+    def launch_counts(self) -> Array:
+        """How often each launch runs."""
+        counts = self.path.repeats[self.timeline.schedule_of]
+        if self.engine_host:
+            launches = self.timeline.engine_launches
+            counts[launches.launch] *= launches.runs
+        return counts
+
     def launch_seconds(self) -> Array:
         """Device time of each launch, over all its repeats."""
         return self.scale * self.path.device * self.path.repeats[self.timeline.schedule_of]

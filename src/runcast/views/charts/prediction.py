@@ -96,10 +96,10 @@ def _memory_plot(step: Step) -> Plot:
 def _points(step: Step) -> Iterator[Point]:
     """A point for each distinct kernel that does arithmetic."""
     kernels, line = step.lowered.kernels, step.timeline
-    counts = np.bincount(line.kernel, step.path.repeats[line.schedule_of], len(kernels))
+    counts = np.bincount(line.kernel, step.launch_counts(), len(kernels))
     seconds = np.bincount(line.kernel, step.launch_seconds(), len(kernels))
     for kernel, count, time in zip(kernels, counts.tolist(), seconds.tolist(), strict=True):
-        if not isinstance(kernel, Collective):
+        if count and not isinstance(kernel, Collective):
             work, family = features_of(kernel), type(kernel).__name__.lower()
             yield Point(_describe(kernel), family, count * work.flops, count * work.moved_bytes, time)
 
