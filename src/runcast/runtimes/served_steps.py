@@ -42,7 +42,7 @@ class Serving:
 
     def __post_init__(self) -> None:
         model, layout = self.model, self.layout
-        if layout.ep > 1 and (not model.experts or model.experts % layout.ep):
+        if model.experts % layout.ep:
             raise RuncastError(f"ep={layout.ep} does not divide the {model.experts} experts of {model.name}.")
         if layout.pp > len(model.blocks):
             raise RuncastError(f"pp={layout.pp} is more than the {len(model.blocks)} attention layers of {model.name}.")
