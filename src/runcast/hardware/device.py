@@ -66,6 +66,11 @@ class Device:
     # Set on a device that is priced from its own operator timings, such as a calibrated CPU. Plain JSON data.
     calibration: Mapping[str, Any] | None = None
 
+    @property
+    def vendor(self) -> str:
+        """Of a GPU."""
+        return ARCHITECTURES[self.architecture][0]
+
     def supports(self, dtype: str) -> bool:
         """TF32 is only a permission, so a device without it runs fp32."""
         return self.calibration is not None or dtype in ("fp32", "tf32", "fp64") or dtype in self.flops_per_second

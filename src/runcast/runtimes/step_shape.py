@@ -77,6 +77,12 @@ class Drafting(NamedTuple):
         return 1 + self.tokens / self.model_layers
 
 
+def place(grid: Sequence[float], value: float) -> tuple[int, float]:
+    """The interval of the grid that holds the value, and how far along it lies. The end intervals go on for ever."""
+    at = bisect_right(grid, value, 1, len(grid) - 1) - 1
+    return at, (value - grid[at]) / (grid[at + 1] - grid[at])
+
+
 def sizes_around(rows: float) -> list[tuple[int, float]]:
     """The entries of `ROWS` whose mixture has that many rows, with how often each runs.
 
@@ -85,9 +91,8 @@ def sizes_around(rows: float) -> list[tuple[int, float]]:
     """
     if rows >= ROWS[-1]:
         return [(ROWS[-1], rows / ROWS[-1])]
-    at = bisect_right(ROWS, rows)
-    smaller, larger = ROWS[at - 1], ROWS[at]
-    larger_share = (rows - smaller) / (larger - smaller)
+    at, larger_share = place(ROWS, rows)
+    smaller, larger = ROWS[at], ROWS[at + 1]
     return [(smaller, 1 - larger_share), (larger, larger_share)] if larger_share else [(smaller, 1.0)]
 
 

@@ -89,8 +89,7 @@ class EngineHost:
     ) -> float:
         """The time of a step whose kernels take `device_seconds`."""
         if not self.facts.replays(tokens, context, has_prompts):
-            device_seconds = (device_seconds**LAUNCH_OVERLAP + self.launch_seconds**LAUNCH_OVERLAP) ** (
-                1 / LAUNCH_OVERLAP
-            )
+            powers = device_seconds**LAUNCH_OVERLAP + self.launch_seconds**LAUNCH_OVERLAP
+            device_seconds = powers ** (1 / LAUNCH_OVERLAP)
         scheduling = self.step_seconds + self.request_seconds * requests
         return max(device_seconds + scheduling, self.stream_seconds * requests)

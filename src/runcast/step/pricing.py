@@ -1,4 +1,4 @@
-"""`price`: the one place where a job becomes seconds and bytes."""
+"""`price`: from a job to the seconds and bytes of its step."""
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,8 +1,8 @@
 """How a job's serving engine takes its model, and which parts of that no measurement checks."""
 
-from runcast.base.errors import RuncastError
 from runcast.runtimes.kernels import DTYPE_BYTES
 from runcast.runtimes.layout import Layout
+from runcast.runtimes.parallel.expert_parallel import check_ep
 from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
 from runcast.runtimes.served_model import NotServable, ServedModel, served_model
 from runcast.runtimes.served_steps import Serving
@@ -22,10 +22,7 @@ def model_on(job: Job, tp: int) -> ServedModel:
 
 def serving_of(job: Job) -> Serving:
     layout, model = job.layout, model_on(job, job.layout.tp)
-    if layout.ep > 1 and not model.experts:
-        raise RuncastError(f"ep spreads the experts of a mixture, and {model.name} has none that run together.")
-    if layout.ep % layout.tp and layout.tp % layout.ep:
-        raise RuncastError(f"one of ep={layout.ep} and tp={layout.tp} must divide the other.")
+    check_ep(layout, model.name, has_experts=bool(model.experts))
     own_bytes = DTYPE_BYTES[job.trace.options.compute_dtype]
     return Serving(
         model,

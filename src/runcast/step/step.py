@@ -92,8 +92,9 @@ class Step:
         seconds = np.bincount(part, np.where(is_exchange, 0, on_device) + on_host, len(PARTS))
         phases = dict(zip(PARTS, map(float, seconds), strict=True))
 
-        lost_to_copies = float(self._lost_to_copies(joins_devices) @ counted)
-        lost_to_exchanges = float(self._lost_to_background() @ counted) - lost_to_copies
+        lost = self._lost_to_background()
+        lost_to_copies = float(self._lost_to_copies(lost, joins_devices) @ counted)
+        lost_to_exchanges = float(lost @ counted) - lost_to_copies
         phases["communication"] = float(on_device[is_exchange].sum()) + lost_to_exchanges
         # Activations go out to the host, and as many come back.
         phases["forward"] += lost_to_copies / 2
@@ -113,9 +114,9 @@ class Step:
         waited = np.bincount(line.behind_schedule[line.runs], waits.seconds, len(line.schedules))
         return waited + self.model.host_costs().overlap_share * waits.hidden
 
-    def _lost_to_copies(self, joins_devices: Flags) -> Array:
+    def _lost_to_copies(self, lost: Array, joins_devices: Flags) -> Array:
         """The part of that which copies to the host cause."""
-        line, lost = self.timeline, self._lost_to_background()
+        line = self.timeline
         is_exchange = joins_devices[line.behind_kernel]
         has_exchanges = np.bincount(line.behind_schedule, is_exchange, len(lost)) > 0
         waited = np.where(np.logical_or.reduceat(is_exchange, line.runs), 0, self.path.waits.seconds)

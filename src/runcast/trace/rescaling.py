@@ -47,7 +47,7 @@ def scale_call(call: Call, batch: Fraction, tokens: Fraction = Fraction(1)) -> C
 
 def at_batch(trace: Trace, batch: int) -> Trace:
     """A list of prompt lengths is repeated to fill the new batch. Measured times are dropped."""
-    old, seq, loop = trace.options.batch, trace.options.seq, trace.loop
+    old, loop = trace.options.batch, trace.loop
     if positive("batch", batch) == old:
         return trace
     check_size(trace.options, batch)
@@ -61,13 +61,11 @@ def at_batch(trace: Trace, batch: int) -> Trace:
     scaled = _scaled(segments, Fraction(batch, traced))
     if pairs_matter(scaled if batch > traced else segments):
         raise _refusal(trace, "its samples meet each other, so its cost is not in proportion to the batch")
-    if isinstance(seq, tuple):
-        seq = tuple(seq[request % old] for request in range(batch))
     if loop is not None:
         loop = replace(loop, samples=loop.samples * batch / old, tokens=loop.tokens * batch / old, total_steps=None)
     return replace(
         trace,
-        options=replace(trace.options, batch=batch, seq=seq),
+        options=trace.options.at_batch(batch),
         segments=scaled,
         notes=(*trace.notes, f"Shapes are rescaled from a trace at batch {traced}."),
         measured=None,

@@ -18,7 +18,7 @@ class Source(Protocol):
 
     @property
     def runs_user_code(self) -> bool:
-        """Whether a new trace runs code that the user wrote or chose to trust."""
+        """Whether a new trace runs code that the user wrote. `trust_remote_code` is an option of the workload."""
 
     def workload(self, given: Mapping[str, Any]) -> Options:
         """The workload that these options ask for, with the source's own defaults."""

@@ -3,7 +3,6 @@
 The parts of a step add up on the device, so each has a small table of its own, with straight lines between entries.
 """
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from math import ceil
@@ -16,6 +15,7 @@ from runcast.runtimes.step_shape import (
     Prefills,
     StepShape,
     dense_work,
+    place,
     prefills_of,
 )
 from runcast.step.job import Job
@@ -33,12 +33,6 @@ QUERIES = sorted({*_BLOCK_EDGES, *(edge + 1 for edge in _BLOCK_EDGES), *(round(2
 COMPUTED = [0, *(4**power - 1 for power in range(3, 11))]
 _FULL_STEP_TOKENS = 8192
 _ATTENTION = ("attention",)
-
-
-def place(grid: Sequence[float], value: float) -> tuple[int, float]:
-    """The interval of the grid that holds the value, and how far along it lies. The end intervals go on for ever."""
-    at = bisect_right(grid, value, 1, len(grid) - 1) - 1
-    return at, (value - grid[at]) / (grid[at + 1] - grid[at])
 
 
 def along(grid: Sequence[float], values: Sequence[float], value: float) -> float:

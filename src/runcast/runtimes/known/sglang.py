@@ -2,7 +2,7 @@
 
 from math import inf
 
-from runcast.hardware.device import ARCHITECTURES, Device
+from runcast.hardware.device import Device
 from runcast.runtimes.passes.serving import SERVING_PASSES
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.serving_facts import CONTEXT_BYTES, GIB, MIB, MemoryNeeds, Release, Server, ServingFacts
@@ -19,7 +19,7 @@ _LONG_CONTEXT_SHARE = 0.85
 
 
 def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
-    graphs_prompts = ARCHITECTURES[device.architecture][0] == "nvidia" and not release.is_before("0.5.10")
+    graphs_prompts = device.vendor == "nvidia" and not release.is_before("0.5.10")
     return ServingFacts(
         label="sglang",
         max_num_batched_tokens=_by_memory(device, _chunk_tokens(release)),
@@ -68,7 +68,7 @@ def _cache_bytes(facts: ServingFacts, needs: MemoryNeeds) -> float:
         fraction = 1 - _reserved_bytes(facts, needs) / device.memory_bytes
         if needs.is_multimodal:
             fraction *= _MULTIMODAL_SHARE
-    if ARCHITECTURES[device.architecture][0] == "amd" and (needs.context or 0) > _LONG_CONTEXT_TOKENS:
+    if device.vendor == "amd" and (needs.context or 0) > _LONG_CONTEXT_TOKENS:
         fraction *= _LONG_CONTEXT_SHARE
     return fraction * (device.memory_bytes - CONTEXT_BYTES) - needs.weights_bytes
 

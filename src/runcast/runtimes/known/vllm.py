@@ -5,7 +5,7 @@ import shlex
 from dataclasses import replace
 from typing import Any
 
-from runcast.hardware.device import ARCHITECTURES, Device
+from runcast.hardware.device import Device
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.passes.quantize import is_as_stored
 from runcast.runtimes.passes.serving import SERVING_PASSES
@@ -99,7 +99,7 @@ def _cache_bytes(facts: ServingFacts, needs: MemoryNeeds) -> float:
 
 
 def _least_margin_gib(release: Release, device: Device) -> int:
-    if ARCHITECTURES[device.architecture][0] != "amd":
+    if device.vendor != "amd":
         return 1
     return 3 if release.is_before("0.36") else 2
 

@@ -19,10 +19,7 @@ def spread_experts(graph: Graph, context: Context) -> None:
     if (layout := context.layout).ep == 1:
         return
     grouped = [node for node in graph.nodes if runs_experts(node.facts.work)]
-    if not grouped:
-        raise RuncastError(f"ep spreads the experts of a mixture, and {context.trace.name} has none that run together.")
-    if layout.ep % layout.tp and layout.tp % layout.ep:
-        raise RuncastError(f"one of ep={layout.ep} and tp={layout.tp} must divide the other.")
+    check_ep(layout, context.trace.name, has_experts=bool(grouped))
     spread = expert_spread(layout)
     modules = {node.op.module for node in grouped}
     for node in grouped:
@@ -34,6 +31,13 @@ def spread_experts(graph: Graph, context: Context) -> None:
     if spread > 1:
         for _, run in groupby(grouped, lambda node: (node.op.module, node.op.phase, node.op.recomputed)):
             _add_all_to_all(list(run), context)
+
+
+def check_ep(layout: Layout, model_name: str, *, has_experts: bool) -> None:
+    if layout.ep > 1 and not has_experts:
+        raise RuncastError(f"ep spreads the experts of a mixture, and {model_name} has none that run together.")
+    if layout.ep % layout.tp and layout.tp % layout.ep:
+        raise RuncastError(f"one of ep={layout.ep} and tp={layout.tp} must divide the other.")
 
 
 def runs_experts(work: Work) -> bool:

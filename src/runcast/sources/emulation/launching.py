@@ -22,7 +22,7 @@ from runcast.sources.emulation.script_job import (
     GaveUpOnMemory,
     ScriptJob,
     ScriptOutcome,
-    fields_in,
+    outcome_in,
     save,
 )
 from runcast.trace.trace import Trace
@@ -87,7 +87,7 @@ def _attempt(job: ScriptJob, torchrun: bool, output_to_stderr: bool) -> tuple[Tr
         command = [sys.executable, "-P", "-c", _START, str(scratch)]
         ending = isolation.run(command, environment, [job.script, *job.args], stdout=2 if output_to_stderr else None)
         if (scratch / OUTCOME_FILE).exists():
-            outcome = ScriptOutcome(**fields_in(scratch / OUTCOME_FILE))
+            outcome = outcome_in(scratch / OUTCOME_FILE)
         else:
             outcome = ScriptOutcome(error=_sudden_end(job, ending.status or 0, monotonic() - start))
         notes = list(_isolation_notes(ending))

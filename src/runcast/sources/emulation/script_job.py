@@ -47,25 +47,9 @@ class ScriptOutcome:
     total_steps_source: str = ""  # or why there is none
     uploaded_bytes: float = 0.0  # of data, in one step
     steps_seen: int = 0
-    first_steps: int = 0  # those of them that ran in a row
     saw_last_step: bool = False
-    memory_doubt: str = ""  # why the job may need more memory than was seen
-    may_meet_larger_batches: bool = False  # they vary, and not all were seen
-    growth_bytes: float = 0.0  # that each step keeps
-    growth_line: str = ""  # that makes them
-    unseen_growth_steps: float = 0.0  # for how many steps that may go on, besides what the trace holds
+    memory_outlook: MemoryOutlook = field(default_factory=MemoryOutlook)
     guarded_bytes: int = 0  # the most memory, if the script would catch an out-of-memory error at that moment
-
-    @property
-    def memory_outlook(self) -> MemoryOutlook:
-        return MemoryOutlook(
-            doubt=self.memory_doubt,
-            may_meet_larger_batches=self.may_meet_larger_batches,
-            growth_bytes=self.growth_bytes,
-            growth_line=self.growth_line,
-            first_steps=self.first_steps,
-            unseen_growth_steps=self.unseen_growth_steps,
-        )
 
 
 def save(value: ScriptJob | ScriptOutcome, path: Path) -> None:
@@ -74,3 +58,9 @@ def save(value: ScriptJob | ScriptOutcome, path: Path) -> None:
 
 def fields_in(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_text(encoding="utf-8")))
+
+
+def outcome_in(path: Path) -> ScriptOutcome:
+    fields = fields_in(path)
+    fields["memory_outlook"] = MemoryOutlook(**fields["memory_outlook"])
+    return ScriptOutcome(**fields)

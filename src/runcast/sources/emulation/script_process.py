@@ -209,7 +209,8 @@ class Emulation:
         except Exception as error:  # the script must not get to catch it, and the first answer is on disk
             traceback.print_exc()
             doubt = f"its later steps could not be worked out ({describe(error)})"
-            return replace(self._first_outcome, memory_doubt=doubt)
+            first = self._first_outcome
+            return replace(first, memory_outlook=replace(first.memory_outlook, doubt=doubt))
 
     def _save(self, found: SteadyStep | Trace, ending: ScriptEnding, notes: Sequence[str] = ()) -> ScriptOutcome:
         watch, outcome = self.watch, ScriptOutcome()

@@ -16,6 +16,7 @@ from runcast.sources.emulation.steps.rest_of_job import RestOfJob
 from runcast.sources.emulation.steps.steady_step import SteadyStep
 from runcast.sources.emulation.steps.trainers import UNFREEZES, StepCount
 from runcast.sources.emulation.user_code import UserCode
+from runcast.trace.trace import MemoryOutlook
 
 
 class ScriptEnding(NamedTuple):
@@ -53,15 +54,17 @@ class JobFindings:
 
     def outcome(self) -> ScriptOutcome:
         length = self.length()
-        outcome = ScriptOutcome(
+        outlook = MemoryOutlook(
+            doubt=self._doubt(),
+            may_meet_larger_batches=varies_by_chance(self._first_sizes()) and not self._rest.largest_batch.searched_all,
+            first_steps=len(self._first_sizes()),
+        )
+        return ScriptOutcome(
             total_steps_source=length.source if length else self._why_no_length(),
             steps_seen=self._steady.steps_seen,
-            first_steps=len(self._first_sizes()),
             saw_last_step=self._saw_last_step,
-            may_meet_larger_batches=varies_by_chance(self._first_sizes()) and not self._rest.largest_batch.searched_all,
-            memory_doubt=self._doubt(),
+            memory_outlook=self._with_growth(outlook, length),
         )
-        return self._with_growth(outcome, length)
 
     def notes(self) -> list[str]:
         notes, ahead = [], self._ahead
@@ -128,18 +131,18 @@ class JobFindings:
         skipped = sum(skip.steps for skip in log.skips)
         return skipped > 10 * len(sizes) and sizes[-1] - sizes[0] <= 3 * first_rise * len(sizes)
 
-    def _with_growth(self, outcome: ScriptOutcome, length: StepCount | None) -> ScriptOutcome:
+    def _with_growth(self, outlook: MemoryOutlook, length: StepCount | None) -> MemoryOutlook:
         log, ahead = self._rest.log, self._ahead
         rates = [(growth.rise_bytes / growth.interval / steps, growth.line) for growth, steps in ahead.carried if steps]
         is_over = self._has_trained and ahead.endless is None
         if rates and is_over:
-            return replace(outcome, growth_bytes=max(rates)[0], growth_line=max(rates)[1])
+            return replace(outlook, growth_bytes=max(rates)[0], growth_line=max(rates)[1])
         shapes_change = log.changes > 0 or varies_by_chance(log.sizes)
         growths = [] if is_over else growths_in(log.kept, shapes_change=shapes_change)
         rates = [(growth.rise_bytes / growth.interval, growth.line) for growth in growths] or rates
         if not rates:
-            return outcome
+            return outlook
         growth_bytes, line = sum({line: rate for rate, line in rates}.values()), max(rates)[1]
         most_steps = ahead.memory.most_bytes(line) / growth_bytes
         steps = min(most_steps, length.steps if length else inf)
-        return replace(outcome, growth_bytes=growth_bytes, growth_line=line, unseen_growth_steps=min(steps, 1e15))
+        return replace(outlook, growth_bytes=growth_bytes, growth_line=line, unseen_growth_steps=min(steps, 1e15))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runcast.hardware.catalogue import shipped_devices
-from runcast.hardware.device import ARCHITECTURES, Device
+from runcast.hardware.device import Device
 from runcast.step.costs.datasheet.parameters import Parameters, shipped_parameters
 
 WHOLE_MODELS, TRAINING_RUNS = "whole models", "training runs"
@@ -50,5 +50,5 @@ def interval(device: Device, situation: str, parameters: Parameters) -> tuple[fl
     widest = min(low for low, _ in intervals.values()), max(high for _, high in intervals.values())
     low, high = intervals.get(interval_key(device, situation, parameters), widest)
     # Only NVIDIA GPUs with full datasheets were left out in turn. Others get half as much again, on a log scale.
-    unusual = bool(device.assumptions) or ARCHITECTURES[device.architecture][0] != "nvidia"
+    unusual = bool(device.assumptions) or device.vendor != "nvidia"
     return (low**1.5, high**1.5) if unusual and device.name not in parameters.evidence else (low, high)

@@ -11,7 +11,7 @@ from pathlib import Path
 from runcast.base.errors import RuncastError, describe
 from runcast.base.files.documents import check_format, read_json
 from runcast.base.files.writing import StrPath, write_text
-from runcast.hardware.device import ARCHITECTURES, Device
+from runcast.hardware.device import Device
 
 FORMAT, VERSION = "runcast-parameters", 1
 # Factors of these kinds come from whole training runs, in a second fit on top of the first.
@@ -39,7 +39,7 @@ class Parameters:
 def traits_of(device: Device) -> tuple[str, ...]:
     """A device without measurements takes the factors of all that it shares with measured ones."""
     return (
-        f"vendor={ARCHITECTURES[device.architecture][0]}",
+        f"vendor={device.vendor}",
         # Chips made for computing alone, which have HBM, are built differently from those that also draw.
         f"chip={'compute' if device.memory_kind == 'hbm' else 'graphics'}",
         f"architecture={device.architecture}",
