@@ -13,7 +13,8 @@ from runcast.hardware.device import Device
 from runcast.runtimes.caching_allocator import RUNTIME_BYTES
 from runcast.runtimes.layout import MAX_DEVICES
 from runcast.sources.emulation.launching import facts_of, launch
-from runcast.sources.emulation.script_job import GaveUpOnMemory, ScriptJob, ScriptOutcome
+from runcast.sources.emulation.script_job import GaveUpOnMemory, ScriptJob
+from runcast.sources.emulation.script_outcome import ScriptOutcome
 from runcast.sources.kinds.saved_profile import SavedProfile
 
 _LAUNCHERS = (

@@ -12,7 +12,7 @@ from runcast.jobs.prediction.predictor import PricedJob, predict_step
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes import peak
 from runcast.runtimes.caching_allocator import ALLOCATOR, RUNTIME_BYTES
-from runcast.sources.emulation.script_job import ScriptOutcome
+from runcast.sources.emulation.script_outcome import ScriptOutcome
 from runcast.step.job import Job
 from runcast.step.step import Step
 from runcast.trace.counting import work_of

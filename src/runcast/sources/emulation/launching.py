@@ -21,10 +21,9 @@ from runcast.sources.emulation.script_job import (
     TRACE_FILE,
     GaveUpOnMemory,
     ScriptJob,
-    ScriptOutcome,
-    outcome_in,
     save,
 )
+from runcast.sources.emulation.script_outcome import ScriptOutcome, outcome_in
 from runcast.trace.trace import Trace
 from runcast.trace.trace_file import read_trace
 

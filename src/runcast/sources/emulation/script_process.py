@@ -26,14 +26,8 @@ from runcast.sources.emulation.cuda.device_recorder import DeviceRecorder
 from runcast.sources.emulation.cuda.places import THREAD, switched_on
 from runcast.sources.emulation.cuda.tensor_methods import patch_tensors
 from runcast.sources.emulation.isolation.inside import adapt_to_isolation
-from runcast.sources.emulation.libraries.checkpoint_files import stand_in_for_checkpoints
-from runcast.sources.emulation.libraries.data_loaders import time_loaders
 from runcast.sources.emulation.libraries.deferred_generation import Generations
-from runcast.sources.emulation.libraries.exported_models import stand_in_for_exports
-from runcast.sources.emulation.libraries.idle_optimizers import stand_in_for_optimizers
-from runcast.sources.emulation.libraries.native_kernels import stand_in_for_kernels
-from runcast.sources.emulation.libraries.pretrained import stand_in_for_pretrained
-from runcast.sources.emulation.libraries.stand_in_modules import replace_packages
+from runcast.sources.emulation.libraries.installing import stand_in_for_libraries
 from runcast.sources.emulation.script_job import (
     GAVE_UP_ON_MEMORY,
     JOB_FILE,
@@ -41,10 +35,10 @@ from runcast.sources.emulation.script_job import (
     RANK_VARIABLES,
     TRACE_FILE,
     ScriptJob,
-    ScriptOutcome,
     fields_in,
     save,
 )
+from runcast.sources.emulation.script_outcome import ScriptOutcome
 from runcast.sources.emulation.steps.job_findings import JobFindings, ScriptEnding
 from runcast.sources.emulation.steps.steady_step import SteadyStep
 from runcast.sources.emulation.steps.watch import Watch
@@ -102,13 +96,7 @@ class Emulation:
             regions.install(gpu)
             stand_in_for_groups(gpu)
             stand_in_for_replicas(gpu, Collectives(gpu, self.watch.sharding))
-            stand_in_for_optimizers(self.watch.live)
-            stand_in_for_pretrained(gpu)
-            stand_in_for_kernels(gpu)
-            replace_packages(self.code, self.refuse)
-            time_loaders(self.watch)
-            stand_in_for_exports()
-            stand_in_for_checkpoints(self.scratch)
+            stand_in_for_libraries(gpu, self.watch, self.code, self.scratch)
             adapt_to_isolation(self.scratch, allow_network=self.job.allow_network)
             self.watch.install()
         recorder.script_place = lambda: ScriptPlace(

@@ -1,27 +1,15 @@
-"""Kernels that go round torch's dispatcher. Triton's are recorded by name, and engines with their own are refused."""
+"""Kernels that go round torch's dispatcher. Triton's are recorded by name."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
-from runcast.sources.emulation.patching import Inert, around, assign, on_import
+from runcast.sources.emulation.patching import Inert, assign, on_import
 from runcast.sources.tracing.recorder.storages import local_part
 from runcast.sources.workloads.tensors import tensors_in
 
 _LOOK_BACK_OPS = 16
-# Module, the class in it if any, the function, and what a script that calls it needs.
-_REFUSED = (
-    ("deepspeed", "", "initialize", "DeepSpeed's engine. `runcast predict --framework deepspeed` prices that"),
-    ("deepspeed", "", "init_inference", "DeepSpeed's inference engine"),
-    ("vllm.entrypoints.llm", "LLM", "__init__", "vLLM. `runcast simulate` prices that"),
-    ("torch.optim.lbfgs", "LBFGS", "step", "L-BFGS, where the real losses decide how many passes a step takes"),
-    ("horovod.torch", "", "init", "Horovod"),
-    ("ray", "", "init", "Ray's workers"),
-    ("torch.utils.cpp_extension", "", "load", "a C++ or CUDA extension that is built as it runs"),
-    ("torch.utils.cpp_extension", "", "load_inline", "a C++ or CUDA extension that is built as it runs"),
-    ("transformer_engine.pytorch.module.base", "TransformerEngineBaseModule", "__init__", "Transformer Engine"),
-)
 
 
 def stand_in_for_kernels(gpu: EmulatedGpu) -> None:
@@ -54,15 +42,6 @@ def stand_in_for_kernels(gpu: EmulatedGpu) -> None:
     def tuners(module: Any) -> None:
         assign(module.Autotuner, run=launch)
         assign(module.Heuristics, run=launch)
-
-    def refuser(owner: str, function: str, need: str) -> Any:
-        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-            gpu.refuse(need)
-
-        return lambda module: around(getattr(module, owner) if owner else module, function)(refuse)
-
-    for name, *rest in _REFUSED:
-        on_import(name)(refuser(*rest))
 
     def run_parts(operator: Any, args: dict[str, Any]) -> Any:
         """FSDP's operators are Python functions of plain ones."""

@@ -11,7 +11,7 @@ from runcast.sources.emulation.ahead.growth import growths_in
 from runcast.sources.emulation.ahead.probes import LoopSite
 from runcast.sources.emulation.ahead.source_facts import evaluates_by_the_clock
 from runcast.sources.emulation.ahead.step_log import varies_by_chance
-from runcast.sources.emulation.script_job import ScriptOutcome
+from runcast.sources.emulation.script_outcome import ScriptOutcome
 from runcast.sources.emulation.steps.rest_of_job import RestOfJob
 from runcast.sources.emulation.steps.steady_step import SteadyStep
 from runcast.sources.emulation.steps.trainers import UNFREEZES, StepCount
