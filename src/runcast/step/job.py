@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Annotated, Any
 
 from runcast.base.errors import RuncastError
-from runcast.base.options import Amount, Size, amount, checked, declared, option, options_of
+from runcast.base.options import Amount, Size, amount, checked, declared, option, options_of, take
 from runcast.hardware.catalogue import all_devices, find_device
 from runcast.hardware.cluster import Cluster, Wiring, cluster_of
 from runcast.hardware.device import Device
@@ -110,6 +110,15 @@ class Job:
         for name, value in options.items():
             by_part.setdefault(_PART_OF[name], {})[name] = value
         return replace(job, **{part: replace(getattr(job, part), **values) for part, values in by_part.items()})
+
+    def as_recorded(self) -> "Job":
+        """With the layout and the recipe that a script gave to its engine, such as DeepSpeed's."""
+        return self.changed(**self.trace.job_options)
+
+    @property
+    def has_recorded_layout(self) -> bool:
+        """Whether its steps take as many samples as a script's did, so that the script's count of them holds."""
+        return self.layout == take(Layout, dict(self.trace.job_options))
 
     def on(self, device: Device) -> "Job":
         return replace(self, device=device)

@@ -257,6 +257,9 @@ class Trace:
     # Optimizers that ran and that `options.optimizer` cannot name: their classes, or "hand" for an update without one.
     other_optimizers: tuple[str, ...] = ()
     cuda_graphs: bool = False  # the script replays some, or asks torch.compile to
+    # A script may leave its replicas to an engine, such as DeepSpeed's, whose work is not recorded. The ops are then
+    # one replica's, and these options of `predict` add the rest.
+    job_options: Mapping[str, bool | int | str] = field(default_factory=dict)
 
     def share(self, segment: Segment) -> float:
         """How much of the segment's time goes into one step."""

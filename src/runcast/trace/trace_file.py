@@ -114,6 +114,7 @@ class _Document:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     other_optimizers: tuple[str, ...] = ()
     cuda_graphs: bool = False
+    job_options: dict[str, bool | int | str] = field(default_factory=dict)
 
 
 _adapter = cache(TypeAdapter)
@@ -153,6 +154,7 @@ def trace_text(trace: Trace, totals: Mapping[str, Any]) -> str:
         "loop": trace.loop and asdict(trace.loop),
         "other_optimizers": trace.other_optimizers,
         "cuda_graphs": trace.cuda_graphs,
+        "job_options": dict(trace.job_options),
         "versions": dict(trace.versions),
         "max_context": trace.max_context,
         "windows": {path: window._asdict() for path, window in trace.windows.items()},
@@ -271,6 +273,7 @@ def _trace(document: _Document) -> Trace:
         checkpoint=document.checkpoint,
         other_optimizers=document.other_optimizers,
         cuda_graphs=document.cuda_graphs,
+        job_options=document.job_options,
     )
 
 

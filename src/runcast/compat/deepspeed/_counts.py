@@ -80,11 +80,13 @@ class ModuleCounts:
     def __init__(self, model: nn.Module, ignored_classes: Iterable[type] = ()) -> None:
         self._named = dict(model.named_modules())
         classes = set(ignored_classes)
-        self._ignored = {part for module in model.modules() if type(module) in classes for part in module.modules()}
+        ignored = (module for module in model.modules() if type(module) in classes)
+        # Modules go by their ids or paths, since a metric's hash changes with its state.
+        self._ignored = {id(part) for module in ignored for part in module.modules()}
         self._clock = wall_clock_for(device_of(model))
-        self._running: Counter[nn.Module] = Counter()
+        self._running: Counter[str] = Counter()
         self._overhead = _Overhead(self._clock)
-        self._replaced: dict[nn.Module, Any] = {}
+        self._replaced: list[tuple[nn.Module, Any]] = []
         self.counting = self.timing = True
         self.needs_gradients = False  # leaves out a validation pass between two training steps
         self.notes: dict[str, None] = {}
@@ -108,12 +110,13 @@ class ModuleCounts:
         compiled = {path for path, part in self._named.items() if vars(part).keys() & {_CALL_SLOT, "dynamo_ctx"}}
         for path, module in self._named.items():
             if compiled.isdisjoint(ancestors(path)[:-1]):
-                self._replaced[module] = vars(module).get(_CALL_SLOT)
-                vars(module)[_CALL_SLOT] = partial(self._call, path, self._replaced[module] or module._call_impl)
+                before = vars(module).get(_CALL_SLOT)
+                self._replaced.append((module, before))
+                vars(module)[_CALL_SLOT] = partial(self._call, path, before or module._call_impl)
 
     def stop(self) -> None:
         while self._replaced:
-            module, before = self._replaced.popitem()
+            module, before = self._replaced.pop()
             vars(module).pop(_CALL_SLOT, None)
             if before is not None:
                 vars(module)[_CALL_SLOT] = before
@@ -129,7 +132,7 @@ class ModuleCounts:
         parts = dict(uncompiled(called).named_modules(remove_duplicate=False))
         for (path, _, _), figures in rows_of(trace_of(summary)).items():
             part = next(parts[each] for each in reversed(ancestors(path)) if each in parts)
-            if part not in self._ignored and "__macs__" in vars(part):
+            if id(part) not in self._ignored and "__macs__" in vars(part):
                 vars(part)["__flops__"] += figures.flops
                 vars(part)["__macs__"] += figures.macs
         self.notes |= dict.fromkeys(f"{name} has no formula and is not counted." for name in summary.uncounted)
@@ -153,7 +156,7 @@ class ModuleCounts:
     @contextmanager
     def _timed(self, path: str) -> Iterator[None]:
         """The time also goes to each ancestor that is not itself running: a list, or a root whose encoder is called."""
-        charged = [module for each in ancestors(path) if not self._running[module := self._named[each]]]
+        charged = [each for each in ancestors(path) if not self._running[each]]
         self._running.update(charged)
         overhead_seconds, start = self._overhead.total_seconds, self._clock.mark()
         try:
@@ -161,8 +164,8 @@ class ModuleCounts:
         finally:
             seconds = self._clock.seconds(start, self._clock.mark()) - (self._overhead.total_seconds - overhead_seconds)
             self._running.subtract(charged)
-            for module in charged if self.timing else ():
-                vars(module)["__duration__"] += max(seconds, 0.0)
+            for each in charged if self.timing else ():
+                vars(self._named[each])["__duration__"] += max(seconds, 0.0)
 
 
 def device_of(model: nn.Module) -> torch.device:

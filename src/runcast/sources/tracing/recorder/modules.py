@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, count
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 
 class ModuleTracker:
@@ -27,7 +28,8 @@ class ModuleTracker:
         self.models: WeakValueDictionary[str, nn.Module] = WeakValueDictionary()  # by path
         self.outermost: Callable[[nn.Module], nn.Module] = lambda module: module  # what to adopt for a called module
         self.names: dict[int, str] = {}  # of parameters, by id
-        self._paths: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
+        # Each module's paths. It goes by identity, since a module may redefine `==` and its hash, as a metric does.
+        self._paths = WeakIdKeyDictionary()
         self.stack: list[tuple[nn.Module, str]] = []
         self.calls = 0
         self.on_enter: Callable[[nn.Module, str, tuple[Any, ...]], None] | None = None
@@ -42,9 +44,9 @@ class ModuleTracker:
 
     def _adopt(self, model: nn.Module, prefix: str) -> None:
         self.models[prefix] = model
-        known = set(self._paths)
+        known = set(map(id, self._paths))
         for path, module in model.named_modules(prefix=prefix, remove_duplicate=False):
-            if module not in known:
+            if id(module) not in known:
                 self.classes[path] = getattr(module, "original_name", None) or type(module).__name__
                 self._paths.setdefault(module, []).append(path)
                 for name, parameter in module._parameters.items():
