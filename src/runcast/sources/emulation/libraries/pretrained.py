@@ -45,13 +45,6 @@ def _place(gpu: EmulatedGpu, model: nn.Module, device_map: Any, *, quantized: bo
         assign(model, hf_device_map={"": "cpu" if place == "cpu" else gpu.device.index})
 
 
-def _attention(gpu: EmulatedGpu, asked: Any) -> Any:
-    if isinstance(asked, str) and "flash" in asked:
-        gpu.note(f"{asked} is priced as torch's fused attention, which unlike it also works through any padding.")
-        return "sdpa"
-    return asked
-
-
 def stand_in_for_pretrained(gpu: EmulatedGpu) -> None:
     @on_import("transformers.modeling_utils")
     def transformers(module: Any) -> None:
@@ -61,10 +54,6 @@ def stand_in_for_pretrained(gpu: EmulatedGpu) -> None:
         def from_pretrained(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
             name = args[0] if args else kwargs.pop("pretrained_model_name_or_path")
             return _transformers_model(gpu, cls, name, args[1:], kwargs, inspect.signature(original))
-
-        @around(base, "_check_and_adjust_attn_implementation")
-        def adjust(original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
-            return original(model, _attention(gpu, attn_implementation), *args, **kwargs)
 
         def save_pretrained(model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
             model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
@@ -102,6 +91,10 @@ def _transformers_model(
     loading = {key: kwargs.pop(key, None) for key in (*signature.parameters, *_LOADING)}
     if loading["tp_plan"] or loading["distributed_config"] or loading["gguf_file"]:
         gpu.refuse("from_pretrained with tp_plan, distributed_config or gguf_file")
+    if loading["use_kernels"] or loading["kernel_config"]:
+        gpu.note(
+            "use_kernels is not followed. The layers are priced as they run without the hub's kernels."
+        )
     if isinstance(config := loading["config"], str | os.PathLike | None):
         config, kwargs = cls.config_class.from_pretrained(config or name, return_unused_kwargs=True, **where, **kwargs)
     config = copy.deepcopy(config)

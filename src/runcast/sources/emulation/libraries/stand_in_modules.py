@@ -1,72 +1,72 @@
-"""Whole packages that are replaced: experiment loggers, which must not report a made-up run, and flash-attn."""
+"""Whole packages that are replaced, whether they are installed or not."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
-from typing import Any
+from importlib.metadata import Distribution, DistributionFinder
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
 
-from runcast.sources.emulation.libraries import flash_attention
-from runcast.sources.emulation.patching import Inert, assign
-from runcast.sources.emulation.user_code import UserCode, frames
-
-LOGGERS = ("wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "swanlab", "trackio", "dvclive", "codecarbon")
+from runcast.sources.emulation.user_code import UserCode, frames, module_of
 
 
-class _Settings(dict[str, Any]):
-    """Scripts read their settings back from `wandb.config`."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self[name] = value
-
-    def update(self, values: Any = None, *args: Any, **options: Any) -> None:  # type: ignore[override]
-        super().update(values if hasattr(values, "keys") else getattr(values, "__dict__", {}))
+class StandInPackage(NamedTuple):
+    fill: Callable[[ModuleType], None]  # is given the empty package, and each of its modules
+    # If it is not installed, only the user's own code finds it, and libraries go on without it. With a version, it
+    # passes for installed everywhere.
+    version: str | None = None
 
 
-def _fill_logger(module: ModuleType) -> None:
-    run, settings = Inert(), _Settings()
+class _Release(Distribution):
+    def __init__(self, name: str, version: str) -> None:
+        self._metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
 
-    def init(*args: Any, config: Any = None, **kwargs: Any) -> Any:
-        settings.update(config)
-        return run
+    def read_text(self, filename: str) -> str | None:
+        return self._metadata if filename == "METADATA" else None
 
-    assign(run, config=settings, id="disabled", name="disabled", dir=".")
-    assign(module, __getattr__=Inert().__getattr__, __version__="99.0.0")
-    if "." not in module.__name__:
-        assign(module, init=init, config=settings)
+    def locate_file(self, path: Any) -> Any:
+        return Path(path)
 
 
-class _Finder:
-    """A package that is not installed is offered to the user's own code only. Libraries go on without it."""
-
-    def __init__(self, code: UserCode, fillers: Mapping[str, Callable[..., None]]) -> None:
-        self._code, self._fillers = code, fillers
+class _Finder(DistributionFinder):
+    def __init__(self, code: UserCode, packages: dict[str, StandInPackage]) -> None:
+        self._code, self._packages = code, packages
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name.partition(".")[0] not in self._fillers:
+        package = self._packages.get(name.partition(".")[0])
+        if package is None:
             return None
-        if "." not in name and getattr(PathFinder.find_spec(name), "origin", None) is None:
-            files = (frame.f_code.co_filename for frame in frames())
-            importer = next(file for file in files if file != __file__ and "importlib" not in file)
-            if not self._code.name_of(importer):
-                return None
+        if "." not in name and not package.version and not is_installed(name) and not is_asked_by(self._code):
+            return None
         return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        self._fillers[module.__name__.partition(".")[0]](module)
+        self._packages[module.__name__.partition(".")[0]].fill(module)
+
+    def find_distributions(self, context: Any = None) -> Iterator[Distribution]:
+        name = getattr(context, "name", None) or ""
+        if (package := self._packages.get(name)) and package.version and not is_installed(name):
+            yield _Release(name, package.version)
 
 
-def replace_packages(code: UserCode, refuse: Callable[[str], Any]) -> None:
-    def fill_flash(module: ModuleType) -> None:
-        flash_attention.fill(module, refuse)
+def replace_packages(code: UserCode, packages: dict[str, StandInPackage]) -> None:
+    sys.meta_path.insert(0, _Finder(code, packages))
 
-    fillers = dict.fromkeys(LOGGERS, _fill_logger) | dict.fromkeys(("flash_attn", "flash_attn_interface"), fill_flash)
-    sys.meta_path.insert(0, _Finder(code, fillers))
+
+def is_installed(package: str) -> bool:
+    """A folder of that name with no `__init__.py`, such as one of logs or configs, is no package."""
+    return getattr(PathFinder.find_spec(package), "origin", None) is not None
+
+
+def is_asked_by(code: UserCode) -> bool:
+    """Whether the user's own code is importing a package, or asking whether it is there."""
+    return bool(code.name_of(asking_frame().f_code.co_filename))
+
+
+def asking_frame() -> FrameType:
+    machinery = ("importlib", "_frozen_importlib", "wrapt", "runcast.")
+    return next(frame for frame in frames() if not module_of(frame).startswith(machinery))
