@@ -7,6 +7,7 @@ from math import ceil, prod
 from runcast.runtimes.eager_memory_bound import FLOATS, copy_of, memory_bound_kernel_of, needs_dense_input
 from runcast.runtimes.kernels import (
     Attention,
+    Collective,
     Convolution,
     Kernel,
     Matmul,
@@ -27,6 +28,7 @@ _PACKED_WEIGHTS = {"_weight_int8pack_mm": "int8", "_weight_int4pack_mm": "int4",
 _FOREACH_ADAM = ((2, 1), (1, 1), (2, 1), (1, 1), (1, 1), (1, 1), (3, 1))
 _FOREACH_ADAFACTOR = ((3, 0), (0, 1), (1, 1), (1, 1), (2, 1), (1, 0), (2, 1))
 _FOREACH = {"adam": _FOREACH_ADAM, "adamw": ((1, 1), *_FOREACH_ADAM), "sgd": ((2, 1),), "adafactor": _FOREACH_ADAFACTOR}
+_LEAST_COPIED_BYTES = 2**20  # a smaller copy from the host costs only the wait for the device
 _FOREACH_MOMENTUM = ((1, 1), (2, 1), (2, 1))
 
 
@@ -37,6 +39,8 @@ def eager_kernels(call: Call, *, cpu: bool = False, tf32: bool = False) -> tuple
 def kernels_of(call: Call, work: Work, target: Target) -> tuple[Kernel, ...]:
     if work.family in _BY_FAMILY and (work.macs or work.family == "optimizer"):
         return tuple(_BY_FAMILY[work.family](call, work, target))
+    if call.name == "copy_from_host" and not target.cpu and call.outputs[0].stored_bytes >= _LEAST_COPIED_BYTES:
+        return (Collective("offload", call.outputs[0].stored_bytes, 1),)
     if work.family in ("allocate", "sync") or not (work.read_bytes or work.written_bytes):
         return ()
     copies = [copy_of(tensor, reorders=tensor.layout != "strided") for tensor in needs_dense_input(call, work)]

@@ -115,4 +115,5 @@ def _notes(result: ScriptPrediction, outcome: ScriptOutcome, job: Job) -> Iterat
     copying = outcome.uploaded_bytes / job.cluster.slot_bytes_per_second
     if copying > _NOTICEABLE_SHARE * seconds:
         size = format_bytes(round(outcome.uploaded_bytes))
-        yield f"Not counted: copying {size} of data to the GPU, {format_seconds(copying)} a step unless it overlaps."
+        took = format_seconds(copying)
+        yield f"Not counted: {size} of data a step, which is copied without blocking. Unless it overlaps, add {took}."

@@ -16,7 +16,7 @@ class ScriptOutcome:
     # Each new high in the bytes on the device before the first step, with the line that reached it.
     setup_highs: list[tuple[int, str]] = field(default_factory=list)
     total_steps_source: str = ""  # or why there is none
-    uploaded_bytes: float = 0.0  # of data, in one step
+    uploaded_bytes: float = 0.0  # of data in one step, whose copies do not block
     steps_seen: int = 0
     saw_last_step: bool = False
     memory_outlook: MemoryOutlook = field(default_factory=MemoryOutlook)

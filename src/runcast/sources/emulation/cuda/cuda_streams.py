@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from runcast.sources.emulation.patching import always, nothing
+from runcast.sources.emulation.patching import always
 
 
 class Streams:
     """Holds the two classes that a script sees, and its current stream."""
 
-    def __init__(self, now: Callable[[], int], device: Callable[[], torch.device]) -> None:
-        """`now` gives the position of the next op."""
+    def __init__(self, now: Callable[[], int], device: Callable[[], torch.device], wait: Callable[[], None]) -> None:
+        """`now` gives the position of the next op. `wait` is told when the host waits for all that it has launched."""
         streams, numbers = self, count()
 
         class Event:
@@ -33,7 +33,11 @@ class Streams:
             def elapsed_time(self, end: "Event") -> float:
                 return max(1000 * (end._seconds - self._seconds), 1e-3)
 
-            query, synchronize = always(True), nothing
+            def synchronize(self) -> None:
+                if self.reached == now():
+                    wait()
+
+            query = always(True)
 
         class Stream:
             priority = 0
@@ -65,7 +69,7 @@ class Streams:
             def __exit__(self, *_: object) -> None:
                 streams.current = self._outer.pop()
 
-            wait_stream, query, synchronize = wait_event, always(True), nothing
+            wait_stream, query, synchronize = wait_event, always(True), Event.synchronize
             is_capturing = always(False)
             priority_range = staticmethod(always((0, -1)))
 

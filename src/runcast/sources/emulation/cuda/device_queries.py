@@ -32,7 +32,7 @@ class EmulatedGpu:
         self.job, self.recorder, self.refuse = job, recorder, refuse
         self.device = torch.device(GPU, 0)
         self.asked: set[str] = set()
-        self.streams = Streams(recorder.position, lambda: self.device)
+        self.streams = Streams(recorder.position, lambda: self.device, self._synchronize)
         self.most_bytes = 0
         self.world_size = 1
         self.uses_cuda_graphs = False
@@ -137,6 +137,10 @@ class EmulatedGpu:
         if not self.recorder.muted:
             self.recorder.record_logical("read_on_host", {}, [])
 
+    def _empty_cache(self) -> None:
+        if not self.recorder.muted:
+            self.recorder.record_logical("empty_cache", {}, [])
+
     def _describe_memory(self) -> None:
         def most(*device: Any, **named: Any) -> int:
             return max(self.allocated_bytes(), self.most_bytes)
@@ -158,11 +162,12 @@ class EmulatedGpu:
             **dict.fromkeys(
                 ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"), reset
             ),
-            **dict.fromkeys(("empty_cache", "reset_accumulated_memory_stats", "_dump_snapshot"), nothing),
+            **dict.fromkeys(("reset_accumulated_memory_stats", "_dump_snapshot"), nothing),
             **dict.fromkeys(("_record_memory_history", "set_per_process_memory_fraction"), nothing),
             **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),
             **{"memory_stats": statistics, "memory_summary": always(""), "_snapshot": always({})},
             "_set_allocator_settings": nothing,
+            "empty_cache": self._empty_cache,
         }
         for module in (torch.cuda, torch.cuda.memory, torch.accelerator, torch.accelerator.memory):
             assign(module, **answers)

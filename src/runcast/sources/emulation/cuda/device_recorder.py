@@ -1,5 +1,6 @@
 """The recorder that sees the script's every operator, and records those that its GPU would run."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -18,7 +19,9 @@ from runcast.sources.emulation.cuda.places import (
     META,
     NOWHERE,
     THREAD,
+    is_pinned,
     is_stand_in,
+    pinned,
     place_of,
     put,
     stand_in_for,
@@ -36,6 +39,7 @@ from runcast.sources.workloads.weightless import SMALL_FLOATS
 _FACTORIES = ("empty", "zeros", "ones", "full", "rand", "randn")
 _HOST_FLOATS = 2**26  # more made-up numbers than this are never allocated, whatever they are for
 _STEERING_ELEMENTS = 64  # a parameter this small may steer control flow, so its values are kept
+_STAGED_BYTES = 2**16  # CUDA sends this much from pageable memory without making the host wait
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PLAIN = torch.Tensor.__torch_dispatch__
 _GUESSED_SELECTION = (
@@ -72,7 +76,7 @@ class DeviceRecorder(Recorder):
         self.storages = _DeviceStorages(self.position)
         self.handlers: dict[str, Handler] = {}  # by an operator's name or namespace
         self.on_gpu_named: Callable[[torch.device], object] = lambda device: None
-        self.uploaded_bytes = 0
+        self.overlapped_bytes = 0  # of data that was copied to the GPU without blocking
         self.began_seconds = 0.0  # when the latest operator did
         self._elsewhere = _Unrecorded(execute=Weightless(_Unguarded()))
         self._schema_and_handler = cache(self._look_up)
@@ -87,7 +91,9 @@ class DeviceRecorder(Recorder):
                 return NotImplemented
             if not isinstance(func, OpOverload):
                 return super().__torch_dispatch__(func, types, args, kwargs)
-            return self._route(func, args, kwargs)
+            pins = kwargs.pop("pin_memory", None)
+            result = self._route(func, args, kwargs)
+            return pinned(result) if pins else result
         finally:
             THREAD.candid = candid
 
@@ -110,9 +116,9 @@ class DeviceRecorder(Recorder):
         self.began_seconds = perf_counter()
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         place = self._destination(tensors, kwargs)
-        kwargs.pop("pin_memory", None)
         if schema.name in ("_to_copy", "copy") and place_of(tensors[-1]) != (place := _target(schema, tensors, place)):
-            return self._transfer(tensors[-1], tensors[0] if schema.name == "copy" else None, place, kwargs)
+            target = tensors[0] if schema.name == "copy" else None
+            return self._transfer(tensors[-1], target, place, schema.bind(args, kwargs))
         if place == HOST and not any(map(is_stand_in, tensors)) and not _is_weight_sized(schema, args, kwargs):
             return func(*args, **kwargs)
         if ("device" in schema.arguments and "device" in kwargs) or not tensors:
@@ -159,9 +165,22 @@ class DeviceRecorder(Recorder):
             if is_stand_in(source) and is_stand_in(result) and not is_data:
                 held, made = ([source], []) if origin == GPU else ([], [result])
                 self.record_logical("collective", {"kind": "offload", "input": held, "blocking": True}, made)
-            elif origin == GPU:
+            elif place == GPU:
+                self._upload(source, result, non_blocking=bool(kwargs.get("non_blocking")))
+            elif not kwargs.get("non_blocking"):
                 self.record_logical("read_on_host", {"input": source}, [])
         return result
+
+    def _upload(self, source: torch.Tensor, result: torch.Tensor, *, non_blocking: bool) -> None:
+        """Records a copy of data that the step has to wait for. A compiler makes its constants on the device."""
+        where = self.script_place()
+        if isinstance(source, nn.Parameter) or where.compiled or not result.nbytes:
+            return
+        is_asynchronous = non_blocking and (is_pinned(source) or result.nbytes <= _STAGED_BYTES)
+        if is_asynchronous or where.stream or threading.current_thread() is not threading.main_thread():
+            self.overlapped_bytes += result.nbytes
+        else:
+            self.record_logical("copy_from_host", {}, [result])
 
     def _arrive(self, source: torch.Tensor, values: torch.Tensor | None, result: torch.Tensor, *, fresh: bool) -> None:
         block, is_weight = self.storages.find(result, made=True), isinstance(source, nn.Parameter)
@@ -169,7 +188,6 @@ class DeviceRecorder(Recorder):
             block.role = "weight"
         elif not is_stand_in(source) or not (self.modules.stack or in_backward()):
             block.role = "input" if fresh else block.role
-            self.uploaded_bytes += result.nbytes
         small = result.numel() <= _STEERING_ELEMENTS if is_weight else is_small(result.shape, result.dtype)
         if values is not None and block.shadow_values is not None:
             self.plausible(result).copy_(values)

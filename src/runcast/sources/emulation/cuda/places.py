@@ -59,6 +59,17 @@ def put(tensor: torch.Tensor, place: str) -> torch.Tensor:
     return tensor
 
 
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks its memory on the host as page-locked, and returns it."""
+    if tensor.layout is torch.strided:
+        vars(local_part(tensor).untyped_storage())["runcast_pinned"] = True
+    return tensor
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and "runcast_pinned" in vars(local_part(tensor).untyped_storage())
+
+
 def stand_in_for(tensor: torch.Tensor, place: str, dtype: torch.dtype | None = None, **options: Any) -> torch.Tensor:
     with natively():
         return put(torch._C._VariableFunctions.empty_like(tensor.detach(), dtype=dtype, device=META, **options), place)

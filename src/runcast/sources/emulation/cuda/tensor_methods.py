@@ -20,6 +20,7 @@ from runcast.sources.emulation.cuda.places import (
     THREAD,
     is_stand_in,
     natively,
+    pinned,
     place_of,
     put,
     stand_in_for,
@@ -75,7 +76,7 @@ def _tell_places(gpu: EmulatedGpu) -> None:
         is_cpu=claiming("is_cpu", HOST.__eq__),
         is_meta=claiming("is_meta", NOWHERE.__eq__),
         get_device=lambda self: gpu.device.index if place_of(self) == GPU else -1,
-        pin_memory=lambda self, *args, **kwargs: self,
+        pin_memory=lambda self, *args, **kwargs: pinned(self),
         is_pinned=lambda self, *args, **kwargs: place_of(self) == HOST,
         record_stream=nothing,
     )
@@ -114,7 +115,7 @@ def _move(gpu: EmulatedGpu) -> None:
         return original(self, device, **options)
 
     def cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> torch.Tensor:
-        return self.to(GPU if device is None else device, **options)
+        return self.to(GPU if device is None else device, non_blocking=non_blocking, **options)
 
     def cpu(self: torch.Tensor, **options: Any) -> torch.Tensor:
         return self.to(CPU, **options)
@@ -168,7 +169,7 @@ def _make(gpu: EmulatedGpu) -> None:
         if THREAD.candid:
             return original(data, *args, **kwargs)
         kwargs |= dict(zip(("dtype", "device"), args, strict=False))
-        kwargs.pop("pin_memory", None)
+        pins = kwargs.pop("pin_memory", None)
         given, learns = kwargs.pop("device", None), kwargs.pop("requires_grad", False)
         defaults = (each.device for each in _get_current_function_mode_stack()[::-1] if isinstance(each, DeviceContext))
         device = next(defaults, None) if given is None else given
@@ -182,6 +183,8 @@ def _make(gpu: EmulatedGpu) -> None:
             except RuntimeError:  # stand-ins in a list
                 made = original(tree_map_only(torch.Tensor, lambda each: each.tolist(), data), **kwargs, device=CPU)
             made = made if device is None else made.to(device)
+        if pins:
+            pinned(made)
         return made.requires_grad_() if learns else made
 
     def new_tensor(self: torch.Tensor, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:

@@ -6,6 +6,7 @@ from weakref import ReferenceType, WeakKeyDictionary, ref
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from runcast.sources.emulation.cuda.places import is_stand_in
 from runcast.sources.tracing.live import LiveRecording
 from runcast.sources.tracing.recorder.storages import dtype_name
 from runcast.trace.trace import Parameter
@@ -23,6 +24,10 @@ def _wrapped(module: nn.Module) -> nn.Module | None:
     return module._modules.get(next(filter(None, names), ""))
 
 
+def is_small_and_on_host(module: nn.Module) -> bool:
+    return not any(map(is_stand_in, module.parameters()))
+
+
 class Families:
     """Scripts call a part of a model as often as the whole: `vae.encode(x)`, or Lightning's `self.net(x)`."""
 
@@ -38,6 +43,11 @@ class Families:
         return known() if type(module).__hash__ is not None and (known := self._parents.get(module)) else None
 
     def outermost(self, module: nn.Module) -> nn.Module:
+        """What only ever runs on the CPU, as a library's self-test does, belongs to a model without parameters."""
+        model = self._outermost(module)
+        return nn.Identity() if is_small_and_on_host(model) else model
+
+    def _outermost(self, module: nn.Module) -> nn.Module:
         while (inner := _wrapped(module)) is not None:
             module = inner
         seen = {id(module)}
@@ -65,6 +75,7 @@ def whole_parameters(live: LiveRecording) -> Iterator[Parameter]:
                 for name, shape in zip(flat._fqns, flat._shapes, strict=True):
                     yield Parameter(f"{path}.{name}", tuple(shape), dtype_name(flat.dtype), flat.requires_grad)
     for name, each in live.parameters().items():
-        if id(each) not in flattened:
+        is_a_self_test = "." not in name and not is_stand_in(each)  # of no model, and on the CPU
+        if id(each) not in flattened and not is_a_self_test:
             shape = getattr(vars(each).get("quant_state"), "shape", None) or each.shape  # bitsandbytes packs its own
             yield Parameter(name, tuple(shape), dtype_name(each.dtype), each.requires_grad, formats.get(name, ""))

@@ -9,6 +9,7 @@ from statistics import median
 import torch
 
 from runcast.base.errors import RuncastError
+from runcast.sources.emulation.steps.data_axes import with_batched_data
 from runcast.sources.emulation.steps.later_steps import kind_of_step, shares_of_job
 from runcast.sources.emulation.steps.memory_beside import beside_first_steps, idle_calls, later_peak, peak_bytes
 from runcast.sources.emulation.steps.models import whole_parameters
@@ -229,7 +230,8 @@ def _micro_batches(whole: Segment, step: FoundStep) -> Iterator[Segment]:
         each._replace(role="buffer") if (each.born, each.freed, each.role) == lasting and not each.batch_power else each
         for each in segment.storages
     ]
-    segment = Segment(ops, tuple(storages))
+    segment = with_batched_data(Segment(ops, tuple(storages)), step.batches[0].batch if step.batches else None)
+    ops = segment.ops
     starts = [at for at in range(1, last) if ops[at - 1].phase == "backward" and ops[at].phase == "forward"]
     cuts = starts if last < len(ops) and len(starts) == step.num_micro_batches - 1 else []
     spans = [range(start, end) for start, end in pairwise([0, *cuts, len(ops)])]

@@ -25,7 +25,8 @@ from runcast.sources.emulation.cluster.recorded_layout import ObservedSharding
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU, HOST, THREAD, is_stand_in, place_of
 from runcast.sources.emulation.patching import around
-from runcast.sources.emulation.steps.models import Families
+from runcast.sources.emulation.steps.host_training import HostWorkSeen
+from runcast.sources.emulation.steps.models import Families, is_small_and_on_host
 from runcast.sources.emulation.steps.out_of_memory import MemoryLimit
 from runcast.sources.emulation.steps.repeats import Repeats
 from runcast.sources.emulation.steps.rest_of_job import CHECK_SECONDS, RestOfJob
@@ -77,8 +78,9 @@ class Watch:
         self.framework = "pytorch"
         self.sharding = ObservedSharding()
         self.loading_seconds = [0.0]  # of each step
-        self.uploaded_bytes: list[int] = []  # by the end of each step
+        self.uploaded_bytes: list[int] = []  # without blocking, by the end of each step
         self.ran_on_host = self.closed = False
+        self._on_host = HostWorkSeen()
         self._shapes: list[frozenset[Any]] = []  # of each step's backward passes
         self._pending_shapes: set[Any] = set()
         self._pending_size = 0
@@ -211,6 +213,8 @@ class Watch:
         if weight is None:
             return original(module, *args, **kwargs)
         self.ran_on_host |= place_of(weight) == HOST
+        if is_small_and_on_host(module):
+            return self._run_on_host("forward", original, module, *args, **kwargs)
         self._begin(recorder.position())
         if threading.current_thread() is not threading.main_thread() and place_of(weight) == GPU:
             self.gpu.refuse("a model that runs outside the main thread")
@@ -223,6 +227,19 @@ class Watch:
         if is_new := self.repeats.is_new_batch(args, kwargs):
             self._look_at_inference(module)
         return self.repeats.call(original, module, args, kwargs, is_new=is_new)
+
+    def _run_on_host(self, kind: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Runs a pass that is no part of any step. Many of them, and none on the GPU, end the run."""
+        self.ran_on_host = True
+        with self._on_host.counting(kind):
+            result = original(*args, **kwargs)
+        is_all_it_does = self._on_host.is_more_than_a_test(kind) and not self._has_used_gpu()
+        if is_all_it_does and (kind == "backward" or not (self.optimizers or self.may_train())):
+            self.finish("host")
+        return result
+
+    def _has_used_gpu(self) -> bool:
+        return bool(self.pass_ends) or any(call.input and call.input.size_bytes for call in self.live.calls)
 
     def _look_at_later_call(self) -> None:
         if self.rest.is_over(after_a_pass=False):
@@ -257,9 +274,9 @@ class Watch:
         if os.getpid() != self._process:
             self.gpu.refuse("training in a process that it starts itself. Launch as torchrun or mp.spawn does")
         places = {place_of(each) for each in outputs if isinstance(each, torch.Tensor)}
-        if places == {HOST} and not any(call.input and call.input.size_bytes for call in self.live.calls):
-            self.ran_on_host = True
-            self.finish("host")
+        if places == {HOST} and not self._has_used_gpu():
+            self._start = None
+            return self._run_on_host("backward", original, outputs, *args, **kwargs)
         start = self.recorder.position()
         self._begin(0)
         result = original(outputs, *args, **kwargs)
@@ -303,6 +320,10 @@ class Watch:
 
     def _on_update(self) -> None:
         updates, job = self.live.updates, self.gpu.job
+        if self._on_host and not self._pending_shapes and not self._has_used_gpu():
+            updates.clear()
+            self._stepped.clear()
+            return
         stepped = (group for each in self.optimizers if id(each) in self._stepped for group in each.param_groups)
         if any(is_stand_in(each) and place_of(each) == HOST for group in stepped for each in group["params"]):
             self.gpu.refuse("an optimizer that runs on the host. `runcast predict --offload optimizer` prices that")
@@ -316,7 +337,7 @@ class Watch:
         self._shapes.append(frozenset(self._pending_shapes))
         if not self.pass_ends or self.pass_ends[-1] <= ends[max(0, len(ends) - 2)] < ends[-1]:
             self.pass_ends.append(ends[-1])  # the gradients came from autograd.grad
-        self.uploaded_bytes.append(self.recorder.uploaded_bytes)
+        self.uploaded_bytes.append(self.recorder.overlapped_bytes)
         self.loading_seconds.append(0.0)
         self.allow(job.timeout_seconds)
         gc.collect()
