@@ -25,11 +25,16 @@ Devices = str | Device | Iterable[str | Device]
 
 
 def parse_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> list[Job]:
-    """A job for each device, from the arguments of `predict`. They share one source, and nothing is traced yet."""
+    """A job for each device, from the arguments of `predict`. They share one source, and nothing is traced yet.
+
+    A profile of a script brings the options that it gave to its engine, and the user's own take their place.
+    """
     devices = find_devices(on)
     refuse_unknown(options, Options, *STEP_OPTIONS, also=(*ModelInputs._fields, "measure"))
-    parts = parse_parts(options)
     source, workload = parse_source(model, options)
+    given = {name: value for name, value in options.items() if value is not None}
+    recorded = source.trace(workload).job_options if source.is_fixed else {}
+    parts = parse_parts({**recorded, **given})
     return [Job(source=source, workload=workload, device=device, **parts) for device in devices]
 
 

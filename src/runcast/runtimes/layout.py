@@ -35,7 +35,8 @@ class Layout:
     def __post_init__(self) -> None:
         if self.devices > MAX_DEVICES:
             raise RuncastError(f"the layout has {self.devices:,} devices, over the limit of {MAX_DEVICES:,} devices.")
-        if self.shard != "none" and self.replicas == 1:
+        # On one device, ZeRO 2 and 3 still say what offloading moves.
+        if self.shard in ("zero1", "fsdp") and self.replicas == 1:
             raise RuncastError(f'shard "{self.shard}" divides training state among replicas. Set dp to 2 or more.')
         if self.shard_group and self.shard == "none":
             raise RuncastError('shard_group needs a kind of sharding, such as shard "fsdp".')

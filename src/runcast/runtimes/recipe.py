@@ -26,6 +26,7 @@ class Recipe:
     offload: Annotated[str, *one_of("none", "optimizer", "activations", "both")] = option(
         "none", "What is kept in the host's memory."
     )
+    offload_parameters: bool = option(False, "With ZeRO 3 or FSDP, also keep the weights' shards on the host.")
     optimizer_in_backward: bool = option(False, "Update each weight as soon as it has its gradient.")
 
     def words(self) -> list[str]:

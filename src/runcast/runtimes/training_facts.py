@@ -35,6 +35,7 @@ class TrainingFacts:
     holds_frozen_inputs: bool = False  # FSDP 1's hooks keep each frozen block's input and its gradient
     recompute: str = "none"
     offload: str = "none"
+    offload_parameters: bool = False
     optimizer_in_backward: bool = False
 
     def offloads(self, what: str) -> bool:

@@ -73,6 +73,8 @@ class Call:
       `blocking`, other work goes on until an op on stream 0 needs its result. `lead`, if it is there, is how many
       ops earlier its stream lets it start. The kind "offload" is a copy to or from the host, and has no ranks.
     - read_on_host(input): the host waits for the device, and for this tensor if there is one.
+    - copy_from_host(): a copy of data into its output, which the host waits for.
+    - empty_cache(): the host waits for the device, and the allocator gives its free memory back.
 
     When a gradient is needed, the last output of the first four is the state that a GPU kernel keeps for the
     backward pass: the log-sum-exp, the reserve space, the mask, each row's scale.
@@ -260,6 +262,7 @@ class Trace:
     # A script may leave its replicas to an engine, such as DeepSpeed's, whose work is not recorded. The ops are then
     # one replica's, and these options of `predict` add the rest.
     job_options: Mapping[str, bool | int | str] = field(default_factory=dict)
+    unpriced_bytes: int = 0  # the most that such an engine holds in buffers of its own, which no prediction counts
 
     def share(self, segment: Segment) -> float:
         """How much of the segment's time goes into one step."""

@@ -115,6 +115,7 @@ class _Document:
     other_optimizers: tuple[str, ...] = ()
     cuda_graphs: bool = False
     job_options: dict[str, bool | int | str] = field(default_factory=dict)
+    unpriced_bytes: NonNegativeInt = 0
 
 
 _adapter = cache(TypeAdapter)
@@ -155,6 +156,7 @@ def trace_text(trace: Trace, totals: Mapping[str, Any]) -> str:
         "other_optimizers": trace.other_optimizers,
         "cuda_graphs": trace.cuda_graphs,
         "job_options": dict(trace.job_options),
+        "unpriced_bytes": trace.unpriced_bytes,
         "versions": dict(trace.versions),
         "max_context": trace.max_context,
         "windows": {path: window._asdict() for path, window in trace.windows.items()},
@@ -274,6 +276,7 @@ def _trace(document: _Document) -> Trace:
         other_optimizers=document.other_optimizers,
         cuda_graphs=document.cuda_graphs,
         job_options=document.job_options,
+        unpriced_bytes=document.unpriced_bytes,
     )
 
 

@@ -28,7 +28,7 @@ class _GradientSums(NamedTuple):
 
 def replicate(graph: Graph, context: Context) -> None:
     layout, framework, options = context.layout, context.training, context.trace.options
-    if options.mode != "train" or (layout.replicas == 1 and not framework.always_fsdp):
+    if options.mode != "train" or (layout.replicas == 1 and layout.shard == "none" and not framework.always_fsdp):
         return
     sharding, gradients = sharding_of(layout, framework), graph.gradients()
     by_spread = {spread: holders_of(layout, spread) for spread in {1, *graph.spread.values()}}
@@ -120,5 +120,6 @@ def _divide_state(graph: Graph, holders: Mapping[str, Holders], sharding: Shardi
                 Buffer(buffer.size_bytes * buffer.narrowed, "activation", born, born, share=buffer.share)
             )
             buffer.share /= holders[buffer.name].shards
+            buffer.on_host = sharding.offloads_gradients
         elif buffer.role == "activation" and buffer.born > end:
             buffer.share *= updated_share

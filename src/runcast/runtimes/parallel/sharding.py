@@ -21,6 +21,7 @@ class Sharding(NamedTuple):
     divides_optimizer: bool
     divides_gradients: bool
     divides_weights: bool
+    offloads_gradients: bool  # each shard goes to the host as soon as it is summed
     keeps_weights_gathered: bool  # for all of a step's micro-batches, as a pipeline's stage does
     gathers_after_update: bool  # each shard updates its part of weights that are otherwise whole
     defers_reduction: bool  # FSDP under `no_sync`: whole gradients are summed, and only the last micro-batch scatters
@@ -41,6 +42,7 @@ def sharding_of(layout: Layout, framework: TrainingFacts) -> Sharding:
         # A pipeline's micro-batches share one gather and one scatter, so FSDP holds whole gradients between them.
         divides_gradients=zero_stage == 2 or (zero_stage == 3 and not is_pipeline),
         divides_weights=zero_stage == 3,
+        offloads_gradients=layout.shard in ("zero2", "zero3") and framework.offloads("optimizer"),
         keeps_weights_gathered=is_pipeline,
         gathers_after_update=zero_stage in (1, 2),
         defers_reduction=accumulates_fsdp and not framework.sync_each_batch,

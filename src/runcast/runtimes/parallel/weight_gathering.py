@@ -42,7 +42,8 @@ def gather_weights(graph: Graph, holders: Mapping[str, Holders], context: Contex
     stays_gathered = sharding_of(context.layout, context.training).keeps_weights_gathered
     sizes = _divide_weights(graph, holders, context)
     reads = _first_reads(graph, context.training)
-    if forward := _gathers(reads.forward, sizes):
+    from_host = context.training.offload_parameters
+    if forward := _gathers(reads.forward, sizes, from_host=from_host):
         (_, awaited), *prefetched = forward
         graph.nodes[0].collectives += (awaited,)
         graph.background.append(Background(prefetched, graph.forward_end(), every_micro_batch=not stays_gathered))
@@ -52,10 +53,11 @@ def gather_weights(graph: Graph, holders: Mapping[str, Holders], context: Contex
         graph.buffers.append(_whole_weights(sum(unit_bytes.values()), 0, graph.backward_end()))
         return []
     graph.buffers += _gathered_buffers(graph, unit_bytes, reads)
-    casts = undivided_casts(sum(size for unit in sizes.values() for group, size in unit.items() if group.shards == 1))
+    undivided_bytes = sum(size for unit in sizes.values() for group, size in unit.items() if group.shards == 1)
+    casts = undivided_casts(0 if from_host else undivided_bytes)
     graph.nodes[0].before += casts.forward
     graph.nodes[graph.backward_end()].before += casts.backward
-    return _gathers(reads.backward, sizes)
+    return _gathers(reads.backward, sizes, from_host=from_host)
 
 
 def _unit_of(parameter: str, framework: TrainingFacts) -> str:
@@ -71,9 +73,11 @@ def _divide_weights(graph: Graph, holders: Mapping[str, Holders], context: Conte
             buffer.size_bytes = 0
             continue
         group = holders[buffer.name]
-        if group.shards > 1 or (framework.always_fsdp and buffer.narrowed * cast < 1):
+        is_narrowed = framework.always_fsdp and buffer.narrowed * cast < 1
+        if group.shards > 1 or is_narrowed or framework.offload_parameters:
             sizes[_unit_of(buffer.name, framework)][group] += buffer.held_bytes * buffer.narrowed * cast
             buffer.share /= group.shards
+            buffer.on_host = framework.offload_parameters
     return sizes
 
 
@@ -93,12 +97,14 @@ def _weights_read(graph: Graph, reads: tuple[int, ...]) -> list[str]:
     return [graph.buffers[graph.weights[index]].name for index in reads if index in graph.weights]
 
 
-def _gathers(first_reads: dict[str, int], sizes: _UnitSizes) -> Positioned:
+def _gathers(first_reads: dict[str, int], sizes: _UnitSizes, *, from_host: bool) -> Positioned:
     """Each unit is gathered once the one before it has started."""
     gathers: Positioned = []
     start = min(first_reads.values(), default=0)
     for unit, first_read in first_reads.items():
         for group, size_bytes in sizes[unit].items():
+            if from_host:
+                gathers.append((start, Collective("offload", ceil(size_bytes / group.shards), group.shards)))
             gathers += [(start, each) for each in group.among_shards("all_gather", size_bytes)]
         start = first_read
     return gathers

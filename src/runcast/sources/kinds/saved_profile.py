@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from runcast.base.errors import RuncastError
 from runcast.base.files.documents import read_json
 from runcast.sources.inputs import ModelInputs
+from runcast.trace.replica_step import as_one_replica
 from runcast.trace.rescaling import at_batch
 from runcast.trace.summary import Summary, trace_of
 from runcast.trace.trace import Trace
@@ -75,7 +76,7 @@ class SavedProfile:
             )
         if workload not in self._traces:
             rescaled = at_batch(self.saved, workload.batch) if workload.batch else self.saved
-            self._traces[workload] = with_weights_as(rescaled, workload.quantize)
+            self._traces[workload] = as_one_replica(with_weights_as(rescaled, workload.quantize))
         return self._traces[workload]
 
     def _traced_otherwise(self, workload: Options) -> str | None:

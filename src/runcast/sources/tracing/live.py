@@ -36,6 +36,8 @@ class LiveRecording:
         self.updates: list[Update] = []
         self.on_update: Callable[[], None] = lambda: None
         self.kind_of = kind_of
+        # Lowering divides every weight under ZeRO 3, so one that its engine never had is recorded as a buffer.
+        self.stays_whole: Callable[[torch.Tensor], bool] = lambda weight: False
         self.other_optimizers: dict[str, None] = {}  # the classes of those that are of no known kind, in order
         self._loose: dict[str, torch.Tensor] = {}  # trained, but part of no model that was called
         self._stepping: list[torch.optim.Optimizer] = []  # one optimizer may wrap another
@@ -131,7 +133,7 @@ class LiveRecording:
         """Returns the parameters' names, by id."""
         recorder, parameters = self.recorder, self.parameters()
         for name, parameter in parameters.items():
-            recorder.storages.claim(parameter, "weight", name)
+            recorder.storages.claim(parameter, "buffer" if self.stays_whole(parameter) else "weight", name)
         for model in recorder.modules.models.values():
             for buffer in filter(lambda each: not nn.parameter.is_lazy(each), model.buffers()):
                 recorder.storages.claim(buffer, "buffer")

@@ -34,6 +34,7 @@ def _load_in_process() -> None:
         with patch.dict(vars(loader), num_workers=0, timeout=0, pin_memory=False, prefetch_factor=None):
             iterator = original(loader, *args, **kwargs)
         iterator.runcast_workers = min(workers, os.cpu_count() or 1)
+        iterator._pin_memory = loader.pin_memory  # which only marks each batch as pinned
         return iterator
 
     @around(DataLoader, "__init__")

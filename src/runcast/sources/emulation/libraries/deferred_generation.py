@@ -82,7 +82,5 @@ class Generations:
             workload = replace(workload, formats=formats, options=options)
         trace = trace_workload(workload, weight_free=True)
         which = f"the largest of its {len(self.requests)} calls" if len(self.requests) > 1 else "its call"
-        return replace(
-            trace,
-            notes=(f"The script trains nothing, so a step is {which} of generate(), run to its limit.", *trace.notes),
-        )
+        note = f"The script trains nothing, so a step is {which} of generate(), run to its limit."
+        return replace(trace, notes=tuple(dict.fromkeys((note, *trace.notes, *self._watch.recorder.notes))))

@@ -4,7 +4,8 @@ import copy
 import inspect
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -92,9 +93,7 @@ def _transformers_model(
     if loading["tp_plan"] or loading["distributed_config"] or loading["gguf_file"]:
         gpu.refuse("from_pretrained with tp_plan, distributed_config or gguf_file")
     if loading["use_kernels"] or loading["kernel_config"]:
-        gpu.note(
-            "use_kernels is not followed. The layers are priced as they run without the hub's kernels."
-        )
+        gpu.note("use_kernels is not followed. The layers are priced as they run without the hub's kernels.")
     if isinstance(config := loading["config"], str | os.PathLike | None):
         config, kwargs = cls.config_class.from_pretrained(config or name, return_unused_kwargs=True, **where, **kwargs)
     config = copy.deepcopy(config)
@@ -105,12 +104,12 @@ def _transformers_model(
     for part in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):
         part.dtype = dtype
     config.name_or_path = name
-    with _default_dtype(dtype):
+    scheme = loading["quantization_config"] or getattr(config, "quantization_config", None)
+    with _default_dtype(dtype), nullcontext() if scheme else _zero_init():
         model = cls(
             config, *args, **{key: value for key, value in kwargs.items() if key not in ("name_or_path", *where)}
         )
     model.tie_weights()
-    scheme = loading["quantization_config"] or getattr(config, "quantization_config", None)
     _place(gpu, model, loading["device_map"], quantized=quantize(gpu, model, scheme))
     if loading["generation_config"] is not None:
         model.generation_config = copy.deepcopy(loading["generation_config"])
@@ -121,6 +120,14 @@ def _transformers_model(
         key: [] for key in ("missing_keys", "unexpected_keys", "mismatched_keys", "error_msgs")
     }
     return (model.eval(), report) if loading["output_loading_info"] else model.eval()
+
+
+def _zero_init() -> AbstractContextManager[Any]:
+    """Under a config for ZeRO 3, transformers builds its models partitioned."""
+    integration = import_module("transformers.integrations.deepspeed")
+    if not integration.is_deepspeed_zero3_enabled():
+        return nullcontext()
+    return import_module("deepspeed").zero.Init(config_dict_or_path=integration.deepspeed_config())
 
 
 _LOADING = """state_dict proxies tqdm_class output_loading_info _from_pipeline _from_auto dtype torch_dtype device_map

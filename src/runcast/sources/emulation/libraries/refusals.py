@@ -7,8 +7,6 @@ from runcast.sources.emulation.patching import around, on_import
 
 # Module, the class in it if any, the function, and what a script that calls it needs.
 _REFUSED = (
-    ("deepspeed", "", "initialize", "DeepSpeed's engine. `runcast predict --framework deepspeed` prices that"),
-    ("deepspeed", "", "init_inference", "DeepSpeed's inference engine"),
     ("vllm.entrypoints.llm", "LLM", "__init__", "vLLM. `runcast simulate` prices that"),
     ("torch.optim.lbfgs", "LBFGS", "step", "L-BFGS, where the real losses decide how many passes a step takes"),
     ("horovod.torch", "", "init", "Horovod"),

@@ -89,6 +89,8 @@ class Recorder(TorchDispatchMode):
         self.hid_batch = False
         self.script_place: Callable[[], ScriptPlace] = ScriptPlace
         self.notes: dict[str, None] = {}
+        self.job_options: dict[str, bool | int | str] = {}  # these two are handed on to the trace
+        self.unpriced_bytes = 0
         self.packed_parameters: list[Parameter] = []
         self.on_record: Callable[[Any], None] | None = None
         self._describer = describer or Describer()

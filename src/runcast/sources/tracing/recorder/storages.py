@@ -51,8 +51,13 @@ class Allocation:
     foreign: bool = False  # it existed before the trace, so its contents are someone else's
     shadow_values: torch.UntypedStorage | None = None  # the values of a meta storage, where they are known
     guessed: int = 0  # what kind of guess those values rest on, if any: see `weightless.guesses.Guess`
+    share: float = 1.0  # of it that this rank really holds, where an engine divides it and the script keeps it whole
     watcher: Any = None
     index: int = -1  # in the last table that was made
+
+    @property
+    def held_bytes(self) -> int:
+        return self.size_bytes if self.share == 1 else round(self.size_bytes * self.share)
 
 
 class Storages:
@@ -89,7 +94,7 @@ class Storages:
             self._watch(storage, self.add(storage.nbytes(), old.dtype, role, foreign=False))
 
     def live_bytes(self) -> int:
-        return sum(block.size_bytes for block in list(self._live.values()))
+        return sum(block.held_bytes for block in list(self._live.values()))
 
     def live_blocks(self) -> list[Allocation]:
         return list(self._live.values())
@@ -101,8 +106,14 @@ class Storages:
     def discard(self, block: Allocation) -> None:
         """Takes the block never to have needed any memory."""
         if block.freed is None and not block.foreign:
-            self.made_bytes -= block.size_bytes
+            self.made_bytes -= block.held_bytes
         block.size_bytes = 0
+
+    def count_share(self, tensor: torch.Tensor, share: float) -> None:
+        """Only this share of the tensor counts towards the memory in use from now on. The trace has all of it."""
+        block = self.find(tensor)
+        before_bytes, block.share = block.held_bytes, share
+        self.made_bytes += 0 if block.foreign else block.held_bytes - before_bytes
 
     def add(self, size_bytes: int, dtype: torch.dtype, role: str, *, foreign: bool = True) -> Allocation:
         block = Allocation(size_bytes, dtype, role, self._now(), foreign=foreign)
@@ -133,7 +144,7 @@ class Storages:
 
     def _forget(self, key: int, block: Allocation) -> None:
         block.freed, block.shadow_values, block.watcher = max(self._now() - 1, block.born), None, None
-        self.made_bytes -= 0 if block.foreign else block.size_bytes
+        self.made_bytes -= 0 if block.foreign else block.held_bytes
         self._live.pop(key, None)
 
     def table(self, *, with_tokens: bool) -> tuple[Storage, ...]:
