@@ -1,6 +1,8 @@
 """How long `runcast run` takes for Llama 3.1 8B under FSDP, against importing the script's own libraries.
 
-python benchmarks/run_speed.py
+Then how that time grows with gradient accumulation. The target: 640 micro-batches take at most twice as long as 8.
+
+python benchmarks/run_speed.py [--only imports|accumulation]
 """
 
 import argparse
@@ -10,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
@@ -58,6 +61,72 @@ for step in range(100_000):
 """
 SCRIPTS = {"With torch alone": (TORCH, OWN_MODEL), "With transformers": (TRANSFORMERS, PRETRAINED)}
 
+SMALL_MODEL = """
+import sys, torch, transformers
+count = int(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_config(transformers.GPT2Config(n_layer=6))
+data = [dict.fromkeys(("input_ids", "labels"), torch.ones(512, dtype=torch.long))] * 1_000_000
+loader = torch.utils.data.DataLoader(data, batch_size=4)
+"""
+OWN_LOOP = """
+optimizer = torch.optim.AdamW(model.cuda().parameters())
+loss = lambda batch: model(**{name: each.cuda() for name, each in batch.items()}).loss
+"""
+INNER_LOOP = """
+batches = iter(loader)
+for step in range(300):
+    for micro_batch in range(count):
+        loss(next(batches)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+REMAINDER = """
+for at, batch in enumerate(loader):
+    loss(batch).backward()
+    if (at + 1) % count == 0:
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+ACCELERATE = """
+import accelerate
+accelerator = accelerate.Accelerator(gradient_accumulation_steps=count)
+model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+for batch in loader:
+    with accelerator.accumulate(model):
+        accelerator.backward(model(**batch).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+TRAINER = """
+settings = transformers.TrainingArguments("out", per_device_train_batch_size=4, gradient_accumulation_steps=count)
+transformers.Trainer(model, settings, train_dataset=data).train()
+"""
+LIGHTNING = """
+import lightning
+
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = model.train()
+
+    def training_step(self, batch):
+        return self.model(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+lightning.Trainer(max_epochs=1, accumulate_grad_batches=count).fit(Task(), loader)
+"""
+# By title, the library that it needs, and its training.
+ACCUMULATING = {
+    "an inner loop": ("transformers", OWN_LOOP + INNER_LOOP),
+    "a remainder": ("transformers", OWN_LOOP + REMAINDER),
+    "accelerate": ("accelerate", ACCELERATE),
+    "the Trainer": ("accelerate", TRAINER),
+    "Lightning": ("lightning", LIGHTNING),
+}
+MICRO_BATCHES = (8, 640)
+
 
 def timed(words: list[str], folder: str) -> tuple[float, float]:
     """Seconds on the clock, and on the CPU."""
@@ -84,13 +153,31 @@ def compare(title: str, imports: str, model: str, rounds: int) -> None:
         )
 
 
+def compare_accumulation(rounds: int) -> None:
+    print(f"{'Micro-batches':20}", *(f"{count:8}" for count in MICRO_BATCHES), f"{'ratio':>6}")
+    for title, (library, training) in ACCUMULATING.items():
+        if find_spec(library) is None:
+            print(f"  {title:18} needs {library}")
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "train.py").write_text(SMALL_MODEL + training)
+            commands = [["-m", "runcast", "run", "train.py", str(count)] for count in MICRO_BATCHES]
+            samples = [[timed(words, folder)[0] for words in commands] for _ in range(rounds)]
+        few, many = map(median, zip(*samples, strict=True))
+        print(f"  {title:18} {few:6.1f} s {many:6.1f} s {many / few:6.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    for title, (imports, model) in SCRIPTS.items():
-        compare(title, imports, model, rounds)
-    print(f"The largest process took {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GiB.")
+    parser.add_argument("--only", choices=("imports", "accumulation"))
+    asked = parser.parse_args()
+    if asked.only != "accumulation":
+        for title, (imports, model) in SCRIPTS.items():
+            compare(title, imports, model, asked.rounds)
+        print(f"The largest process took {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GiB.")
+    if asked.only != "imports":
+        compare_accumulation(asked.rounds)
 
 
 if __name__ == "__main__":

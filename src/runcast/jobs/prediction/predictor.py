@@ -164,7 +164,7 @@ def _rates(job: Job, seconds: float, layout: Layout) -> dict[str, Any]:
         rates |= {"price_per_hour": job.rental.per_hour, "price_basis": job.rental.basis}
         cost_per_second = job.rental.per_hour * layout.devices / 3600
     loop = job.trace.loop
-    job_steps = loop.total_steps if loop and job.layout == Layout() else None
+    job_steps = loop.total_steps if loop and job.has_recorded_layout else None
     for unit, per_replica in _step_size(job)._asdict().items():
         per_step = per_replica * layout.dp
         if not per_step or not seconds:

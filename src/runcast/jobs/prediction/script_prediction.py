@@ -38,7 +38,7 @@ class ScriptPrediction(Prediction):
 
 
 def predict_script(job: Job, profile: Summary, outcome: ScriptOutcome) -> PricedJob:
-    _, step, plain = predict_step(job)
+    job, step, plain = predict_step(job.as_recorded())
     values: dict[str, Any] = {each.name: getattr(plain, each.name) for each in fields(plain)}
     loading_seconds = job.trace.loop.loading_seconds if job.trace.loop else None
     result = ScriptPrediction(**values, profile=profile, loading_seconds=loading_seconds)

@@ -1,7 +1,7 @@
 """Cutting the recording of a loop into its steps, and setting evaluation aside."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import NamedTuple
@@ -55,6 +55,12 @@ class FoundStep(NamedTuple):
     num_micro_batches: int
     evaluations: int  # the model calls among its ops that were left out
     other_tokens: int = 0  # of its inputs beside those batches, such as a second tower's or a decoder's
+    # Where micro-batches were skipped: by the last op of each backward pass, in order, how many it stands for.
+    repeats: Mapping[int, int] = {}
+
+    def times(self, position: int) -> int:
+        """How often the op at this position counts, if it is a part of a backward pass or of what leads to one."""
+        return next((times for end, times in self.repeats.items() if end >= position), 1)
 
     @property
     def tokens(self) -> int:

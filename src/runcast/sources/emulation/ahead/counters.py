@@ -38,7 +38,7 @@ def advance_counters(amounts: Mapping[Hashable, int]) -> None:
             continue
         value = found.counter.value + amount
         if isinstance(found.owner, FrameType):
-            _set_local(found.owner, found.name, value)
+            set_local(found.owner, found.name, value)
         elif found.is_item:
             found.owner[found.name] = value
         else:
@@ -64,7 +64,7 @@ def _counters() -> Iterator[_Found]:
             yield _Found(owner, name, update.is_item, ScriptCounter(value, update.is_linear))
 
 
-def _set_local(frame: FrameType, name: str, value: int) -> None:
+def set_local(frame: FrameType, name: str, value: int) -> None:
     frame.f_locals[name] = value
     if sys.version_info < (3, 13):  # until then, f_locals is a copy
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

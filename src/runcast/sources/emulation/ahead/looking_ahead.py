@@ -8,11 +8,13 @@ from time import perf_counter
 from typing import Any
 
 from runcast.sources.emulation.ahead import probes
+from runcast.sources.emulation.ahead.accumulating_loops import AccumulatingLoops
 from runcast.sources.emulation.ahead.conditions import read_conditions, slopes_between
 from runcast.sources.emulation.ahead.counters import advance_counters, read_counters
 from runcast.sources.emulation.ahead.followed_loop import Drift, FollowedLoop, Iterations, Snapshot
 from runcast.sources.emulation.ahead.growth import CarriedMemory, MemoryGrowth, growths_in, may_grow
 from runcast.sources.emulation.ahead.iterators import SKIPPING, skip
+from runcast.sources.emulation.ahead.micro_batches import PassLog
 from runcast.sources.emulation.ahead.probes import LoopSite
 from runcast.sources.emulation.ahead.projection import projected_steps
 from runcast.sources.emulation.ahead.source_facts import evaluates_from
@@ -40,6 +42,8 @@ class LookAhead:
     def __init__(self, recorder: DeviceRecorder, live: LiveRecording, log: StepLog, pass_ends: list[int]) -> None:
         self._recorder, self._live, self._log, self._pass_ends = recorder, live, log, pass_ends
         self.memory = CarriedMemory(recorder)
+        self.passes = PassLog(recorder, self.memory)
+        self._accumulating = AccumulatingLoops(self.passes, log)
         self._running: list[FollowedLoop] = []  # from the outermost inwards
         self._seconds_spent: dict[LoopSite, float] = defaultdict(float)
         self.reset()
@@ -57,6 +61,8 @@ class LookAhead:
         self.compounds = False  # steps that were still changing had to be skipped without what changes them
         self.carried: list[tuple[MemoryGrowth, float]] = []  # each with the steps in one of its iterations
         self._most_ops = self._step_ops = 0
+        self.passes.clear()
+        self._accumulating.reset()
         self._stops = Stops()
         self._drifts: dict[LoopSite, Drift] = {}
         self._growing: set[LoopSite] = set()
@@ -72,6 +78,10 @@ class LookAhead:
         self.start, self._most_ops, self._step_ops = self._recorder.position(), most_ops, step_ops
         steps = self._log.run_by(self.start)
         self._steps_with = {site: seen for site, seen in self._steps_with.items() if len(seen) >= max(2, steps - 1)}
+
+    def on_update(self) -> None:
+        self._accumulating.on_update()
+        self.passes.on_update()
 
     @property
     def is_in_a_loop(self) -> bool:
@@ -105,6 +115,7 @@ class LookAhead:
         loop.snapshots.append(self._first_snapshot(0))
         loop.iteration_start, loop.progress = recorder.position(), self._progress()
         self._running.append(loop)
+        self._accumulating.on_enter(loop)
         return Iterations(loop, self._next_item, self._on_leave)
 
     def _first_snapshot(self, iteration: int) -> Snapshot:
@@ -116,6 +127,7 @@ class LookAhead:
     def _next_item(self, loop: FollowedLoop) -> Any:
         if (progress := self._progress()) != loop.progress and not (loop.pulls_steps or SKIPPING.is_on):
             self._on_iteration(loop)
+            self._accumulating.on_iteration(loop)
             loop.progress, loop.iteration_start = progress, self._recorder.position()
         probes.SEEN.left_on_schedule = True
         if loop.is_over or (loop.is_behind and loop.iterations == loop.length):
@@ -133,6 +145,7 @@ class LookAhead:
 
     def _on_leave(self, loop: FollowedLoop) -> None:
         self._running.remove(loop)
+        self._accumulating.on_leave(loop)
         if loop.is_over or probes.SEEN.left_on_schedule or self.is_winding_down:
             return
         now, first = self._recorder.position(), loop.snapshots[0]

@@ -20,6 +20,7 @@ class LoopSite:
     end_line: int
     reads_its_item: bool = True
     acts: bool = False  # it steps an environment, or an optimizer
+    precedes_update: bool = False  # it steps no optimizer, and the code after it does
 
 
 class Condition(NamedTuple):
@@ -33,6 +34,7 @@ class Condition(NamedTuple):
     reads_a_counter: bool = False
     may_start_late: bool = False  # it is periodic, and joined to a test of size
     accumulates: bool = False  # it guards a change that builds on the last, such as `batch *= 2`
+    may_bring_update: bool = False  # it is periodic, and may say when the optimizer steps
 
 
 class CounterUpdate(NamedTuple):
@@ -117,6 +119,23 @@ def measured(number: int, collection: Any) -> Any:
 def counted(number: int, owner: Any, name: str, value: Any) -> None:
     if type(value) is int:
         SEEN.owners[number] = (owner, name)
+
+
+def accumulation_counter(name: str) -> Callable[[Any, int], None]:
+    """For a library that counts micro-batches in an attribute of this name, and updates at each multiple of a period.
+
+    Call the result with the attribute's owner and the period, whenever it has counted.
+    """
+    CONDITIONS.append(Condition("%", may_bring_update=True))
+    UPDATES.append(CounterUpdate(is_linear=True, is_item=False))
+    condition, update = len(CONDITIONS) - 1, len(UPDATES) - 1
+
+    def report(owner: Any, period: int) -> None:
+        if period > 1:
+            SEEN.left[condition], SEEN.right[condition] = getattr(owner, name), period
+            SEEN.owners[update] = (owner, name)
+
+    return report
 
 
 def before_test() -> None:

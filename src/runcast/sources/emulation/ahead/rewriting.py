@@ -20,7 +20,9 @@ from runcast.sources.emulation.ahead.source_facts import (
     counted_names,
     exits_within,
     has_a_threshold,
+    loops_before_an_update,
     made_from_itself,
+    may_guard_an_update,
     name_of,
     only_shuffles_data,
     restarted_names,
@@ -88,6 +90,7 @@ class _Rewriter(ast.NodeTransformer):
         self._counters = {name: is_linear for name, is_linear in counted.items() if name not in self._restarted}
         probes.COUNTED_NAMES[path] = self._counters
         self._read_names = {each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and _is_read(each)}
+        self._before_an_update = {each.lineno for each in loops_before_an_update(tree)}
         self._loops: list[LoopSite] = []
         self._own_tests: list[ast.If] = []  # of `while` loops
         self._tested: ast.If | None = None  # whose test is being rewritten
@@ -128,7 +131,14 @@ class _Rewriter(ast.NodeTransformer):
         return loop
 
     def _follow(self, loop: ast.For, *, reads_its_item: bool) -> int:
-        site = LoopSite(self._path, loop.lineno, loop.end_lineno or 0, reads_its_item, "step" in called_names(loop))
+        site = LoopSite(
+            self._path,
+            loop.lineno,
+            loop.end_lineno or 0,
+            reads_its_item,
+            acts="step" in called_names(loop),
+            precedes_update=loop.lineno in self._before_an_update,
+        )
         number = len(probes.LOOPS)
         probes.LOOPS.append(site)
         self._loops.append(site)
@@ -162,6 +172,7 @@ class _Rewriter(ast.NodeTransformer):
             reads_a_counter=not names.isdisjoint(self._counters),
             may_start_late=self._tested is not None and operator == "%" and has_a_threshold(self._tested.test),
             accumulates=any(made_from_itself(each) for each in guarded),
+            may_bring_update=operator == "%" and self._tested is not None and may_guard_an_update(self._tested),
         )
         probes.CONDITIONS.append(condition)
         return len(probes.CONDITIONS) - 1
@@ -183,6 +194,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if _is_modulo(node.left) and isinstance(node.ops[0], ast.Eq | ast.NotEq):
             node.left = self.visit(node.left)
+            if self._tested is None:  # as in `is_accumulating = iteration % accumulation != 0`
+                probes.CONDITIONS[-1] = probes.CONDITIONS[-1]._replace(may_bring_update=True)
             node.comparators[0] = _probe("remainder", node, len(probes.CONDITIONS) - 1, node.comparators[0])
             return node
         self.generic_visit(node)

@@ -3,7 +3,7 @@
 import ast
 import linecache
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
 CLOCK = r"\btime\b|elapsed|perf_counter|monotonic|\bnow\b"
@@ -14,6 +14,9 @@ _PLAIN_CALLS = {
 }
 _EVALUATES = re.compile(r"(^|_)(eval|evaluate|evaluation|val|validate|validation|test|predict)($|_)")
 _MODELS = re.compile(r"model|net|^m$", re.IGNORECASE)
+_STEPS_OPTIMIZER = re.compile(r"\.step$|optim\w*step\w*$|step\w*optim\w*$", re.IGNORECASE)
+_STEPS_SOMETHING_ELSE = re.compile(r"sched|lr|prof|env|bar", re.IGNORECASE)
+_MAY_UPDATE = re.compile(r"(^|_)(step|update|optimize|apply)", re.IGNORECASE)
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -60,6 +63,37 @@ def has_a_threshold(test: ast.expr) -> bool:
     comparisons = (each for each in ast.walk(test) if isinstance(each, ast.Compare))
     limits = (each.comparators[0] for each in comparisons if isinstance(each.ops[0], _ORDERINGS))
     return any(getattr(limit, "value", None) not in (0, 1) for limit in limits)
+
+
+def _steps_an_optimizer(node: ast.AST) -> bool:
+    functions = (ast.unparse(each.func) for each in ast.walk(node) if isinstance(each, ast.Call))
+    return any(_STEPS_OPTIMIZER.search(each) and not _STEPS_SOMETHING_ELSE.search(each) for each in functions)
+
+
+def loops_before_an_update(node: ast.AST, later: Sequence[ast.stmt] = ()) -> Iterator[ast.stmt]:
+    """The loops that step no optimizer, where the statements after them do."""
+    for block in (getattr(node, name, None) for name in ("body", "orelse", "finalbody")):
+        for at, statement in enumerate(block if isinstance(block, list) else ()):
+            following = (*block[at + 1 :], *later)  # type: ignore[index]
+            is_loop = isinstance(statement, ast.For | ast.While)
+            if is_loop and not _steps_an_optimizer(statement) and any(map(_updates_at_once, following)):
+                yield statement
+            is_plain_block = isinstance(statement, ast.If | ast.With | ast.Try)
+            yield from loops_before_an_update(statement, following if is_plain_block else ())
+
+
+def _updates_at_once(statement: ast.stmt) -> bool:
+    """A definition, or another training loop, is no update of the gradients so far."""
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef) or "backward" in called_names(statement):
+        return False
+    return _steps_an_optimizer(statement)
+
+
+def may_guard_an_update(statement: ast.If) -> bool:
+    skips_the_rest = any(isinstance(each, ast.Continue) for each in ast.walk(statement))
+    calls = (ast.unparse(each.func) for each in ast.walk(statement) if isinstance(each, ast.Call))
+    names = (each.rpartition(".")[2] for each in calls if not _STEPS_SOMETHING_ELSE.search(each))
+    return skips_the_rest or any(map(_MAY_UPDATE.search, names))
 
 
 def only_shuffles_data(loop: ast.For | ast.While) -> bool:

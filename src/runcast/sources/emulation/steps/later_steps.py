@@ -19,14 +19,16 @@ class _Seen(NamedTuple):
 
 
 def kind_of_step(segment: Segment, step: FoundStep) -> tuple[frozenset[tuple[int, ...]], int]:
-    ops = [segment.ops[at] for at in step.positions]
-    calls = [op.call for op in ops if op.phase == "backward"] or [op.call for op in ops if op.module]
-    return frozenset(each.shape for call in set(calls) for each in call.outputs), len(calls)
+    ops = segment.ops
+    telling = [at for at in step.positions if ops[at].phase == "backward"]
+    telling = telling or [at for at in step.positions if ops[at].module]
+    shapes = frozenset(each.shape for call in {ops[at].call for at in telling} for each in call.outputs)
+    return shapes, sum(map(step.times, telling))
 
 
 def _seen(segment: Segment, step: FoundStep) -> _Seen:
-    ops = (segment.ops[at] for at in step.positions)
-    size = sum(each.elements for op in ops if op.phase == "backward" for each in op.call.outputs)
+    backward = (at for at in step.positions if segment.ops[at].phase == "backward")
+    size = sum(step.times(at) * each.elements for at in backward for each in segment.ops[at].call.outputs)
     return _Seen(step, kind_of_step(segment, step), size)
 
 

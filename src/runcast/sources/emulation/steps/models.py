@@ -1,10 +1,11 @@
 """Which whole model a called module belongs to, and that model's parameters before any sharding."""
 
 from collections.abc import Iterator
-from weakref import ReferenceType, WeakKeyDictionary, ref
+from weakref import ref
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from runcast.sources.emulation.cuda.places import is_stand_in
 from runcast.sources.tracing.live import LiveRecording
@@ -13,7 +14,7 @@ from runcast.trace.trace import Parameter
 
 # By class, the attribute that holds what they wrap.
 _WRAPPERS = {
-    **dict.fromkeys(("DistributedDataParallel", "DataParallel"), "module"),
+    **dict.fromkeys(("DistributedDataParallel", "DataParallel", "DeepSpeedEngine"), "module"),
     **{"OptimizedModule": "_orig_mod", "FullyShardedDataParallel": "_fsdp_wrapped_module"},
 }
 FORMAT_MARK = "runcast_formats"  # on a module: the format of each of its own parameters that is quantised
@@ -32,15 +33,15 @@ class Families:
     """Scripts call a part of a model as often as the whole: `vae.encode(x)`, or Lightning's `self.net(x)`."""
 
     def __init__(self) -> None:
-        self._parents: WeakKeyDictionary[nn.Module, ReferenceType[nn.Module]] = WeakKeyDictionary()
+        self._parents = WeakIdKeyDictionary()  # by identity: a module may redefine `==` and its hash
         register_module_module_registration_hook(self._register)
 
     def _register(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if child is not None and self._parent(child) is None and type(child).__hash__ is not None:
+        if child is not None and self._parent(child) is None:
             self._parents[child] = ref(parent)
 
     def _parent(self, module: nn.Module) -> nn.Module | None:
-        return known() if type(module).__hash__ is not None and (known := self._parents.get(module)) else None
+        return known() if (known := self._parents.get(module)) else None
 
     def outermost(self, module: nn.Module) -> nn.Module:
         """What only ever runs on the CPU, as a library's self-test does, belongs to a model without parameters."""

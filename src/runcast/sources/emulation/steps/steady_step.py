@@ -81,6 +81,8 @@ class SteadyStep:
         if self._idle and not all(step.evaluations for step in self._steps):
             line = self._watch.recorder.line_at(self._idle[0].start)
             notes.append(f"Not in the time: evaluation or rollouts, whose model calls feed no gradient ({line}).")
+        if any(step.repeats for step in self._chosen) and self._watch.rest.ahead.passes.vary:
+            notes.append("The micro-batches differ. The first few of each step stand for the rest.")
         notes = list(dict.fromkeys((*trace.notes, *notes, *self._watch.recorder.notes)))
         return replace(
             trace,
@@ -117,14 +119,15 @@ class SteadyStep:
         if steps and _ROLLOUTS in self._notes:
             steps = _with_rollouts([self._steps[-1], *steps], watch.generations, [])[1:]
         kept = (step._replace(positions=[at for at in step.positions if not _saves(segment, at)]) for step in steps)
-        return [step for step in kept if any(segment.ops[at].phase == "backward" for at in step.positions)]
+        trained = (step for step in kept if any(segment.ops[at].phase == "backward" for at in step.positions))
+        return [_with_repeats(watch, step) for step in trained]
 
     def _choose(self, segment: Segment, shares: Sequence[tuple[FoundStep, int]]) -> None:
         """Each step comes with how many times it counts."""
         parts = ((each, share) for step, share in shares for each in _micro_batches(segment, step))
         self._segments = [replace(each, steps=each.steps * share) for each, share in parts]
         steps = ((_with_trained_tokens(segment, _with_packed_tokens(segment, step)), share) for step, share in shares)
-        self._chosen = [step for step, share in steps for _ in range(share)]
+        self._chosen = [each for step, share in steps for each in [_with_skipped_batches(step)] * share]
 
     def _assembled(self) -> Trace:
         watch, segments, chosen, notes = self._watch, list(self._segments), self._chosen, list(self._notes)
@@ -184,7 +187,19 @@ def _steps(watch: Watch, segment: Segment, notes: list[str], why: str) -> list[F
         steps = _with_rollouts(steps, watch.generations, notes)
     kept = [step._replace(positions=[at for at in step.positions if watch.start <= at < end]) for step in steps]
     kept = [step._replace(positions=[at for at in step.positions if not _saves(segment, at)]) for step in kept]
-    return [step for step in kept if step.positions]
+    return [_with_repeats(watch, step) for step in kept if step.positions]
+
+
+def _with_repeats(watch: Watch, step: FoundStep) -> FoundStep:
+    return step._replace(repeats=watch.rest.ahead.passes.repeats(step.positions[0], step.positions[-1]))
+
+
+def _with_skipped_batches(step: FoundStep) -> FoundStep:
+    if not step.repeats or not step.batches:
+        return step
+    batches = [call for call in step.batches for _ in range(step.times(call.start))]
+    other_tokens = step.other_tokens * len(batches) // len(step.batches)
+    return step._replace(batches=batches, num_micro_batches=len(batches), other_tokens=other_tokens)
 
 
 def _calls_per_step(watch: Watch, steps: Sequence[FoundStep]) -> float:
@@ -233,11 +248,13 @@ def _micro_batches(whole: Segment, step: FoundStep) -> Iterator[Segment]:
     segment = with_batched_data(Segment(ops, tuple(storages)), step.batches[0].batch if step.batches else None)
     ops = segment.ops
     starts = [at for at in range(1, last) if ops[at - 1].phase == "backward" and ops[at].phase == "forward"]
-    cuts = starts if last < len(ops) and len(starts) == step.num_micro_batches - 1 else []
+    has_a_pass_each = len(starts) == step.num_micro_batches - 1
+    cuts = starts if last < len(ops) and (has_a_pass_each or step.repeats) else []
     spans = [range(start, end) for start, end in pairwise([0, *cuts, len(ops)])]
     for _, equal in groupby(spans, lambda span: [op.call for op in ops[span.start : span.stop]]):
         same = list(equal)
-        yield replace(selected(segment, same[-1]), steps=len(same)) if cuts else segment
+        times = sum(step.times(step.positions[min(span[-1], last)]) for span in same)
+        yield replace(selected(segment, same[-1]), steps=times) if cuts else segment
 
 
 def _with_packed_tokens(segment: Segment, step: FoundStep) -> FoundStep:

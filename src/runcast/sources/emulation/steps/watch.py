@@ -18,6 +18,8 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from runcast.sources.emulation.ahead.accumulating_trainers import skip_in_trainers
+from runcast.sources.emulation.ahead.micro_batches import BackwardPass
 from runcast.sources.emulation.ahead.rewriting import rewrite_on_load
 from runcast.sources.emulation.ahead.source_facts import nodes_of
 from runcast.sources.emulation.ahead.step_log import StepLog
@@ -83,7 +85,7 @@ class Watch:
         self._on_host = HostWorkSeen()
         self._shapes: list[frozenset[Any]] = []  # of each step's backward passes
         self._pending_shapes: set[Any] = set()
-        self._pending_size = 0
+        self._pending_passes: list[BackwardPass] = []
         self._start: int | None = None  # the position at which the setting up ended
         self._stepped: set[int] = set()  # optimizers, by id
         self._batches: Counter[int] = Counter()  # by the model that took them
@@ -102,6 +104,7 @@ class Watch:
     def install(self) -> None:
         rewrite_on_load(self._code)
         self.rest.install()
+        skip_in_trainers(self.rest.ahead.passes, self.generations)
         self.recorder.modules.outermost = Families().outermost
         self.recorder.on_record, self.live.on_update = self._on_record, self._on_update
         self.gpu.on_replay, self.gpu.on_read = self._on_replay, self._on_read
@@ -161,7 +164,7 @@ class Watch:
         self._stepped.clear()
         self._batches.clear()
         self.loading_seconds, self.setup_highs, self.repeats.first_skip = [0.0], [], None
-        self._start, self._pending_size, self._cycle_optimizers = None, 0, 0
+        self._start, self._pending_passes, self._cycle_optimizers = None, [], 0
         recorder.storages.lasting_since = -1
         self.allow(self.gpu.job.timeout_seconds)
         raise error
@@ -281,8 +284,13 @@ class Watch:
         self._begin(0)
         result = original(outputs, *args, **kwargs)
         made = [each for op in self.recorder.ops_since(start) for each in op.call.outputs]
-        self._pending_shapes.update(each.shape for each in made)
-        self._pending_size += sum(each.elements for each in made)
+        done = BackwardPass(
+            self.recorder.position(), frozenset(each.shape for each in made), sum(each.elements for each in made)
+        )
+        self._pending_shapes.update(done.shapes)
+        self._pending_passes.append(done)
+        if self.optimizers:
+            self.rest.ahead.passes.passes.append(done)
         if kwargs.get("accumulate_grad", True) or not self.optimizers:
             self.pass_ends.append(self.recorder.position())
             self._on_pass()
@@ -314,9 +322,10 @@ class Watch:
         return passes >= fewest and (passes == 3 or passes.bit_count() == 1)
 
     def _log_step(self) -> None:
-        self.rest.add_step(frozenset(self._pending_shapes), self._pending_size)
+        size = round(sum(each.size * each.times for each in self._pending_passes))
+        self.rest.add_step(frozenset(self._pending_shapes), size)
         self._pending_shapes.clear()
-        self._pending_size = 0
+        self._pending_passes.clear()
 
     def _on_update(self) -> None:
         updates, job = self.live.updates, self.gpu.job
@@ -324,6 +333,7 @@ class Watch:
             updates.clear()
             self._stepped.clear()
             return
+        self.rest.ahead.on_update()
         stepped = (group for each in self.optimizers if id(each) in self._stepped for group in each.param_groups)
         if any(is_stand_in(each) and place_of(each) == HOST for group in stepped for each in group["params"]):
             self.gpu.refuse("an optimizer that runs on the host. `runcast predict --offload optimizer` prices that")
