@@ -118,6 +118,7 @@ def assemble(
         versions={library: str(sys.modules[library].__version__) for library in libraries},
         max_context=next(limits, None),
         windows={f"{prefix}.{path}".strip("."): window for prefix, path, window in windows},
+        checkpoint=recorder.checkpoint,
         job_options=recorder.job_options,
         unpriced_bytes=recorder.unpriced_bytes,
         probe=() if recorder.hid_batch and options.batch == 1 else None,

@@ -79,7 +79,7 @@ class Generations:
         workload = load_workload(request.model, (), request.kwargs, options=options)
         if formats := formats_of(request.model, ""):
             options = replace(workload.options, quantize=next(iter(formats.values())))
-            workload = replace(workload, formats=formats, options=options)
+            workload = replace(workload, formats=formats, options=options, checkpoint=self._watch.recorder.checkpoint)
         trace = trace_workload(workload, weight_free=True)
         which = f"the largest of its {len(self.requests)} calls" if len(self.requests) > 1 else "its call"
         note = f"The script trains nothing, so a step is {which} of generate(), run to its limit."

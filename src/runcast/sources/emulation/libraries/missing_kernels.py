@@ -1,14 +1,17 @@
 """Packages of GPU kernels that code does without, silently, where they are missing or cannot load."""
 
+import linecache
+import re
 import sys
+from functools import cache
 from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.libraries.stand_in_modules import asking_frame, is_asked_by, is_installed
-from runcast.sources.emulation.patching import on_import
-from runcast.sources.emulation.user_code import UserCode, frames, module_of
+from runcast.sources.emulation.patching import around, on_import
+from runcast.sources.emulation.user_code import UserCode, frames
 
 # The layers of state-space and linear-attention models, which transformers otherwise spells out in plain torch.
 _OF_MODELS = ("mamba_ssm", "causal_conv1d", "fla")
@@ -24,6 +27,15 @@ def note_missing_kernels(gpu: EmulatedGpu, code: UserCode) -> None:
     def take_note_back(module: ModuleType) -> None:
         gpu.recorder.notes.pop(_note(module.__name__), None)
 
+    @on_import("transformers.modeling_utils")
+    def watch_models(module: Any) -> None:
+        @around(module.PreTrainedModel, "post_init")
+        def post_init(original: Any, model: Any) -> None:
+            original(model)
+            for package in _named_in(sys.modules.get(type(model).__module__)):
+                if package not in sys.modules:
+                    gpu.note(_note(package))
+
     sys.meta_path.insert(0, _Listener(gpu, code))
 
 
@@ -34,9 +46,7 @@ class _Listener:
         self._gpu, self._code = gpu, code
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if name not in _PACKAGES or not (is_asked_by(self._code) or (name in _OF_MODELS and _is_in_a_model_file())):
-            return
-        if not is_installed(name) or _is_importing():
+        if name in _PACKAGES and is_asked_by(self._code) and (not is_installed(name) or _is_importing()):
             self._gpu.note(_note(name))
 
 
@@ -44,8 +54,10 @@ def _note(package: str) -> str:
     return f"{package} could not be imported here, so the step is priced as the script runs without its kernels."
 
 
-def _is_in_a_model_file() -> bool:
-    return any(".modeling_" in module_of(frame) and ".models." in module_of(frame) for frame in frames())
+@cache
+def _named_in(model_file: ModuleType | None) -> list[str]:
+    source = "".join(linecache.getlines(getattr(model_file, "__file__", None) or ""))
+    return [package for package in _OF_MODELS if re.search(rf"""(from |["']){package}\b""", source)]
 
 
 def _is_importing() -> bool:

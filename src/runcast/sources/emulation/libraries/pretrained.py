@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
-from runcast.sources.emulation.libraries.quantized import quantize
+from runcast.sources.emulation.libraries.quantized import move_quantized, quantize
 from runcast.sources.emulation.patching import around, assign, nothing, on_import
 
 _WHERE = ("cache_dir", "force_download", "local_files_only", "token", "revision", "subfolder")
@@ -41,7 +41,11 @@ def _place(gpu: EmulatedGpu, model: nn.Module, device_map: Any, *, quantized: bo
     if len(places) > 1 or (spreads and gpu.job.node_gpus > 1):
         gpu.refuse("a device_map that spreads one model over several devices. Give --gpus 1 to try it on one")
     place = "cuda" if spreads else places.pop()
-    model.to(int(place) if place.isdigit() else place)
+    device = torch.device(f"cuda:{place}" if place.isdigit() else place)
+    if device.type == "cuda":
+        gpu.named(device)
+        move_quantized(gpu, model)
+    model.to(device)
     if device_map is not None:
         assign(model, hf_device_map={"": "cpu" if place == "cpu" else gpu.device.index})
 

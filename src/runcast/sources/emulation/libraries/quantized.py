@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from runcast.runtimes.kernels import DTYPE_BYTES
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
+from runcast.sources.emulation.cuda.places import GPU
 from runcast.sources.emulation.steps.models import FORMAT_MARK
-from runcast.sources.workloads.checkpoints import scheme_of, stored_formats
+from runcast.sources.workloads.checkpoints import checkpoint_of, scheme_of, stored_formats
 
 
 class Params4bit(nn.Parameter):
@@ -23,13 +25,14 @@ def quantize(gpu: EmulatedGpu, model: nn.Module, config: Any) -> bool:
     method = getattr(scheme.get("quant_method"), "value", scheme.get("quant_method"))
     if not (formats := stored_formats(scheme | {"quant_method": method}, model)):
         gpu.refuse(f"the quantisation {method}")
+    gpu.recorder.checkpoint = checkpoint_of({}, scheme, formats)
     computes_in = (
         getattr(torch, str(scheme.get("bnb_4bit_compute_dtype")), None) if scheme.get("load_in_4bit") else None
     )
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight in formats:
-                vars(module).setdefault(FORMAT_MARK, {})[name] = formats[weight]
+                vars(module).setdefault(FORMAT_MARK, {})[name] = formats[weight].name
                 setattr(module, name, Params4bit(weight.data.to(computes_in or weight.dtype), requires_grad=False))
                 if weight.ndim == 2:
                     _cast_around(module)
@@ -42,6 +45,17 @@ def quantize(gpu: EmulatedGpu, model: nn.Module, config: Any) -> bool:
     )
     vars(model).update(bits, is_quantized=True, hf_quantizer=quantizer)
     return True
+
+
+def move_quantized(gpu: EmulatedGpu, model: nn.Module) -> None:
+    """Each weight counts for its stored size as soon as it is on the GPU, since it is quantised on the way there."""
+    for module in model.modules():
+        for name, kind in vars(module).get(FORMAT_MARK, {}).items():
+            weight = module.get_parameter(name)
+            with torch.no_grad():
+                weight.data = weight.to(GPU)
+            size_bytes = gpu.recorder.checkpoint.bytes_per_weight.get(kind) or DTYPE_BYTES[kind]
+            gpu.recorder.storages.count_share(weight, size_bytes / weight.element_size())
 
 
 def _cast_around(layer: nn.Module) -> None:

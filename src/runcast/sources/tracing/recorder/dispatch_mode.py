@@ -19,7 +19,7 @@ from runcast.sources.tracing.recorder.packed import packed_weights
 from runcast.sources.tracing.recorder.schemas import Schema, schema_of
 from runcast.sources.tracing.recorder.storages import Allocation, Storages, dtype_name
 from runcast.sources.workloads.tensors import tensors_in
-from runcast.trace.trace import Call, Op, Parameter, Segment
+from runcast.trace.trace import Call, Checkpoint, Op, Parameter, Segment
 
 _AXIS_VIEWS = ("unsqueeze", "t", "transpose", "select", "unbind", "split", "squeeze")
 
@@ -89,7 +89,9 @@ class Recorder(TorchDispatchMode):
         self.hid_batch = False
         self.script_place: Callable[[], ScriptPlace] = ScriptPlace
         self.notes: dict[str, None] = {}
-        self.job_options: dict[str, bool | int | str] = {}  # these two are handed on to the trace
+        # What a script's stand-ins learn, and the trace has under the same names.
+        self.checkpoint = Checkpoint()
+        self.job_options: dict[str, bool | int | str] = {}
         self.unpriced_bytes = 0
         self.packed_parameters: list[Parameter] = []
         self.on_record: Callable[[Any], None] | None = None

@@ -51,7 +51,7 @@ class Allocation:
     foreign: bool = False  # it existed before the trace, so its contents are someone else's
     shadow_values: torch.UntypedStorage | None = None  # the values of a meta storage, where they are known
     guessed: int = 0  # what kind of guess those values rest on, if any: see `weightless.guesses.Guess`
-    share: float = 1.0  # of it that this rank really holds, where an engine divides it and the script keeps it whole
+    share: float = 1.0  # of it that this rank really holds, where it stands for a shard or a quantised weight
     watcher: Any = None
     index: int = -1  # in the last table that was made
 

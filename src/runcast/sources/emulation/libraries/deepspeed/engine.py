@@ -66,9 +66,7 @@ class DeepSpeedEngine(nn.Module):
 
     def step(self, lr_kwargs: Any = None) -> None:
         if self.basic_optimizer is None:
-            raise RuntimeError(
-                "DeepSpeed's engine has no optimizer. Pass it one, or name one in the config."
-            )
+            raise RuntimeError("DeepSpeed's engine has no optimizer. Pass it one, or name one in the config.")
         self._has_stepped = self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
         if not self._has_stepped:
