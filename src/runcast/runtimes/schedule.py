@@ -182,9 +182,9 @@ def _views_of(node: Node) -> int:
 def _schedule(
     graph: Graph, nodes: Sequence[Node], background: Sequence[Background], index: KernelIndex, phase: str, updates: bool
 ) -> Schedule:
-    launches = _Launches(
-        index, records_gradients=phase == "train", replayed_from_graph=graph.served and phase == "decode"
-    )
+    # A script's rollouts are a part of its training, and have no backward pass.
+    learns = phase == "train" and any(node.op.phase == "backward" for node in reversed(nodes))
+    launches = _Launches(index, records_gradients=learns, replayed_from_graph=graph.served and phase == "decode")
     for node in nodes:
         launches.add(node)
     overlaps, waits = [], []
@@ -203,7 +203,7 @@ def _schedule(
         host_work=host_work.reshape(-1, len(HostWork._fields)).T.copy(),
         waits=np.array(sorted(set(waits)), np.int64),  # np.unique would import numpy.ma
         overlaps=tuple(overlaps),
-        idle=_paid_once(graph, phase, updates),
+        idle=_paid_once(graph, phase, learns=learns, updates=updates),
         ranks=graph.ranks,
         updates=updates,
     )
@@ -217,7 +217,7 @@ def _overlap(background: Background, index: KernelIndex, last_of_node: Sequence[
     )
 
 
-def _paid_once(graph: Graph, phase: str, updates: bool) -> tuple[str, ...]:
+def _paid_once(graph: Graph, phase: str, *, learns: bool, updates: bool) -> tuple[str, ...]:
     """The names of the host's costs that a step pays while the device idles."""
     costs = []
     if graph.ranks[0] == 0:  # only the first stage of a pipeline waits for the caller
@@ -225,7 +225,7 @@ def _paid_once(graph: Graph, phase: str, updates: bool) -> tuple[str, ...]:
             costs.append("step")
         else:
             costs.append("serving_step" if graph.served else "generate_step")
-    if phase == "train":
+    if learns:
         costs.append("training_pass")
         # A recorded step has a segment for each micro-batch, and only the last ends in the optimizer.
         if updates and graph.backward_end() < len(graph.nodes) - 1:

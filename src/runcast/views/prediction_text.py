@@ -1,11 +1,16 @@
 """A prediction's figures in words, as its report, advice and a plan share them."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from runcast.base.units import format_bytes, format_count, format_money
 from runcast.jobs.prediction.result import Prediction
+from runcast.trace.counting import work_of
+from runcast.trace.describing import describe_options
+from runcast.trace.trace import Trace
 from runcast.views.wording import by_device, price_notes, time_text
 
+_NAMED_SHARE = 0.1  # of the MACs
 _MEMORY_PARTS = {
     "weights_bytes": "weights",
     "gradients_bytes": "gradients",
@@ -13,6 +18,24 @@ _MEMORY_PARTS = {
     "activations_bytes": "activations",
     "kv_cache_bytes": "KV cache",
 }
+
+
+def describe_workload(trace: Trace) -> str:
+    """A script may cast by hand, so the types that its products run in are named where its options do not."""
+    words, options = describe_options(trace), trace.options
+    if trace.loop is None or options.quantize:
+        return words
+    macs: Counter[str] = Counter()
+    for segment in trace.segments:
+        for call, count in Counter(op.call for op in segment.ops).items():
+            if own := work_of(call).macs:
+                macs[call.inputs[0].dtype] += own * count * segment.steps
+    types = [name for name, own in macs.most_common() if own >= _NAMED_SHARE * macs.total()]
+    stated = "fp32" if options.compute_dtype == "tf32" else options.compute_dtype
+    if not types or types == [stated]:
+        return words
+    named = " and ".join(options.compute_dtype if name == stated else name for name in types)
+    return words.replace(f", {options.dtype}", f", {options.storage_dtype} weights, products in {named}", 1)
 
 
 def rate_unit(prediction: Prediction) -> str:

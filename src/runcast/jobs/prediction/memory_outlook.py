@@ -22,7 +22,10 @@ _LONGEST_JOB_STEPS = 10**6  # that is reckoned with, where a job's length is unk
 def with_outlook(prediction: P, step: Step, outlook: MemoryOutlook) -> P:
     """`fits` becomes None where the rest of the job may need more."""
     job_steps, last_step, notes = steps_of(prediction), _last_fitting_step(step, outlook), []
-    if prediction.fits and (doubt := _memory_doubt(prediction, outlook, last_step, job_steps)):
+    doubt = _memory_doubt(prediction, outlook, last_step, job_steps)
+    if ALLOCATOR.needed_bytes(step.memory) + step.trace.unpriced_bytes > step.job.device.memory_bytes:
+        doubt = doubt or "there may be no room for its engine's own buffers"
+    if prediction.fits and doubt:
         prediction = replace(prediction, fits=None)
         notes.append(f"The steps that were seen fit. Whether the job does is unknown: {doubt}.")
     notes += _growth_notes(prediction, outlook, last_step, job_steps)

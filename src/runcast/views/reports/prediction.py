@@ -9,7 +9,6 @@ from runcast.jobs.planning.advice import Advice
 from runcast.jobs.prediction.predictor import PricedJob
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.caching_allocator import HEADROOM
-from runcast.trace.describing import describe_options
 from runcast.views import prediction_text as text
 from runcast.views import wording
 from runcast.views.report import Cells, Chart, Figure, Later, Report, Section, Table, table, table_of
@@ -43,7 +42,7 @@ def prediction_report(
     job, ran = priced[0].job, [each.prediction for each in priced]
     return Report(
         title=job.trace.name,
-        subtitle=f"{describe_options(job.trace)}, {_describe_setup(ran[0])}",
+        subtitle=f"{text.describe_workload(job.trace)}, {_describe_setup(ran[0])}",
         figures=[Figure(each.device, time_text(each.seconds), is_repeated=True) for each in ran[:_MOST_FIGURES]],
         sections=[
             _devices_table(ran),

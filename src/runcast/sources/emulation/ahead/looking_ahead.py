@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from time import perf_counter
 from typing import Any
 
@@ -17,6 +17,7 @@ from runcast.sources.emulation.ahead.iterators import SKIPPING, skip
 from runcast.sources.emulation.ahead.micro_batches import PassLog
 from runcast.sources.emulation.ahead.probes import LoopSite
 from runcast.sources.emulation.ahead.projection import projected_steps
+from runcast.sources.emulation.ahead.rollouts import Rollouts
 from runcast.sources.emulation.ahead.source_facts import evaluates_from
 from runcast.sources.emulation.ahead.step_log import Skip, StepLog, varies_by_chance
 from runcast.sources.emulation.ahead.stops import Stop, Stops, intervals_of
@@ -44,6 +45,7 @@ class LookAhead:
         self.memory = CarriedMemory(recorder)
         self.passes = PassLog(recorder, self.memory)
         self._accumulating = AccumulatingLoops(self.passes, log)
+        self.rollouts = Rollouts(recorder, live, log, pass_ends)
         self._running: list[FollowedLoop] = []  # from the outermost inwards
         self._seconds_spent: dict[LoopSite, float] = defaultdict(float)
         self.reset()
@@ -63,6 +65,7 @@ class LookAhead:
         self._most_ops = self._step_ops = 0
         self.passes.clear()
         self._accumulating.reset()
+        self.rollouts.reset()
         self._stops = Stops()
         self._drifts: dict[LoopSite, Drift] = {}
         self._growing: set[LoopSite] = set()
@@ -82,6 +85,10 @@ class LookAhead:
     def on_update(self) -> None:
         self._accumulating.on_update()
         self.passes.on_update()
+
+    def progress(self) -> dict[Hashable, tuple[int, int]]:
+        """For each running loop of known length, its iterations so far and in all."""
+        return {loop: (loop.iterations, loop.length) for loop in self._running if loop.length is not None}
 
     @property
     def is_in_a_loop(self) -> bool:
@@ -116,6 +123,7 @@ class LookAhead:
         loop.iteration_start, loop.progress = recorder.position(), self._progress()
         self._running.append(loop)
         self._accumulating.on_enter(loop)
+        self.rollouts.on_enter(loop)
         return Iterations(loop, self._next_item, self._on_leave)
 
     def _first_snapshot(self, iteration: int) -> Snapshot:
@@ -126,7 +134,9 @@ class LookAhead:
 
     def _next_item(self, loop: FollowedLoop) -> Any:
         if (progress := self._progress()) != loop.progress and not (loop.pulls_steps or SKIPPING.is_on):
+            self.rollouts.end_iteration(loop, is_whole=not self.is_winding_down)
             self._on_iteration(loop)
+            self.rollouts.begin_iteration(loop)
             self._accumulating.on_iteration(loop)
             loop.progress, loop.iteration_start = progress, self._recorder.position()
         probes.SEEN.left_on_schedule = True
@@ -146,6 +156,7 @@ class LookAhead:
     def _on_leave(self, loop: FollowedLoop) -> None:
         self._running.remove(loop)
         self._accumulating.on_leave(loop)
+        self.rollouts.on_leave(loop)
         if loop.is_over or probes.SEEN.left_on_schedule or self.is_winding_down:
             return
         now, first = self._recorder.position(), loop.snapshots[0]

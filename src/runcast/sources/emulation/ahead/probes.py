@@ -20,6 +20,7 @@ class LoopSite:
     end_line: int
     reads_its_item: bool = True
     acts: bool = False  # it steps an environment, or an optimizer
+    simulates: bool = False  # it steps an environment
     precedes_update: bool = False  # it steps no optimizer, and the code after it does
 
 

@@ -26,6 +26,7 @@ from runcast.sources.emulation.ahead.source_facts import (
     name_of,
     only_shuffles_data,
     restarted_names,
+    steps_an_environment,
 )
 from runcast.sources.emulation.patching import around, assign
 from runcast.sources.emulation.user_code import UserCode
@@ -137,6 +138,7 @@ class _Rewriter(ast.NodeTransformer):
             loop.end_lineno or 0,
             reads_its_item,
             acts="step" in called_names(loop),
+            simulates=steps_an_environment(loop),
             precedes_update=loop.lineno in self._before_an_update,
         )
         number = len(probes.LOOPS)

@@ -16,6 +16,7 @@ _EVALUATES = re.compile(r"(^|_)(eval|evaluate|evaluation|val|validate|validation
 _MODELS = re.compile(r"model|net|^m$", re.IGNORECASE)
 _STEPS_OPTIMIZER = re.compile(r"\.step$|optim\w*step\w*$|step\w*optim\w*$", re.IGNORECASE)
 _STEPS_SOMETHING_ELSE = re.compile(r"sched|lr|prof|env|bar", re.IGNORECASE)
+_STEPS_ENVIRONMENT = re.compile(r"(env|simulat|game|world)\w*(\[\w+\])?\.step$", re.IGNORECASE)
 _MAY_UPDATE = re.compile(r"(^|_)(step|update|optimize|apply)", re.IGNORECASE)
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
@@ -63,6 +64,12 @@ def has_a_threshold(test: ast.expr) -> bool:
     comparisons = (each for each in ast.walk(test) if isinstance(each, ast.Compare))
     limits = (each.comparators[0] for each in comparisons if isinstance(each.ops[0], _ORDERINGS))
     return any(getattr(limit, "value", None) not in (0, 1) for limit in limits)
+
+
+def steps_an_environment(node: ast.AST) -> bool:
+    return any(
+        _STEPS_ENVIRONMENT.search(ast.unparse(each.func)) for each in ast.walk(node) if isinstance(each, ast.Call)
+    )
 
 
 def _steps_an_optimizer(node: ast.AST) -> bool:

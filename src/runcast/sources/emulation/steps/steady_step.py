@@ -4,18 +4,28 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
-from statistics import median
+from math import ceil
+from statistics import median, median_low
 
 import torch
 
 from runcast.base.errors import RuncastError
+from runcast.sources.emulation.ahead.rollouts import Rollout
 from runcast.sources.emulation.steps.data_axes import with_batched_data
 from runcast.sources.emulation.steps.later_steps import kind_of_step, shares_of_job
 from runcast.sources.emulation.steps.memory_beside import beside_first_steps, idle_calls, later_peak, peak_bytes
 from runcast.sources.emulation.steps.models import whole_parameters
 from runcast.sources.emulation.steps.watch import Watch
 from runcast.sources.tracing.live import loop_of
-from runcast.sources.tracing.step_finding import FoundStep, Update, cycle_ends, find_steps, step_in, updates_by_hand
+from runcast.sources.tracing.step_finding import (
+    FoundStep,
+    ModelCall,
+    Update,
+    cycle_ends,
+    find_steps,
+    step_in,
+    updates_by_hand,
+)
 from runcast.trace.counting import work_of
 from runcast.trace.optimizer_kinds import BY_HAND, update_note
 from runcast.trace.selecting import selected
@@ -24,6 +34,8 @@ from runcast.trace.workload_options import Options
 
 _MOST_CALLS = 24
 _ROLLOUTS = "Every step calls generate(), so that is in its time. It is taken to run to its limit."
+_ACTING = "The script steps an environment, so all its model calls are in the time. The environment's own time is not."
+_FINEST_SHARE = 20  # a rollout's iterations are counted over so many steps that they come to this many
 _NOTICEABLE = 1.01  # times the step's peak
 
 
@@ -43,16 +55,13 @@ class SteadyStep:
         self.logged_per_step = 1.0 if watch.live.updates else max(1.0, logged / len(steps))
         self._variation = ""
         chosen, varying = self._timed_steps(segment, why)
-        if self.trains and all(step.evaluations for step in steps):
-            self._notes.append(
-                "Each step also calls a model whose result no gradient depends on. That is not in its time."
-            )
         self._idle = idle_calls(watch, steps) if self.trains else []
         self._beside = list(
             beside_first_steps(watch, segment, self._idle, steps[0] if varying and chosen[0] is not steps[0] else None)
         )
         loading = watch.loading_seconds[1:-1]
         self._loading_seconds = median(loading) if loading else None
+        self._rollouts: list[Rollout] = []
         self._choose(segment, [(step, 1) for step in chosen])
         self._trace = self._assembled()
 
@@ -73,14 +82,29 @@ class SteadyStep:
 
     @property
     def evaluated(self) -> bool:
-        return bool(self._idle)
+        return bool(self._evaluation())
+
+    def _evaluation(self) -> list[ModelCall]:
+        spans = self._watch.rest.ahead.rollouts.spans_of(self._rollouts)
+        return [call for call in self._idle if not any(call.start in span for span in spans)]
 
     def trace(self, total_steps: int | None) -> Trace:
         trace, notes = self._trace, []
         assert trace.loop is not None
-        if self._idle and not all(step.evaluations for step in self._steps):
-            line = self._watch.recorder.line_at(self._idle[0].start)
+        watch, evaluation = self._watch, self._evaluation()
+        if evaluation and all(step.evaluations for step in self._steps):
+            notes.append("Each step also calls a model whose result no gradient depends on. That is not in its time.")
+        elif evaluation:
+            line = watch.recorder.line_at(evaluation[0].start)
             notes.append(f"Not in the time: evaluation or rollouts, whose model calls feed no gradient ({line}).")
+        notes += (_rollout_note(each, watch.recorder.line_at(each.sample.start)) for each in self._rollouts)
+        if self.trains and len(self._steps) == 1 and watch.repeats.first_skip is not None:
+            notes.append("The script takes one step only. Model calls that it repeats many times may be left out.")
+        if watch.library and watch.framework == "pytorch" and not (watch.rest.ahead.nest or trace.job_options):
+            notes.append(
+                f"Not counted: the time that {watch.library} spends in its own Python. "
+                "It matters for steps under about 0.2 s."
+            )
         if any(step.repeats for step in self._chosen) and self._watch.rest.ahead.passes.vary:
             notes.append("The micro-batches differ. The first few of each step stand for the rest.")
         notes = list(dict.fromkeys((*trace.notes, *notes, *self._watch.recorder.notes)))
@@ -105,6 +129,8 @@ class SteadyStep:
             self._beside.append(("the first steps", replace(max(timed, key=peak_bytes), steps=1, aside=True)))
             self._variation = "The steps change during the job. The time is their mean over all of it"
             self._choose(segment, shares)
+        elif self.trains and (self._rollouts or watch.rest.ahead.rollouts.found(None)):
+            self._choose(segment, self._shares)
         held_bytes = max(map(peak_bytes, (*self._segments, *(each for _, each in self._beside))))
         peak = later_peak(watch, segment, later, start, _NOTICEABLE * held_bytes)
         self._beside += peak
@@ -118,23 +144,49 @@ class SteadyStep:
         steps = [step_in(segment, range(*span), live.calls, live.updates) for span in spans]
         if steps and _ROLLOUTS in self._notes:
             steps = _with_rollouts([self._steps[-1], *steps], watch.generations, [])[1:]
+        elif steps and _ACTING in self._notes:
+            steps = _with_acting([self._steps[-1], *steps])[1:]
         kept = (step._replace(positions=[at for at in step.positions if not _saves(segment, at)]) for step in steps)
         trained = (step for step in kept if any(segment.ops[at].phase == "backward" for at in step.positions))
         return [_with_repeats(watch, step) for step in trained]
 
     def _choose(self, segment: Segment, shares: Sequence[tuple[FoundStep, int]]) -> None:
         """Each step comes with how many times it counts."""
+        self._shares = shares
+        shares, collecting = self._with_rollout_loops(segment, shares)
         parts = ((each, share) for step, share in shares for each in _micro_batches(segment, step))
-        self._segments = [replace(each, steps=each.steps * share) for each, share in parts]
+        self._segments = [*collecting, *(replace(each, steps=each.steps * share) for each, share in parts)]
         steps = ((_with_trained_tokens(segment, _with_packed_tokens(segment, step)), share) for step, share in shares)
         self._chosen = [each for step, share in steps for each in [_with_skipped_batches(step)] * share]
+
+    def _with_rollout_loops(
+        self, segment: Segment, shares: Sequence[tuple[FoundStep, int]]
+    ) -> tuple[Sequence[tuple[FoundStep, int]], list[Segment]]:
+        """The steps without the rollouts, and a segment for each of those, with its part of as many steps."""
+        watch, steps = self._watch, sum(share for _, share in shares)
+        is_whole = _ACTING in self._notes or _ROLLOUTS in self._notes
+        self._rollouts = watch.rest.ahead.rollouts.found(watch.repeats.first_skip) if not is_whole else []
+        if not self._rollouts:
+            return shares, []
+        scale = ceil(_FINEST_SHARE / (steps * min(each.iterations_per_step for each in self._rollouts)))
+        collected = {at for span in watch.rest.ahead.rollouts.spans_of(self._rollouts) for at in span}
+        without = [
+            (step._replace(positions=[at for at in step.positions if at not in collected]), share * scale)
+            for step, share in shares
+        ]
+        return without, [
+            replace(selected(segment, each.sample), steps=round(each.iterations_per_step * steps * scale))
+            for each in self._rollouts
+        ]
 
     def _assembled(self) -> Trace:
         watch, segments, chosen, notes = self._watch, list(self._segments), self._chosen, list(self._notes)
         if self._variation:
             notes.append(f"{self._variation}, and the memory the most of any.")
         worst = max(self._beside, key=lambda each: peak_bytes(each[1]), default=None)
-        if worst is not None and peak_bytes(worst[1]) > _NOTICEABLE * max(map(peak_bytes, segments)):
+        if watch.recorder.job_options:  # an engine's partitions decide later which of them has the peak
+            segments += [each for _, each in self._beside]
+        elif worst is not None and peak_bytes(worst[1]) > _NOTICEABLE * max(map(peak_bytes, segments)):
             segments.append(worst[1])
             notes.append(f"The memory peak is in {worst[0]}.")
         self.parameters = list(whole_parameters(watch.live)) or self.parameters
@@ -185,6 +237,9 @@ def _steps(watch: Watch, segment: Segment, notes: list[str], why: str) -> list[F
         notes.append("The script trains nothing, so a step is what it runs on one batch.")
     elif len(steps) > 2 and watch.generations:
         steps = _with_rollouts(steps, watch.generations, notes)
+    elif len(steps) > 1 and any(site.simulates for site in watch.rest.ahead.nest[-1:]):
+        steps = _with_acting(steps)
+        notes.append(_ACTING)
     kept = [step._replace(positions=[at for at in step.positions if watch.start <= at < end]) for step in steps]
     kept = [step._replace(positions=[at for at in step.positions if not _saves(segment, at)]) for step in kept]
     return [_with_repeats(watch, step) for step in kept if step.positions]
@@ -224,6 +279,27 @@ def _with_rollouts(steps: list[FoundStep], generations: Sequence[range], notes: 
         for step, own in zip(steps[1:], rollouts, strict=True)
     )
     return [steps[0], *joined]
+
+
+def _with_acting(steps: Sequence[FoundStep]) -> list[FoundStep]:
+    """Where the loop that trains also acts, the calls of a policy between two updates belong to the step.
+
+    Far more of them than usual are an evaluation, or fill a buffer before the training.
+    """
+    usual = median_low(step.evaluations for step in steps[1:])
+    return [
+        step._replace(positions=list(range(before.positions[-1] + 1, step.positions[-1] + 1)), evaluations=0)
+        if before is not step and step.evaluations <= 4 * max(usual, 4)
+        else step
+        for before, step in pairwise([steps[0], *steps])
+    ]
+
+
+def _rollout_note(rollout: Rollout, line: str) -> str:
+    return (
+        f"The time includes the rollouts at {line}: {rollout.iterations_per_step:,.3g} of their iterations for each "
+        "step. An environment's own time is not counted."
+    )
 
 
 def _saves(segment: Segment, at: int) -> bool:

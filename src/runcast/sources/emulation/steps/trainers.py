@@ -1,7 +1,9 @@
 """What a library's trainer knows of the job, and asking it to evaluate and stop."""
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -9,8 +11,19 @@ from runcast.sources.emulation.user_code import UserCode, frames, module_of, run
 
 UNFREEZES = re.compile(r"unfreez|requires_grad|finetuning", re.IGNORECASE)
 
-# By the module of its trainer, a framework's name among those of `predict`.
-_FRAMEWORKS = {"transformers.trainer": "transformers", "torchtitan.trainer": "torchtitan"}
+# A framework's name among those of `predict`, by a module or package that is running during its steps.
+_FRAMEWORKS = {
+    "transformers.trainer": "transformers",
+    "composer.trainer": "composer",
+    "nemo_automodel.recipes": "automodel",
+    "megatron.training": "megatron",
+}
+# The loops of these lie in the file that is run. They show in what it imports to read its settings.
+_FRAMEWORKS_BY_IMPORT = {
+    **dict.fromkeys(("torchtitan.config", "torchtitan.config_manager"), "torchtitan"),
+    "torchtune.recipe_interfaces": "torchtune",
+}
+_PLAIN_TRAINING = ("torch", "runcast", "accelerate", "wrapt")
 # What frameworks' own `self` knows.
 _TRAINERS = (
     "state.max_steps",
@@ -80,7 +93,16 @@ class RunningTrainer(NamedTuple):
 
 def running_framework() -> str:
     """The framework whose training loop the script is in. Call it from inside a step."""
-    return next((_FRAMEWORKS[module] for module in running_modules() if module in _FRAMEWORKS), "pytorch")
+    packages = (".".join(module.split(".")[:2]) for module in running_modules())
+    running = (_FRAMEWORKS[package] for package in packages if package in _FRAMEWORKS)
+    imported = (name for module, name in _FRAMEWORKS_BY_IMPORT.items() if module in sys.modules)
+    return next(chain(running, imported), "pytorch")
+
+
+def running_library(code: UserCode) -> str:
+    """The innermost library that is running, other than torch and its like. Call it from inside a step."""
+    packages = (module_of(frame).partition(".")[0] for frame in frames() if not code.name_of(frame.f_code.co_filename))
+    return next((each for each in packages if each not in (*_PLAIN_TRAINING, *sys.stdlib_module_names, "__main__")), "")
 
 
 def running_trainer() -> RunningTrainer | None:

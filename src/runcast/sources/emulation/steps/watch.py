@@ -1,6 +1,5 @@
 """Following a running script, and deciding when it has shown enough."""
 
-import faulthandler
 import gc
 import os
 import re
@@ -32,7 +31,8 @@ from runcast.sources.emulation.steps.models import Families, is_small_and_on_hos
 from runcast.sources.emulation.steps.out_of_memory import MemoryLimit
 from runcast.sources.emulation.steps.repeats import Repeats
 from runcast.sources.emulation.steps.rest_of_job import CHECK_SECONDS, RestOfJob
-from runcast.sources.emulation.steps.trainers import running_framework
+from runcast.sources.emulation.steps.time_limit import TimeLimit
+from runcast.sources.emulation.steps.trainers import running_framework, running_library
 from runcast.sources.emulation.user_code import UserCode
 from runcast.sources.tracing.live import LiveRecording
 from runcast.sources.tracing.recorder.modules import in_backward
@@ -53,7 +53,6 @@ _PATIENT_PASSES = 1024  # each of these restarts the clock
 _MOST_MEMORY_ERRORS = 40
 _MOST_ELEMENTS_READ = 2**24  # into NumPy or Python, while looking ahead
 _PAUSE_SECONDS = 0.025  # between two operators: longer than any bookkeeping
-_GRACE_SECONDS = 30  # for native code to come back after the limit
 _TRAINING_WORDS = re.compile(r"backward|optim|(?<!pre)train|^fit$", re.IGNORECASE)
 
 
@@ -69,15 +68,17 @@ class Watch:
         """`finish` is told why: "enough", "timeout", "host" or "memory"."""
         self.gpu, self.recorder, self._code, self.finish = gpu, gpu.recorder, code, finish
         self.live = LiveRecording(self.recorder)
-        self.repeats = Repeats(self.recorder)
         self.before_looking: Callable[[], None] = lambda: None  # the first steps are recorded, and more is to run
         self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         self.pass_ends: list[int] = []
         self.generations: list[range] = []  # the ops of each generate() that really ran
         self.setup_highs: list[tuple[int, str]] = []
         self.rest = RestOfJob(self.recorder, self.live, code, StepLog(self._logged_ends), self.pass_ends)
+        self.repeats = Repeats(self.recorder, code, self.live.calls, self.pass_ends)
+        self._time_limit = TimeLimit(self.rest.ahead.progress, self.recorder.position)
         self.memory_limit = MemoryLimit(self.recorder.storages, code, gpu.job.memory_limit_bytes)
         self.framework = "pytorch"
+        self.library = ""  # that runs the backward passes
         self.sharding = ObservedSharding()
         self.loading_seconds = [0.0]  # of each step
         self.uploaded_bytes: list[int] = []  # without blocking, by the end of each step
@@ -104,6 +105,7 @@ class Watch:
     def install(self) -> None:
         rewrite_on_load(self._code)
         self.rest.install()
+        self._time_limit.install()
         skip_in_trainers(self.rest.ahead.passes, self.generations)
         self.recorder.modules.outermost = Families().outermost
         self.recorder.on_record, self.live.on_update = self._on_record, self._on_update
@@ -123,18 +125,24 @@ class Watch:
     def allow(self, seconds: float) -> None:
         if self.rest.is_looking and not self.closed:
             seconds = min(seconds, CHECK_SECONDS)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True, file=2)
+        self._time_limit.restart(seconds)
 
     def _on_alarm(self, *_: object) -> None:
         if THREAD.candid:  # in the middle of an operator
             signal.setitimer(signal.ITIMER_REAL, 0.01)
+        elif not self._time_limit.has_run_out(is_patient=self._is_patient()):
+            return
         elif not self.rest.is_looking:
             self.finish("timeout")
         elif self.rest.has_stalled():
             self.finish("enough")
         else:
             self.allow(self.gpu.job.timeout_seconds)
+
+    def _is_patient(self) -> bool:
+        """A script that only runs a model has an answer at the limit, and one that never updates has none to come."""
+        is_between_steps = bool(self.pass_ends or self.optimizers) or not self._has_used_gpu() or self.may_train()
+        return is_between_steps and not self.rest.is_looking and len(self.pass_ends) <= _PATIENT_PASSES
 
     def _on_first_steps(self, steps: int) -> None:
         """Finishes or starts to look ahead, now that the steps are enough for an answer."""
@@ -224,10 +232,11 @@ class Watch:
         if self.rest.is_looking:
             self._look_at_later_call()
             return original(module, *args, **kwargs)
-        if self.pass_ends:
+        if len(self._shapes) > 1 or (self.pass_ends and (self.generations or not self.optimizers)):
             self._look_at_evaluation()
             return original(module, *args, **kwargs)
-        if is_new := self.repeats.is_new_batch(args, kwargs):
+        is_new = self.repeats.is_new_batch(args, kwargs)
+        if is_new and not self.pass_ends:
             self._look_at_inference(module)
         return self.repeats.call(original, module, args, kwargs, is_new=is_new)
 
@@ -264,7 +273,8 @@ class Watch:
         """Decides at each new batch whether to stop a script that shows no sign of training."""
         done, self._batches[id(module)] = self._batches[id(module)], self._batches[id(module)] + 1
         wanted = self.gpu.job.steps or (1 if self.recorder.position() > _VARYING.ops / 4 else _VARYING.steps)
-        gc.collect()
+        if done <= wanted:
+            gc.collect()
         if done >= wanted and not self.optimizers and not self.may_train():
             self._on_first_steps(done)
 
@@ -299,7 +309,7 @@ class Watch:
     def _on_pass(self) -> None:
         passes = len(self.pass_ends)
         if passes == 1:
-            self.framework = running_framework()
+            self.framework, self.library = running_framework(), running_library(self._code)
         if passes <= _PATIENT_PASSES:
             self.allow(self.gpu.job.timeout_seconds)
         if not self.optimizers and not self.live.updates:
