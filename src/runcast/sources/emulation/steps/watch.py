@@ -25,7 +25,7 @@ from runcast.sources.emulation.ahead.step_log import StepLog
 from runcast.sources.emulation.cluster.recorded_layout import ObservedSharding
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU, HOST, THREAD, is_stand_in, place_of
-from runcast.sources.emulation.patching import around
+from runcast.sources.emulation.patching import around, nothing
 from runcast.sources.emulation.steps.host_training import HostWorkSeen
 from runcast.sources.emulation.steps.models import Families, is_small_and_on_host
 from runcast.sources.emulation.steps.out_of_memory import MemoryLimit
@@ -289,6 +289,8 @@ class Watch:
         places = {place_of(each) for each in outputs if isinstance(each, torch.Tensor)}
         if places == {HOST} and not self._has_used_gpu():
             self._start = None
+            if any(map(is_stand_in, outputs)) and kwargs.get("accumulate_grad", True):
+                original = nothing  # autograd refuses gradients from stand-ins for real tensors
             return self._run_on_host("backward", original, outputs, *args, **kwargs)
         start = self.recorder.position()
         self._begin(0)
