@@ -141,3 +141,32 @@ for step in range(9):
     optimizer.step()
 """)
     assert "fp32 weights, products in fp8" in cli("run", "job.py").stdout
+
+
+def test_a_window_that_widens_over_the_job_is_priced_at_its_mean(run_loop):
+    lines = """
+        from flash_attn import flash_attn_func
+        fused = torch.randn(3, 4, 8192, 16, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        optimizer = torch.optim.SGD([fused])
+        for step in range(4000):
+            flash_attn_func(*fused, causal=True, window_size=({}, 0)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    widening, middle = (run_loop(lines.format(window), on="h100-sxm") for window in ("128 + step", 2128))
+    assert widening.seconds == pytest.approx(middle.seconds, rel=0.1)
+
+
+def test_a_flag_that_ends_the_loop_gives_the_length_even_if_the_end_is_not_reached(run_loop):
+    found = run_loop("""
+        step = 0
+        while True:
+            is_last = step == 5000
+            if step > 0 and step % 1000 == 0:
+                open("absent")
+            if is_last:
+                break
+            train(64)
+            step += 1
+        """)
+    assert found.total_steps == pytest.approx(5000, abs=1)

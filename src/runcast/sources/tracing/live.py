@@ -145,6 +145,7 @@ class LiveRecording:
             return
         if not self.recorder.modules.stack:
             self.calls.append(ModelCall(path, self.recorder.position(), is_training=module.training))
+            self.calls[-1].has_weights = next(module.parameters(), None) is not None
             self._called = [self.recorder.modules.models.get(path.partition(".")[0], module)]
         call, first = self.calls[-1], local_part(args[0]) if args else None
         axes = 1 if isinstance(module, nn.Embedding) else 2  # that an input with a batch has at least

@@ -36,6 +36,7 @@ class ModelCall:
     dtype: str | None = None  # under autocast
     outputs: list[Allocation] = field(default_factory=list)
     is_training: bool = True  # the module's mode
+    has_weights: bool = True  # a metric has none, and is no evaluation
     learns: bool = False  # a gradient can flow back through its outputs
     texts: list[TokenIds] = field(default_factory=list)  # all that its embeddings looked up
 
@@ -153,7 +154,7 @@ def step_in(segment: Segment, span: range, every_call: Sequence[ModelCall], upda
     idle, left_out = [], set[int]()
     if backward:  # a call that no gradient depends on is evaluation. A teacher's or a frozen encoder's is not
         needed = upstream(segment, span, (at for at in span if segment.ops[at].phase in _LEARNING))
-        idle = [call for call in calls if needed.isdisjoint(range(call.start, call.end))]
+        idle = [call for call in calls if call.has_weights and needed.isdisjoint(range(call.start, call.end))]
         seeds = [at for call in idle for at in range(call.start, call.end)]
         left_out = upstream(segment, span, downstream(segment, span, seeds)) - needed
         calls = [call for call in calls if not needed.isdisjoint(range(call.start, call.end))]

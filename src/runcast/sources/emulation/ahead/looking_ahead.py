@@ -62,7 +62,7 @@ class LookAhead:
         self.left_early: LoopSite | None = None  # one that made-up values ended, and that is counted in full
         self.compounds = False  # steps that were still changing had to be skipped without what changes them
         self.carried: list[tuple[MemoryGrowth, float]] = []  # each with the steps in one of its iterations
-        self._most_ops = self._step_ops = 0
+        self._most_ops = self._step_ops = self._first_changes = 0
         self.passes.clear()
         self._accumulating.reset()
         self.rollouts.reset()
@@ -79,7 +79,7 @@ class LookAhead:
 
     def begin(self, most_ops: int, step_ops: int) -> None:
         self.start, self._most_ops, self._step_ops = self._recorder.position(), most_ops, step_ops
-        steps = self._log.run_by(self.start)
+        steps, self._first_changes = self._log.run_by(self.start), self._log.changes
         self._steps_with = {site: seen for site, seen in self._steps_with.items() if len(seen) >= max(2, steps - 1)}
 
     def on_update(self) -> None:
@@ -284,7 +284,9 @@ class LookAhead:
 
     def _wants_a_sample(self, loop: FollowedLoop) -> bool:
         has_hardly_begun = self._log.taken_by(loop.snapshots[-1].position) < (self.projected or 0) // (2 * _SAMPLES)
-        return has_hardly_begun or (self.effort < 0.5 and (_is_cheap(loop) or self._log.changes > 1))
+        return has_hardly_begun or (
+            self.effort < 0.5 and (_is_cheap(loop) or self._log.changes > min(1, self._first_changes))
+        )
 
     def _growths(self, loop: FollowedLoop, drift: Drift) -> list[MemoryGrowth]:
         shapes_change = loop.snapshots[-1].changes > loop.snapshots[0].changes or varies_by_chance(self._log.sizes)

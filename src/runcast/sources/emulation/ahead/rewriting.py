@@ -94,6 +94,7 @@ class _Rewriter(ast.NodeTransformer):
         self._before_an_update = {each.lineno for each in loops_before_an_update(tree)}
         self._loops: list[LoopSite] = []
         self._own_tests: list[ast.If] = []  # of `while` loops
+        self._exits: dict[str, ast.If] = {}  # of the innermost loop, by the flag that they test
         self._tested: ast.If | None = None  # whose test is being rewritten
 
     def _leave_alone(self, node: ast.AST) -> ast.AST:
@@ -144,8 +145,14 @@ class _Rewriter(ast.NodeTransformer):
         number = len(probes.LOOPS)
         probes.LOOPS.append(site)
         self._loops.append(site)
+        exits = (each for each in loop.body if isinstance(each, ast.If) and exits_within(each))
+        outer_exits, self._exits = (
+            self._exits,
+            {each.test.id: each for each in exits if isinstance(each.test, ast.Name)},
+        )
         self.generic_visit(loop)
         self._loops.pop()
+        self._exits = outer_exits
         return number
 
     def visit_If(self, node: ast.If) -> ast.AST:
@@ -223,7 +230,10 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         after = list(self._after_update(node, node.targets[0]))
+        if isinstance(node.value, ast.Compare | ast.BoolOp) and self._tested is None:  # as in `is_last = step == steps`
+            self._tested = self._exits.get(name_of(node.targets[0]))
         self.generic_visit(node)
+        self._tested = None
         if isinstance(node.value, ast.Subscript) and name_of(node.value.value) == name_of(node.targets[0]):
             self._watch_trimming(node.value, "lower")
         return [node, *after]

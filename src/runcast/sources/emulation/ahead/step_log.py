@@ -1,11 +1,13 @@
 """The steps that a script has run, and those that were skipped between them."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import pairwise
+from math import log2
 from typing import NamedTuple
 
 from runcast.sources.emulation.ahead.growth import Holding
+from runcast.trace.trace import Call
 
 USUAL_SPREAD = 1.25  # beyond the sizes seen, where batches vary by chance
 
@@ -14,6 +16,15 @@ class Skip(NamedTuple):
     position: int
     steps: int
     ends_at_a_change: bool  # or with their loop, so they are like the step before. Others lie between two steps
+
+
+def shapes_of(calls: Iterable[Call]) -> frozenset[Hashable]:
+    """What tells steps apart: their results' shapes and, coarsely since it may vary with the data, attention's window."""
+    distinct = set(calls)
+    windows = {
+        round(2 * log2(window)) for call in distinct if type(window := call.args.get("window")) is int and window > 0
+    }
+    return frozenset({each.shape for call in distinct for each in call.outputs} | windows)
 
 
 def varies_by_chance(sizes: Sequence[float]) -> bool:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from runcast.sources.emulation.ahead.step_log import USUAL_SPREAD, Skip, varies_by_chance
+from runcast.sources.emulation.ahead.step_log import USUAL_SPREAD, Skip, shapes_of, varies_by_chance
 from runcast.sources.tracing.step_finding import FoundStep
 from runcast.trace.trace import Segment
 
@@ -18,12 +18,11 @@ class _Seen(NamedTuple):
     size: int
 
 
-def kind_of_step(segment: Segment, step: FoundStep) -> tuple[frozenset[tuple[int, ...]], int]:
+def kind_of_step(segment: Segment, step: FoundStep) -> tuple[frozenset[Hashable], int]:
     ops = segment.ops
     telling = [at for at in step.positions if ops[at].phase == "backward"]
     telling = telling or [at for at in step.positions if ops[at].module]
-    shapes = frozenset(each.shape for call in {ops[at].call for at in telling} for each in call.outputs)
-    return shapes, sum(map(step.times, telling))
+    return shapes_of(ops[at].call for at in telling), sum(map(step.times, telling))
 
 
 def _seen(segment: Segment, step: FoundStep) -> _Seen:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from runcast.sources.emulation.user_code import UserCode, frames, module_of, running_modules, variables_of
 
-UNFREEZES = re.compile(r"unfreez|requires_grad|finetuning", re.IGNORECASE)
+UNFREEZES = re.compile(r"unfreez|requires_grad", re.IGNORECASE)
 
 # A framework's name among those of `predict`, by a module or package that is running during its steps.
 _FRAMEWORKS = {
@@ -69,8 +69,8 @@ class RunningTrainer(NamedTuple):
         owners = (*(callbacks or ()), _follow(self.owner, "trainer.lightning_module"))
         hooks = (hook for each in owners for name, hook in vars(type(each)).items() if name.startswith("on_"))
         words = [word for hook in hooks for word in _follow(hook, "__code__.co_names") or ()]
-        words += [kind.__name__ for each in callbacks or () for kind in type(each).__mro__]
-        return any(map(UNFREEZES.search, words))
+        kinds = [kind.__name__ for each in callbacks or () for kind in type(each).__mro__]
+        return any(map(UNFREEZES.search, (*words, *kinds))) or any("Finetuning" in kind for kind in kinds)
 
     def stop(self) -> None:
         """Asks the trainer to stop after this step, and after an evaluation if it has one."""

@@ -21,7 +21,7 @@ from runcast.sources.emulation.ahead.accumulating_trainers import skip_in_traine
 from runcast.sources.emulation.ahead.micro_batches import BackwardPass
 from runcast.sources.emulation.ahead.rewriting import rewrite_on_load
 from runcast.sources.emulation.ahead.source_facts import nodes_of
-from runcast.sources.emulation.ahead.step_log import StepLog
+from runcast.sources.emulation.ahead.step_log import StepLog, shapes_of
 from runcast.sources.emulation.cluster.recorded_layout import ObservedSharding
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU, HOST, THREAD, is_stand_in, place_of
@@ -295,10 +295,9 @@ class Watch:
         start = self.recorder.position()
         self._begin(0)
         result = original(outputs, *args, **kwargs)
-        made = [each for op in self.recorder.ops_since(start) for each in op.call.outputs]
-        done = BackwardPass(
-            self.recorder.position(), frozenset(each.shape for each in made), sum(each.elements for each in made)
-        )
+        calls = [op.call for op in self.recorder.ops_since(start)]
+        size = sum(each.elements for call in calls for each in call.outputs)
+        done = BackwardPass(self.recorder.position(), shapes_of(calls), size)
         self._pending_shapes.update(done.shapes)
         self._pending_passes.append(done)
         if self.optimizers:
