@@ -28,9 +28,14 @@ def fill_kernels(gpu: EmulatedGpu, module: ModuleType) -> None:
     _divert(gpu, module)
 
 
-def flash_attention_module(gpu: EmulatedGpu, name: str) -> ModuleType:
-    """`name` is that of the package with the same functions: flash_attn for version 2, flash_attn_interface for 3."""
-    module = ModuleType(name)
+def flash_version(name: str) -> int | None:
+    """2 or 3, for a name such as "kernels-community/flash-attn3" or "flash_attention_2". Later ones count as 3."""
+    found = _FLASH_ATTENTION.search(name)
+    return min(max(int(found[1] or 2), 2), 3) if found else None
+
+
+def flash_attention_module(gpu: EmulatedGpu, version: int) -> ModuleType:
+    module = ModuleType("flash_attn" if version == 2 else "flash_attn_interface")
     flash_attention.fill(module, gpu.refuse)
     assign(module, flash_attn_interface=module)
     return module
@@ -42,8 +47,8 @@ def _divert(gpu: EmulatedGpu, module: ModuleType) -> None:
 
     @around(module, *_LOADERS)
     def load(original: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        if found := _FLASH_ATTENTION.search(repo_id):
-            return flash_attention_module(gpu, "flash_attn" if found[1] in ("", "2") else "flash_attn_interface")
+        if version := flash_version(repo_id):
+            return flash_attention_module(gpu, version)
         try:
             return original(repo_id, *args, **kwargs)
         except Exception:
@@ -54,7 +59,7 @@ def _divert(gpu: EmulatedGpu, module: ModuleType) -> None:
     def has_kernel(original: Any, repo_id: str, *args: Any, **kwargs: Any) -> bool:
         is_there = False
         try:
-            is_there = bool(_FLASH_ATTENTION.search(repo_id) or original(repo_id, *args, **kwargs))
+            is_there = bool(flash_version(repo_id) or original(repo_id, *args, **kwargs))
         finally:
             if not is_there:
                 note_missing(repo_id)

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
-from runcast.sources.emulation.libraries.hub_kernels import flash_attention_module
+from runcast.sources.emulation.libraries.hub_kernels import flash_attention_module, flash_version
 from runcast.sources.emulation.libraries.stand_in_modules import is_asked_by
 from runcast.sources.emulation.patching import around, on_import
 from runcast.sources.emulation.user_code import UserCode
@@ -23,10 +23,10 @@ def stand_in_for_flash_implementations(gpu: EmulatedGpu, code: UserCode) -> None
     def choose(module: Any) -> None:
         @around(module.PreTrainedModel, "_check_and_adjust_attn_implementation")
         def adjust(original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
-            if "flash" not in str(attn_implementation):
+            if not (version := flash_version(str(attn_implementation))):
                 return original(model, attn_implementation, *args, **kwargs)
             if model._supports_flash_attn and model._can_set_attn_implementation():
-                return "flash_attention_2"
+                return f"flash_attention_{version}"
             # It has flash attention of its own making, which imports the real package.
             gpu.note(f"{attn_implementation} is priced as torch's fused attention, which also works through padding.")
             return original(model, "sdpa", *args, **kwargs)
@@ -37,7 +37,7 @@ def stand_in_for_flash_implementations(gpu: EmulatedGpu, code: UserCode) -> None
         def functions(original: Any, implementation: Any, *args: Any, **kwargs: Any) -> Any:
             """For version 3, transformers imports only the attention itself, and pads with functions of its own."""
             before = sys.modules.pop(_INTERFACE, None)
-            sys.modules[_INTERFACE] = flash_attention_module(gpu, "flash_attn")
+            sys.modules[_INTERFACE] = flash_attention_module(gpu, flash_version(str(implementation)) or 2)
             try:
                 return original("flash_attention_3", *args, **kwargs)
             finally:

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -21,6 +22,7 @@ _DTYPES = {
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
     **dict.fromkeys(("bf16", "bfloat16", "bfloat"), torch.bfloat16),
 }
+_ENCODED_OBJECT = re.compile(r"e[w-z][\w=-]{14,}")  # base64 that begins with a brace
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
@@ -133,7 +135,7 @@ def read_config(given: Any) -> DeepSpeedConfig:
         raise DeepSpeedConfigError("DeepSpeed needs a config: a dictionary, or the path of a JSON file.")
     # DeepSpeed reads Hjson, which is JSON with comments and loose commas, and brings that package with it.
     parser = import_module("hjson") if find_spec("hjson") else json
-    is_encoded = not os.path.isfile(given) and str(given).startswith("ey")  # as base64 spells `{"`
+    is_encoded = not os.path.isfile(given) and _ENCODED_OBJECT.fullmatch(str(given))
     try:
         settings = parser.loads(base64.urlsafe_b64decode(str(given)) if is_encoded else Path(given).read_bytes())
     except OSError as error:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler
 
+from runcast.sources.emulation.ahead.probes import accumulation_counter
 from runcast.sources.emulation.cuda.places import GPU
 from runcast.sources.emulation.libraries.deepspeed.config import DeepSpeedConfig
 from runcast.sources.emulation.libraries.deepspeed.optimizers import DeepSpeedOptimizer
@@ -43,6 +44,7 @@ class DeepSpeedEngine(nn.Module):
         self._sizes = config.batch_sizes(self.world_size)
         self._is_boundary: bool | None = None  # where the script says so itself
         self._has_stepped = False
+        self._report_count = accumulation_counter("micro_steps")  # which moves on where micro-batches are skipped
         self._autocast = config.is_on("torch_autocast.enabled"), config.dtype("torch_autocast.dtype")
 
     def __getattr__(self, name: str) -> Any:
@@ -69,6 +71,8 @@ class DeepSpeedEngine(nn.Module):
             raise RuntimeError("DeepSpeed's engine has no optimizer. Pass it one, or name one in the config.")
         self._has_stepped = self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
+        if self._is_boundary is None:
+            self._report_count(self, self._sizes.accumulate)
         if not self._has_stepped:
             return
         self.global_steps += 1
