@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import shlex
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -128,6 +129,9 @@ def torchtitan(folder: Path, row: Row) -> list[str]:
     write(folder / "assets/tokenizer/original/tokenizer.model", "\n".join(lines))
     _word_tokenizer(folder / "assets/tokenizer/Llama-3.1-8B")
     _json_lines(folder / "tests/assets/c4_test/data.json", [{"text": _SENTENCE * 100}] * 2000)
+    models = folder / "torchtitan/models"
+    if not (models / "llama3").exists():  # the table's command has the folder's later name
+        shutil.copytree(models / "llama/train_configs", models / "llama3/train_configs")
     return ["--training.dataset=c4_test"]
 
 
@@ -151,6 +155,7 @@ def litgpt(folder: Path, row: Row) -> list[str]:
 def torchao(folder: Path, row: Row) -> list[str]:
     from PIL import Image
 
+    write(folder / "torchao/__init__.py", "")  # it imports, from an old torch, what the script does not use
     for split, count in (("train", 640), ("validation", 64)):
         for number in range(count):
             path = write(folder / f"timm/resisc45/{split}/class{number % 45}/{number}.png", b"")
@@ -176,4 +181,10 @@ PREPARERS = {
 def environment(folder: Path, row: Row) -> dict[str, str]:
     """The checkout counts as installed, and nothing is downloaded."""
     own = dict(each.split("=", 1) for each in shlex.split(row["env"]))
-    return {**os.environ, **own, "PYTHONPATH": str(folder), "HF_HUB_OFFLINE": "1", "NANOCHAT_BASE_DIR": f"{folder}/cache"}
+    return {
+        **os.environ,
+        **own,
+        "PYTHONPATH": str(folder),
+        "HF_HUB_OFFLINE": "1",
+        "NANOCHAT_BASE_DIR": f"{folder}/cache",
+    }

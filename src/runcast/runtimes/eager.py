@@ -6,6 +6,7 @@ from math import ceil, prod
 
 from runcast.runtimes.eager_memory_bound import FLOATS, copy_of, memory_bound_kernel_of, needs_dense_input
 from runcast.runtimes.kernels import (
+    DTYPE_BYTES,
     Attention,
     Collective,
     Convolution,
@@ -29,6 +30,7 @@ _FOREACH_ADAM = ((2, 1), (1, 1), (2, 1), (1, 1), (1, 1), (1, 1), (3, 1))
 _FOREACH_ADAFACTOR = ((3, 0), (0, 1), (1, 1), (1, 1), (2, 1), (1, 0), (2, 1))
 _FOREACH = {"adam": _FOREACH_ADAM, "adamw": ((1, 1), *_FOREACH_ADAM), "sgd": ((2, 1),), "adafactor": _FOREACH_ADAFACTOR}
 _LEAST_COPIED_BYTES = 2**20  # a smaller copy from the host costs only the wait for the device
+_ALIGNED_ROW = 16
 _FOREACH_MOMENTUM = ((1, 1), (2, 1), (2, 1))
 
 
@@ -74,7 +76,8 @@ def _products(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
         if isinstance(part, Product) and part.macs:
             packed = _PACKED_WEIGHTS.get(call.name)
             shared = not target.cpu and part.batch > 1 and 0 in right.broadcast_axes
-            yield Matmul(part.batch, part.m, part.n, part.k, dtype, packed, bias, layout, shared)
+            narrow = DTYPE_BYTES[dtype] <= 1
+            yield Matmul(part.batch, part.m, part.n, part.k, dtype, packed, bias, layout, shared, narrow_input=narrow)
 
 
 def among_experts(part: GroupedProduct) -> Product:
@@ -137,7 +140,7 @@ def _attention(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
             yield from _plain_attention(part, query, masked, target)
             continue
         yield Attention(
-            requests=((part.batch, part.queries, part.keys),),
+            requests=call.args.get("sequences") or ((part.batch, part.queries, part.keys),),
             heads=part.heads,
             kv_heads=part.kv_heads,
             head_dim=(part.head_dim + part.value_dim) // 2,
@@ -147,6 +150,7 @@ def _attention(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
             window=0 if masked else call.args.get("window") or 0,
             backward=part.gradients is not None,
             masked=masked,
+            library=call.args.get("kernel", ""),
         )
 
 
@@ -231,10 +235,14 @@ def _optimizer(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
 
 
 def _custom(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
-    """A user's formula gives only a count, so its MACs are priced as one square product."""
-    side = max(1, round(work.macs ** (1 / 3)))
-    dtype = _compute_dtype((*call.inputs, *call.outputs)[0], target.tf32 and not target.cpu)
-    yield Matmul(1, side, side, max(1, work.macs // side**2), dtype)
+    """Only a count of its MACs is known, so it is priced as the product with those MACs and about its traffic."""
+    first = (*call.inputs, *call.outputs)[0]
+    dtype = call.args.get("compute_dtype") or _compute_dtype(first, target.tf32 and not target.cpu)
+    elements = max(1, work.read_bytes + work.written_bytes) / DTYPE_BYTES[dtype]
+    side = max(1, round(min(work.macs ** (1 / 3), 2 * work.macs / elements)))
+    if side > _ALIGNED_ROW / 2:
+        side = round(side / _ALIGNED_ROW) * _ALIGNED_ROW
+    yield Matmul(1, max(1, round(work.macs / side**2)), side, side, dtype, narrow_input=DTYPE_BYTES[dtype] <= 1)
 
 
 _BY_FAMILY: dict[str, Callable[[Call, Work, Target], Iterator[Kernel]]] = {

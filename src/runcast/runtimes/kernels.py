@@ -50,6 +50,7 @@ class Matmul:
     layout: str = "nn"  # of each operand: n is row-major, t is transposed. A linear layer's forward pass is "nt".
     shared: bool = False  # on a GPU: the whole batch has one [k, n] operand
     weight_size: float = 1.0  # against the usual size of their format, where the weights have more scales or fewer
+    narrow_input: bool = False  # the activations come in a type of 8 bits, so no kernel has to narrow them first
 
     @property
     def macs(self) -> int:
@@ -94,6 +95,7 @@ class Attention:
     serving: bool = False  # a serving engine's kernels, not those of scaled_dot_product_attention
     share: float = 1.0  # of its blocks, that this device runs
     key_bytes: float = 0  # of one cached token for one key head; 0: a key and a value in `dtype`
+    library: str = ""  # flash2, flash3 or flex, where a script names it
 
 
 @dataclass(frozen=True, slots=True)

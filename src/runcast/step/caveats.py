@@ -28,7 +28,9 @@ def _of_operators(trace: Trace, models_routing: bool) -> Iterator[str]:
     families = {call.name: work_of(call).family for call in calls}
     if unknown := sorted(name for name, family in families.items() if family == "unknown"):
         yield f"Priced by their memory traffic alone, for lack of a formula: {', '.join(unknown)}."
-    if custom := sorted(name for name, family in families.items() if family == "custom"):
+    if sampled := sorted({call.name for call in calls if "read_shares" in call.args}):
+        yield f"Priced by what a sample of their programs loads, stores and multiplies: {', '.join(sampled)}."
+    if custom := sorted({call.name for call in calls if call.declared}):
         yield f"Priced as if their MACs were one matrix product: {', '.join(custom)}."
     if any("grouped_mm" in name for name in families) and not models_routing:
         yield "Tokens are taken to spread evenly over the experts."

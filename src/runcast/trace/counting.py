@@ -5,6 +5,7 @@ from pkgutil import iter_modules
 
 from runcast.trace import formulas
 from runcast.trace.formulas.registry import FORMULAS
+from runcast.trace.formulas.triton import sampled_kernel
 from runcast.trace.trace import Call, is_bookkeeping
 from runcast.trace.work import Count, Work
 
@@ -28,12 +29,18 @@ def work_of(call: Call) -> Work:
     )
 
 
+def has_formula(name: str) -> bool:
+    return name in FORMULAS
+
+
 def _count(call: Call) -> tuple[str, Count]:
     if call.declared:
         return "custom", Count()
     if call.name in FORMULAS:
         family, function = FORMULAS[call.name]
         return family, function(**{**call.args, "out": call.outputs})
+    if "read_shares" in call.args:
+        return "custom", sampled_kernel(**call.args, out=call.outputs)
     if call.tag == "pointwise" or call.name.startswith("_foreach_"):
         return "elementwise", Count(sum(tensor.elements for tensor in call.outputs))
     if call.tag == "reduction":

@@ -61,7 +61,8 @@ class Call:
     - attention(query, key, value, mask, causal, dropout, window, kv_repeats): the layout is [..., heads, tokens, dim].
       `causal` is also set for a mask that is known to hide the future, and `window` if it slides. `kv_repeats` is
       the model's query heads per key head, where it has evened them out: by copying the keys and values or, in
-      decoding, by folding those query heads into the token axis.
+      decoding, by folding those query heads into the token axis. If they are there, `kernel` names the library
+      that runs it (flash2, flash3 or flex), and `sequences` has (how many, queries, keys) of those packed into one row.
     - recurrent(input, state, weights, cell, layers, bidirectional, steps, dropout): `cell` is lstm, gru or rnn.
     - dropout(input, p)
     - rms_norm(input, normalized_shape, weight)
@@ -72,6 +73,8 @@ class Call:
     - collective(kind, input, ranks, stride, blocking): among `ranks` ranks that are `stride` apart. Unless it is
       `blocking`, other work goes on until an op on stream 0 needs its result. `lead`, if it is there, is how many
       ops earlier its stream lets it start. The kind "offload" is a copy to or from the host, and has no ranks.
+    - operator_boundary(tensors): they go into or come out of an operator whose parts are recorded. No compiler fuses
+      across it.
     - read_on_host(input): the host waits for the device, and for this tensor if there is one.
     - copy_from_host(): a copy of data into its output, which the host waits for.
     - empty_cache(): the host waits for the device, and the allocator gives its free memory back.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Graph, Node
 from runcast.runtimes.kernels import Collective, Exchange
-from runcast.runtimes.passes.fusion import fuse
+from runcast.runtimes.passes.fusion import fuse_compiled
 
 # A ring passes as many bytes over each link for these as for the collective that prices them.
 _PRICED_AS: dict[str, Exchange] = {
@@ -38,12 +38,7 @@ def fold_packing(graph: Graph, context: Context) -> None:
 def compile_regions(graph: Graph, context: Context) -> None:
     if context.target.runtime.compiled or not any(node.op.compiled for node in graph.nodes):
         return
-    outside = [(node, node.family) for node in graph.nodes if not node.op.compiled]
-    for node, _ in outside:  # fusion leaves both of these families alone
-        node.family = "optimizer" if node.op.phase == "optimizer" else "custom"
-    fuse(graph)
-    for node, family in outside:
-        node.family = family
+    fuse_compiled(graph, lambda node: node.op.compiled)
     for node in graph.nodes:
         node.compiled = node.op.compiled and node.family != "collective"
 

@@ -4,7 +4,7 @@ An operator joins the groups that produce its inputs, unless something outside h
 reads each outside tensor once, and writes only what is used later. Tensors are freed after their last use.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import ceil, inf
@@ -12,12 +12,16 @@ from math import ceil, inf
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import Convolution, Kernel, MemoryBoundKernel
+from runcast.runtimes.passes.partitioning import recomputed_by_min_cut
 
 _POINTWISE = ("elementwise", "copy", "fill", "concat", "random")
 _ROW_REDUCTIONS = ("reduce", "softmax", "layer_norm")
 # These read an input more than once or out of order, so it must be in memory first. What follows them still fuses.
 _GATHERS = ("pool", "index", "batch_norm")
 _FUSABLE = frozenset((*_POINTWISE, *_ROW_REDUCTIONS, *_GATHERS))
+# A compiler turns these into a comparison with each position, which fuses with the softmax.
+_LOSS_GATHERS = ("nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward")
+_LEAST_ROWS, _LONGEST_UNSPLIT_ROW = 64, 2**18  # a longer reduction with fewer results is split between two kernels
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +39,7 @@ class _Group:
 
 
 def compile_step(graph: Graph, context: Context) -> None:
-    fuse(graph)
+    fuse_compiled(graph, lambda node: True)
     for node in graph.nodes:
         node.compiled = True
 
@@ -44,7 +48,7 @@ def fuse_by_hand(graph: Graph, context: Context) -> None:
     """Hand-written kernels fuse much the same operators as a compiler, but are launched one by one from Python."""
     compiled, training = context.target.runtime.compiled, context.training
     if training.fused_kernels and not compiled:
-        fuse(graph, by_hand=True)
+        fuse_written(graph)
         for node in graph.nodes:
             node.compiled = False
     if training.fused_norms:
@@ -55,7 +59,7 @@ def _fuse_norms(graph: Graph, *, fused_already: bool) -> None:
     """A norm that is one operator keeps only its input for the backward pass, and none of its inner results."""
     norms = {node.op.module for node in graph.nodes if node.facts.call.name == "rsqrt"}
     if not fused_already:
-        fuse(graph, by_hand=True, apart={node.op.module for node in graph.nodes} - norms)
+        fuse_written(graph, apart={node.op.module for node in graph.nodes} - norms)
         return
     # The fusion has kept the terms of the residual sum, to work the inner results out again. The sum is enough.
     forward = [(at, node) for at, node in enumerate(graph.nodes) if node.op.phase == "forward"]
@@ -67,26 +71,76 @@ def _fuse_norms(graph: Graph, *, fused_already: bool) -> None:
                 graph.buffers[index].freed = at
 
 
-def fuse(graph: Graph, *, by_hand: bool = False, apart: Iterable[str] = ()) -> None:
-    """The operators of the modules in `apart` stay as they are."""
+def fuse_compiled(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
+    """As torch.compile does. What the other operators make or still hold keeps its traced lifetime."""
+    _share_casts(graph, is_compiled)
+    fusable = {node for node in graph.nodes if is_compiled(node) and _is_fusable(node)}
+    escaping = _escaping(graph, is_compiled)
+    recomputed = recomputed_by_min_cut(graph, fusable.__contains__)
+    groups = _grouped(graph, fusable.__contains__, recomputed)
+    for group in groups:
+        group.stored.update(index for at in group.members for index in escaping.intersection(graph.nodes[at].op.writes))
+    _apply(graph, groups, recomputed, escaping)
+    _reuse_inputs(graph, groups, escaping)
+    for node in filter(is_compiled, graph.nodes):
+        if node.family == "convolution":
+            node.kernels = _compiled_convolution(node.kernels)
+
+
+def fuse_written(graph: Graph, *, apart: Iterable[str] = ()) -> None:
+    """As kernels that are written by hand do. The operators of the modules in `apart` stay as they are."""
     # Nobody writes kernels by hand for the casts, dropout and sums round an adapter.
-    adapted = {node.op.module.partition(".lora_")[0] for node in graph.nodes if by_hand and ".lora_" in node.op.module}
-    if not by_hand:
-        _share_casts(graph)
-    groups = _grouped(graph, adapted.union(apart))
-    recomputed = _recomputed_in_backward(graph, groups)
-    hidden = [index for group in groups for index in _emit(graph, group, recomputed)]
+    unfused = {node.op.module.partition(".lora_")[0] for node in graph.nodes if ".lora_" in node.op.module}
+    unfused.update(apart)
+    groups = _grouped(graph, lambda node: node.op.module not in unfused and _is_fusable(node), {}, by_hand=True)
+    _apply(graph, groups, _recomputed_in_backward(graph, groups), set())
     for node in graph.nodes:
         if node.family == "convolution":
             node.kernels = _compiled_convolution(node.kernels)
-        elif node.op.phase == "backward":
+
+
+def _is_fusable(node: Node) -> bool:
+    return node.family in _FUSABLE and bool(node.kernels) and isinstance(node.kernels[-1], MemoryBoundKernel)
+
+
+def _escaping(graph: Graph, is_compiled: Callable[[Node], bool]) -> set[int]:
+    """The tensors that a script's own code holds on to after their last use, such as the logits beside a loss."""
+    nodes = graph.nodes
+    if all(map(is_compiled, nodes)):
+        return set()
+    last_use = {index: node for node in nodes for index in node.reads + node.op.writes}
+    escaping = set()
+    for index, user in last_use.items():
+        holder = nodes[min(graph.buffers[index].freed, len(nodes) - 1)]
+        if holder is not user and not (is_compiled(holder) and holder.op.phase == user.op.phase):
+            escaping.add(index)
+    return escaping
+
+
+def _apply(graph: Graph, groups: list[_Group], recomputed: dict[int, set[int]], escaping: set[int]) -> None:
+    hidden = [index for group in groups for index in _emit(graph, group, recomputed)]
+    for node in graph.nodes if recomputed else ():
+        if node.op.phase == "backward":
             node.reads += tuple(source for index in node.reads for source in recomputed.get(index, ()))
-    _free_after_last_use(graph, groups)
+    _free_after_last_use(graph, groups, recomputed, escaping)
     for index in hidden:
         graph.buffers[index].size_bytes = 0
 
 
-def _share_casts(graph: Graph) -> None:
+def _reuse_inputs(graph: Graph, groups: list[_Group], escaping: set[int]) -> None:
+    """A compiled kernel writes each result over an input of the same size, where nothing needs that any more."""
+    for group in groups:
+        at, members = group.members[-1], [graph.nodes[each] for each in group.members]
+        read = [graph.buffers[index] for index in {index for node in members for index in node.reads} - escaping]
+        spare = [each for each in read if each.role == "activation" and 0 <= each.born < each.freed == at]
+        for index in {index for node in members for index in node.op.writes} if spare else ():
+            result = graph.buffers[index]
+            if result.born == at and (reused := next((b for b in spare if b.held_bytes == result.held_bytes), None)):
+                spare.remove(reused)
+                reused.freed = at - 1
+
+
+def _share_casts(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
     """Autocast casts a tensor once for each layer that reads it. A compiler sees that the casts are the same."""
     casts: dict[int, Node] = {}
     phase = ""
@@ -96,7 +150,7 @@ def _share_casts(graph: Graph) -> None:
             phase, casts = node.op.phase, {}
         if same and not same.keys().isdisjoint(node.reads):
             node.reads = tuple(same.get(index, index) for index in node.reads)
-        if node.facts.call.name == "_to_copy" and node.kernels and not node.collectives:
+        if node.facts.call.name == "_to_copy" and node.kernels and not node.collectives and is_compiled(node):
             first, source = casts.setdefault(node.reads[0], node), graph.buffers[node.reads[0]]
             whole = node.facts.input_bytes[0] >= source.size_bytes
             copy = graph.buffers[node.op.writes[0]]
@@ -115,22 +169,27 @@ def _is_gather(node: Node) -> bool:
     )
 
 
-def _grouped(graph: Graph, apart: set[str]) -> list[_Group]:
+def _grouped(
+    graph: Graph, fuses: Callable[[Node], bool], recomputed: dict[int, set[int]], *, by_hand: bool = False
+) -> list[_Group]:
     nodes = graph.nodes
     group_of: list[_Group | None] = [None] * len(nodes)
     writer: dict[int, int] = {}
     groups: list[_Group] = []
     for position, node in enumerate(nodes):
-        if not node.kernels and node.family != "sync":
+        if not node.kernels and node.family != "sync" and node.facts.call.name != "operator_boundary":
             continue
-        own = group_of[position] = None if node.op.module in apart else _group_of_one(node, position)
+        own = group_of[position] = _group_of_one(node, position) if fuses(node) else None
         if own:
             groups.append(own)
-        for index in node.reads:
+        reads: Iterable[int] = node.reads
+        if recomputed and node.op.phase == "backward":
+            reads = [source for index in reads for source in recomputed.get(index, (index,))]
+        for index in reads:
             source = group_of[writer[index]] if index in writer else None
             if source is None or source is own:
                 continue
-            if own and _may_join(node, own, source, nodes[source.members[-1]]):
+            if own and _may_join(node, own, source, nodes[source.members[-1]], by_hand):
                 own = _merge(source, own, group_of)
             else:
                 source.close(stored=(index,))
@@ -143,15 +202,19 @@ def _grouped(graph: Graph, apart: set[str]) -> list[_Group]:
     return [group for group in groups if group.members]
 
 
-def _group_of_one(node: Node, position: int) -> _Group | None:
-    """None for an operator that does not fuse."""
-    if node.family not in _FUSABLE or not isinstance(kernel := node.kernels[-1], MemoryBoundKernel):
-        return None
+def _group_of_one(node: Node, position: int) -> _Group:
+    kernel = node.kernels[-1]
+    assert isinstance(kernel, MemoryBoundKernel)
     return _Group([position], kernel.elements, kernel.row_length if node.family in _ROW_REDUCTIONS else 0)
 
 
-def _may_join(node: Node, own: _Group, source: _Group, source_node: Node) -> bool:
-    if not source.open or node.op.phase != source_node.op.phase or _is_gather(node):
+def _may_join(node: Node, own: _Group, source: _Group, source_node: Node, by_hand: bool) -> bool:
+    if not source.open or node.op.phase != source_node.op.phase:
+        return False
+    if _is_gather(node) and (by_hand or node.facts.call.name not in _LOSS_GATHERS):
+        return False
+    is_split = source.row_length > _LONGEST_UNSPLIT_ROW and source.elements < _LEAST_ROWS * source.row_length
+    if is_split and not by_hand:
         return False
     # After a reduction, only work on the same rows can follow in one kernel.
     return not source.row_length or (own.elements <= source.elements and own.row_length in (0, source.row_length))
@@ -176,7 +239,7 @@ def _traffic(graph: Graph, group: _Group, recomputed: dict[int, set[int]]) -> tu
         kernel, work = node.kernels[-1], node.facts.work
         assert isinstance(kernel, MemoryBoundKernel)
         for index, whole in zip(node.reads, node.facts.input_bytes, strict=False):
-            if index in recomputed and index not in written:
+            if index in recomputed and index not in written and node.op.phase == "backward":
                 read.update(dict.fromkeys(recomputed[index], inf))
             elif index not in written:
                 read[index] = read.get(index, 0) + min(whole * graph.buffers[index].share, kernel.read_bytes)
@@ -233,20 +296,24 @@ def _compiled_convolution(kernels: tuple[Kernel, ...]) -> tuple[Kernel, ...]:
     return tuple(replace(kernel, compiled=True) for kernel in kernels if isinstance(kernel, Convolution))
 
 
-def _free_after_last_use(graph: Graph, groups: list[_Group]) -> None:
+def _free_after_last_use(
+    graph: Graph, groups: list[_Group], recomputed: dict[int, set[int]], escaping: set[int]
+) -> None:
     runs_at = list(range(len(graph.nodes)))
     for group in groups:
         for position in group.members:
             runs_at[position] = group.members[-1]
     last_use: dict[int, int] = {}
     for at, node in zip(runs_at, graph.nodes, strict=True):
+        remade = recomputed if node.op.phase == "backward" else ()
         for index in node.reads + node.op.writes:
-            if last_use.get(index, -1) < at:
+            if last_use.get(index, -1) < at and index not in remade:
                 last_use[index] = at
     end = len(graph.nodes)
     for index, at in last_use.items():
         if (buffer := graph.buffers[index]).role == "activation" and 0 <= buffer.born <= buffer.freed < end:
-            buffer.born, buffer.freed = min(runs_at[buffer.born], at), at
+            buffer.born = min(runs_at[buffer.born], at)
+            buffer.freed = max(at, buffer.freed) if index in escaping else at
 
 
 def _recomputed_in_backward(graph: Graph, groups: list[_Group]) -> dict[int, set[int]]:

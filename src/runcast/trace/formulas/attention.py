@@ -30,6 +30,14 @@ def _tokens_first(query: Tensor, key: Tensor, value: Tensor, args: dict[str, Any
     return AttentionPass(batch, heads, kv_heads, queries, keys, head_dim, value.shape[-1])
 
 
+def _packed(part: AttentionPass, sequences: Any) -> AttentionPass:
+    """A query of a packed row sees the keys of its own sequence."""
+    if not sequences:
+        return part
+    scores = sum(count * queries * keys for count, queries, keys in sequences)
+    return replace(part, keys=round(scores / sum(count * queries for count, queries, _ in sequences)))
+
+
 def _count(part: AttentionPass, gradients: Any = None) -> Count:
     return Count((SOFTMAX_FLOPS + 1) * part.scores, (replace(part, gradients=gradients),))
 
@@ -40,8 +48,8 @@ def _count(part: AttentionPass, gradients: Any = None) -> Count:
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps""",
 )
-def attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Count:
-    return _count(_heads_first(query, key, value))
+def attention(query: Tensor, key: Tensor, value: Tensor, sequences: Any = (), **_: Any) -> Count:
+    return _count(_packed(_heads_first(query, key, value), sequences))
 
 
 @formula(
@@ -50,8 +58,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Count:
     _scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_efficient_attention_backward
     _scaled_dot_product_cudnn_attention_backward _scaled_dot_product_fused_attention_overrideable_backward""",
 )
-def attention_backward(query: Tensor, key: Tensor, value: Tensor, needs: Any = _ALL_GRADIENTS, **_: Any) -> Count:
-    return _count(_heads_first(query, key, value), needs[:3])
+def attention_backward(
+    query: Tensor, key: Tensor, value: Tensor, needs: Any = _ALL_GRADIENTS, sequences: Any = (), **_: Any
+) -> Count:
+    return _count(_packed(_heads_first(query, key, value), sequences), needs[:3])
 
 
 @formula("attention", "_triton_scaled_dot_attention")

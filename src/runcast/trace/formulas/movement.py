@@ -14,7 +14,7 @@ Outputs = tuple[Tensor, ...]
     """empty empty_like empty_strided empty_permuted empty_quantized new_empty new_empty_strided resize resize_as
     _empty_affine_quantized _empty_per_channel_affine_quantized _efficientzerotensor _resize_output
     _assert_async _assert_scalar _assert_tensor_metadata _cudnn_init_dropout_state
-    _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors""",
+    _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors operator_boundary""",
 )
 def allocate(**_: Any) -> Count:
     return Count(read_bytes=0, written_bytes=0)

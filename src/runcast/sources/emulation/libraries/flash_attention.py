@@ -1,5 +1,6 @@
 """flash-attn's functions, as the fused attention that they are. Their tensors are [batch, tokens, heads, dim]."""
 
+from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from types import ModuleType
@@ -7,61 +8,150 @@ from typing import Any
 
 import torch
 
+from runcast.sources.tracing.logical.logical_operators import library_attention
 from runcast.sources.tracing.recorder.dispatch_mode import current_recorder
 
+Window = tuple[int | None, int | None]  # keys to the left and to the right of each query; -1 or None for all
+_ALL: Window = (-1, -1)
+_VERSIONS = {2: "2.8.3", 3: "3.0.0"}
 
-def _note(text: str) -> None:
+
+class _FlashAttention2:
+    """Libraries read these signatures to learn what the kernels can do."""
+
+    kernel = "flash2"
+
+    def _attend(self, q: Any, k: Any, v: Any, causal: bool, window: Window, **details: Any) -> torch.Tensor:
+        left, right = (k.shape[1] if each is None or each < 0 else each for each in window)
+        causal = causal or right == 0
+        reach = left + 1 + (0 if causal else right)
+        heads_first = (each.transpose(1, 2) for each in (q, k, v))
+        details |= {"causal": causal, "window": reach if reach < k.shape[1] else 0, "kernel": self.kernel}
+        return library_attention(*heads_first, **details).transpose(1, 2)
+
+    def flash_attn_func(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        dropout_p: float = 0.0,
+        softmax_scale: float | None = None,
+        causal: bool = False,
+        window_size: Window = _ALL,
+        softcap: float = 0.0,
+        **options: Any,
+    ) -> torch.Tensor:
+        return self._attend(q, k, v, causal, window_size, dropout=dropout_p)
+
+    def flash_attn_varlen_func(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        cu_seqlens_q: Any,
+        cu_seqlens_k: Any,
+        max_seqlen_q: int,
+        max_seqlen_k: int,
+        dropout_p: float = 0.0,
+        softmax_scale: float | None = None,
+        causal: bool = False,
+        window_size: Window = _ALL,
+        softcap: float = 0.0,
+        **options: Any,
+    ) -> torch.Tensor:
+        queries, keys = _lengths(cu_seqlens_q, len(q)), _lengths(cu_seqlens_k, len(k))
+        counts = Counter(pair for pair in zip(queries, keys, strict=True) if min(pair) > 0)
+        sequences = tuple((count, *pair) for pair, count in sorted(counts.items()))
+        return self._attend(q[None], k[None], v[None], causal, window_size, dropout=dropout_p, sequences=sequences)[0]
+
+    def flash_attn_qkvpacked_func(self, qkv: Any, *args: Any, **options: Any) -> torch.Tensor:
+        return self.flash_attn_func(*qkv.unbind(2), *args, **options)
+
+    def flash_attn_kvpacked_func(self, q: Any, kv: Any, *args: Any, **options: Any) -> torch.Tensor:
+        return self.flash_attn_func(q, *kv.unbind(2), *args, **options)
+
+    def flash_attn_varlen_qkvpacked_func(
+        self, qkv: Any, cu_seqlens: Any, max_seqlen: int, *args: Any, **options: Any
+    ) -> torch.Tensor:
+        q, k, v = qkv.unbind(1)
+        return self.flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **options)
+
+    def flash_attn_varlen_kvpacked_func(self, q: Any, kv: Any, *args: Any, **options: Any) -> torch.Tensor:
+        return self.flash_attn_varlen_func(q, *kv.unbind(1), *args, **options)
+
+    def flash_attn_with_kvcache(
+        self, q: Any, k_cache: Any, v_cache: Any, k: Any = None, v: Any = None, **options: Any
+    ) -> torch.Tensor:
+        """Every request is taken to be as long as the longest."""
+        cached = options.get("cache_seqlens")
+        if isinstance(cached, torch.Tensor):
+            cached = None if (values := _values(cached)) is None else int(values.max())
+        keys = k_cache.shape[1] if cached is None else cached + (0 if k is None else k.shape[1])
+        causal, window = options.get("causal", False), options.get("window_size", _ALL)
+        return self._attend(q, k_cache[:, :keys], v_cache[:, :keys], causal, window)
+
+
+class _FlashAttention3(_FlashAttention2):
+    """It has no dropout, so the arguments that follow move up."""
+
+    kernel = "flash3"
+
+    def flash_attn_func(  # type: ignore[override]
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        softmax_scale: float | None = None,
+        causal: bool = False,
+        *,
+        window_size: Window = _ALL,
+        softcap: float = 0.0,
+        **options: Any,
+    ) -> torch.Tensor:
+        return self._attend(q, k, v, causal, window_size)
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Without the wait that reading them would be on a GPU."""
+    recorder: Any = current_recorder()
+    return tensor if recorder is None else recorder.values_of(tensor)
+
+
+def _lengths(starts: torch.Tensor, tokens: int) -> list[int]:
+    if (values := _values(starts)) is not None:
+        return [end - start for start, end in pairwise(values.tolist())]
     if (recorder := current_recorder()) is not None:
-        recorder.notes[text] = None
+        recorder.notes["The lengths of flash-attn's packed sequences are not known, and are taken to be equal."] = None
+    count = len(starts) - 1
+    return [-(-tokens // count)] * count
 
 
-def flash_attn_func(
-    q: Any, k: Any, v: Any, dropout_p: float = 0.0, softmax_scale: Any = None, causal: bool = False, **options: Any
-) -> torch.Tensor:
-    if 0 <= options.get("window_size", (-1, -1))[0] < k.shape[1]:
-        _note("flash-attn's sliding window is not counted: attention is priced over the whole sequence.")
-    heads_first = (each.transpose(1, 2) for each in (q, k, v))
-    attend: Any = torch.nn.functional.scaled_dot_product_attention
-    return attend(*heads_first, None, dropout_p, causal, enable_gqa=q.shape[2] != k.shape[2]).transpose(1, 2)
+def index_first_axis(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return tensor[indices]
 
 
-def flash_attn_varlen_func(
-    q: Any,
-    k: Any,
-    v: Any,
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    *args: Any,
-    **options: Any,
-) -> torch.Tensor:
-    _note("flash-attn's packed attention is counted sequence by sequence, where a GPU has one kernel.")
-    queries, keys = ([end - start for start, end in pairwise(each.tolist())] for each in (cu_seqlens_q, cu_seqlens_k))
-    parts = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
-    return torch.cat([flash_attn_func(*(each[None] for each in part), *args, **options)[0] for part in parts])
+def unpad_input(hidden_states: torch.Tensor, attention_mask: torch.Tensor, unused_mask: Any = None) -> tuple[Any, ...]:
+    lengths = attention_mask.sum(-1, dtype=torch.int32)
+    indices = attention_mask.flatten().nonzero().flatten()
+    starts = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    return hidden_states.flatten(0, 1)[indices], indices, starts, int(lengths.max()), lengths
 
 
-def flash_attn_qkvpacked_func(qkv: Any, *args: Any, **options: Any) -> torch.Tensor:
-    return flash_attn_func(*qkv.unbind(2), *args, **options)
-
-
-def flash_attn_kvpacked_func(q: Any, kv: Any, *args: Any, **options: Any) -> torch.Tensor:
-    return flash_attn_func(q, *kv.unbind(2), *args, **options)
-
-
-def flash_attn_varlen_qkvpacked_func(qkv: Any, cu_seqlens: Any, max_seqlen: int, *args: Any, **options: Any) -> Any:
-    q, k, v = qkv.unbind(1)
-    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **options)
+def pad_input(hidden_states: torch.Tensor, indices: torch.Tensor, batch: int, seqlen: int) -> torch.Tensor:
+    padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
+    return padded.index_put((indices,), hidden_states).unflatten(0, (batch, seqlen))
 
 
 def fill(module: ModuleType, refuse: Callable[[str], Any]) -> None:
-    """Any other name can be imported, and ends the run when it is called."""
+    """The module's name tells the release. Any other name in it can be imported, and ends the run when it is called."""
 
     def missing(name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
         return type(name, (), {"__new__": lambda *args, **kwargs: refuse(f"{module.__name__}.{name}")})
 
-    own = {name: function for name, function in globals().items() if name.startswith("flash_attn_")}
-    vars(module).update(own, __getattr__=missing, __version__="2.8.3")
+    version = 3 if module.__name__ == "flash_attn_interface" or "3" in module.__name__ else 2
+    library = _FlashAttention3() if version == 3 else _FlashAttention2()
+    functions = {name: getattr(library, name) for name in dir(library) if name.startswith("flash_attn_")}
+    functions |= {each.__name__: each for each in (index_first_axis, unpad_input, pad_input)}
+    vars(module).update(functions, __getattr__=missing, __version__=_VERSIONS[version])

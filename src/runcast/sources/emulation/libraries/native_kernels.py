@@ -1,51 +1,148 @@
-"""Kernels that go round torch's dispatcher. Triton's are recorded by name."""
+"""Kernels that go round torch's dispatcher: Triton's, and those that a script compiles from CUDA source."""
 
+import inspect
+import re
+from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from runcast.base.errors import describe
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
-from runcast.sources.emulation.patching import Inert, assign, on_import
+from runcast.sources.emulation.libraries.python_operators import follow_python_operators
+from runcast.sources.emulation.libraries.triton_sampling import Launch, sample, tensors_of, with_tensors
+from runcast.sources.emulation.patching import Inert, always, assign, on_import
 from runcast.sources.tracing.recorder.storages import local_part
-from runcast.sources.workloads.tensors import tensors_in
 
 _LOOK_BACK_OPS = 16
+_MULTIPLIES = re.compile(r"\.dot(_scaled)?\(|mma\b|mma_|cutlass|cublas")
 
 
 def stand_in_for_kernels(gpu: EmulatedGpu) -> None:
-    recorder = gpu.recorder
+    _stand_in_for_triton(gpu)
+    follow_python_operators(gpu)
 
-    def launch(kernel: Any, *args: Any, grid: Any = None, warmup: bool = False, **kwargs: Any) -> Any:
-        """Records a Triton kernel. Its results are taken to be those of its tensors that were just allocated."""
-        while not hasattr(kernel, "__name__"):  # an autotuner or a heuristic
-            kernel = kernel.fn
-        tensors = [local_part(each) for each in tensors_in([*args, *kwargs.values()])]
-        recent = recorder.ops_since(max(0, recorder.position() - _LOOK_BACK_OPS))
-        allocations = (op for op in recent if "empty" in op.call.name or "zeros" in op.call.name)
-        blank = {id(block) for op in allocations for block in op.writes}
-        written = [each for each in tensors if id(recorder.storages.find(each)) in blank] or tensors[:1]
-        for each in written:
-            recorder.storages.find(each).shadow_values = None
-        read = [each for each in tensors if not any(each is out for out in written)]
+    def compile_kernel(kernel_source: str, kernel_name: str, *args: Any, **kwargs: Any) -> Any:
+        def launch(grid: Any = None, block: Any = None, args: Sequence[Any] = (), *rest: Any, **options: Any) -> None:
+            _record_by_traffic(gpu, f"cuda::{kernel_name}", list(tensors_of(args or ())), kernel_source, "")
+
+        assign(launch, set_shared_memory_config=Inert())
+        return launch
+
+    assign(torch.cuda, _compile_kernel=compile_kernel)
+
+
+def _stand_in_for_triton(gpu: EmulatedGpu) -> None:
+    recorder = gpu.recorder
+    launches: dict[tuple[Any, str], Launch | str] = {}  # or why the kernel could not be followed
+
+    def run(kernel: Any, *args: Any, grid: Any = None, warmup: bool = False, **kwargs: Any) -> Any:
+        if warmup or recorder.muted:
+            return Inert()
+        signature = inspect.signature(kernel.fn)
+        bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() & signature.parameters.keys()})
+        bound.apply_defaults()
+        arguments = {name: with_tensors(value, local_part) for name, value in bound.arguments.items()}
+        key = kernel, repr([*map(_described, arguments.values()), None if callable(grid) else grid])
+        if key not in launches:
+            try:
+                with recorder.unseen():
+                    launches[key] = sample(kernel, arguments, grid, recorder.values_of)
+            except Exception as error:  # the interpreter lacks some instructions, and the kernel may fail in any way
+                launches[key] = f" ({describe(error)[:80]})"
         name = f"triton::{kernel.__module__.partition('.')[0].strip('_')}_{kernel.__name__.strip('_')}"
-        if not warmup and not recorder.muted:
-            if "tl.dot" in kernel.src:
-                gpu.note(f"Not counted: the matrix products inside {name}. The step will be slower.")
-            recorder.record_logical(name, {"tensors": read or written}, written)
+        launch, tensors = launches[key], list(tensors_of(arguments.values()))
+        if isinstance(launch, str):
+            _record_by_traffic(gpu, name, tensors, kernel.src, launch)
+        elif not launch.stored_bytes:
+            _record_by_traffic(gpu, name, tensors, kernel.src, "")
+        else:
+            _record_launch(gpu, name, tensors, launch)
         return Inert()
 
-    @on_import("triton.gpu.jit")
+    @on_import("triton.runtime.jit")
     def functions(module: Any) -> None:
-        assign(module.JITFunction, run=launch)
+        assign(module.JITFunction, run=run)
 
-    @on_import("triton.gpu.autotuner")
+    @on_import("triton.runtime.autotuner")
     def tuners(module: Any) -> None:
-        assign(module.Autotuner, run=launch)
-        assign(module.Heuristics, run=launch)
+        """Every configuration is as fast as the first."""
+        assign(module.Autotuner, _bench=always([0.0] * 3), check_disk_cache=lambda self, key, configs, bench: bench())
 
-    def run_parts(operator: Any, args: dict[str, Any]) -> Any:
-        """FSDP's operators are Python functions of plain ones."""
-        with recorder:
-            return operator._op_dk(torch._C.DispatchKey.CPU, **args)
+    @on_import("triton.runtime.driver")
+    def drivers(module: Any) -> None:
+        module.driver.set_active(_Driver())
 
-    recorder.handlers["fsdp"] = run_parts
+
+class _Driver(Inert):
+    """What libraries ask Triton about the GPU."""
+
+    utils = property(lambda self: self)
+
+    def get_current_target(self) -> Any:
+        major, minor = torch.cuda.get_device_capability()
+        return SimpleNamespace(backend="cuda", arch=10 * major + minor, warp_size=32)
+
+    def get_device_properties(self, device: Any) -> dict[str, int]:
+        properties = torch.cuda.get_device_properties(0)
+        return {
+            "multiprocessor_count": properties.multi_processor_count,
+            "max_shared_mem": (227 if properties.major in (9, 10) else 99) * 1024,
+            "max_num_regs": 65536,
+            "warpSize": 32,
+        }
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cuda", 0)
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
+
+    get_current_device = get_current_stream = always(0)
+
+
+def _described(value: Any) -> Any:
+    """All of an argument that can change a kernel's work. Floats, such as a learning rate, do not."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, tuple):
+        return [*map(_described, value)]
+    if hasattr(value, "block_shape"):
+        return _described(value.base), value.shape, value.block_shape
+    return None if isinstance(value, float) else value
+
+
+def _record_launch(gpu: EmulatedGpu, name: str, tensors: list[torch.Tensor], launch: Launch) -> None:
+    def shares(totals: dict[int, int]) -> tuple[float, ...]:
+        return tuple(round(min(1.0, size / max(1, tensors[number].nbytes)), 3) for number, size in totals.items())
+
+    read, written = ([tensors[number] for number in each] for each in (launch.loaded_bytes, launch.stored_bytes))
+    args = {"tensors": read, "read_shares": shares(launch.loaded_bytes), "written_shares": shares(launch.stored_bytes)}
+    if launch.macs:
+        elements = max(each.numel() for each in (*read, *written))
+        args |= {"macs_per_element": launch.macs / elements, "compute_dtype": launch.dtype}
+    if launch.follows_unknown_indices:
+        gpu.note(f"{name} reads indices that depend on the weights. They were taken as 0, which may hide some work.")
+    _record(gpu, name, args, written)
+
+
+def _record_by_traffic(gpu: EmulatedGpu, name: str, tensors: list[torch.Tensor], source: str, why: str) -> None:
+    """The kernel's results are taken to be those of its tensors that were just allocated."""
+    recorder = gpu.recorder
+    if recorder.muted:
+        return
+    recent = recorder.ops_since(max(0, recorder.position() - _LOOK_BACK_OPS))
+    allocations = (op for op in recent if "empty" in op.call.name or "zeros" in op.call.name)
+    blank = {id(block) for op in allocations for block in op.writes}
+    written = [each for each in tensors if id(recorder.storages.find(each)) in blank] or tensors[:1]
+    read = [each for each in tensors if not any(each is out for out in written)]
+    if _MULTIPLIES.search(source):
+        gpu.note(f"Not counted: the matrix products inside {name}{why}. The step will be slower.")
+    _record(gpu, name, {"tensors": read or written}, written)
+
+
+def _record(gpu: EmulatedGpu, name: str, args: dict[str, Any], written: list[torch.Tensor]) -> None:
+    for each in written:
+        gpu.recorder.storages.find(each).shadow_values = None
+    gpu.recorder.record_logical(name, args, written)

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from torch.nn.attention import flex_attention
 
-from runcast.sources.tracing.logical.flex_masks import causal_window
+from runcast.sources.tracing.logical.flex_masks import reach_of
 from runcast.sources.tracing.logical.grouping import Logical, run_logical
 from runcast.sources.tracing.logical.intercepting import Interceptor
 from runcast.sources.tracing.logical.shards import on_shards
@@ -142,14 +142,29 @@ def _scaled_dot_product_attention(operator: Any, *positional: Any, **keywords: A
     return run_logical(recorder, _attention(recorder, run, args, given["enable_gqa"]))[0]
 
 
+def _unmasked_attention(
+    recorder: Recorder, run: Any, query: Any, key: Any, value: Any, details: Mapping[str, Any]
+) -> Logical:
+    args = {"query": query, "key": key, "value": value, "mask": None, "causal": False, "dropout": 0.0}
+    logical = _attention(recorder, run, args, grouped=True)
+    return replace(logical, args={**logical.args, **details})
+
+
+def library_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **details: Any) -> torch.Tensor:
+    """A library's kernel on tensors without values. `details` are further arguments of the logical operator."""
+    if (recorder := _listener(query, key, value)) is None:
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+    return run_logical(recorder, _unmasked_attention(recorder, None, query, key, value, details))[0]
+
+
 def _flex(operator: Any) -> Any:
     def flex(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> Any:
         recorder = _listener(query, key, value)
         if recorder is None:
             return operator(query, key, value, *rest)
-        trains = torch.is_grad_enabled() and query.shape[-2] == key.shape[-2]
-        window = causal_window(recorder, rest[1][-1], query.shape[-2]) if trains else None
-        skipped = " and whatever its block mask skips" if window is None else ". Its time allows for its causal mask"
+        decodes = query.shape[-2] == 1  # its steps must differ in their shapes alone
+        reach = None if decodes else reach_of(recorder, rest[1], query.shape[-2], key.shape[-2])
+        skipped = " and whatever its block mask skips" if reach is None else ". Its time allows for its block mask"
         recorder.notes[f"Flex attention is counted dense, without its score_mod{skipped}."] = None
         statistics: list[torch.Tensor] = []
 
@@ -157,9 +172,8 @@ def _flex(operator: Any) -> Any:
             output, *statistics[:] = operator(args["query"], args["key"], args["value"], *rest)
             return [output]
 
-        args = {"query": query, "key": key, "value": value, "mask": None, "causal": window is not None, "dropout": 0.0}
-        logical = _attention(recorder, run, args, grouped=True)
-        logical = replace(logical, args={**logical.args, "window": window or 0})
+        details = {"kernel": "flex", **(reach._asdict() if reach else {})}
+        logical = _unmasked_attention(recorder, run, query, key, value, details)
         output = run_logical(recorder, logical)[0]
         return output, *(statistics or [query.new_empty(logical.state.shape, dtype=torch.float32)] * 2)
 

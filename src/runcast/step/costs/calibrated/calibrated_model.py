@@ -1,7 +1,7 @@
 """Pricing on a calibrated device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from threading import Lock
@@ -10,6 +10,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from runcast.base.errors import RuncastError
+from runcast.hardware.cluster import cluster_of
 from runcast.hardware.device import Device
 from runcast.runtimes.kernels import Collective, Kernel
 from runcast.runtimes.target import Target
@@ -18,7 +19,7 @@ from runcast.step.costs.calibrated.features import Features, features_of
 from runcast.step.costs.calibrated.heap import fresh_bytes
 from runcast.step.costs.calibrated.regression import FAR, KernelTimes
 from runcast.step.costs.calibrated.stored import calibration_of, measured_on
-from runcast.step.costs.cost_model import Costs, HostCosts
+from runcast.step.costs.cost_model import LINK, Costs, HostCosts
 from runcast.trace.trace import Segment
 
 # A stated margin, as a logarithm, for what no calibration sees: the heap's history and the machine's later state.
@@ -50,7 +51,10 @@ class CalibratedModel:
 
     def price(self, kernels: Sequence[Kernel]) -> Costs:
         device = self.device
-        if any(isinstance(kernel, Collective) for kernel in kernels):
+        copies = {at: each for at, each in enumerate(kernels) if isinstance(each, Collective)}
+        if copies and all(each.kind == "offload" for each in copies.values()):
+            return self._with_copies(kernels, copies)
+        if copies:
             raise RuncastError(f"{device.name} was calibrated alone, so it has no measured link between devices.")
         calibration, times = _calibration(self.device), _kernel_times(device)
         if calibration.torch_device == "cpu":
@@ -65,6 +69,17 @@ class CalibratedModel:
                 f"The time between operators was not measured on {device.name}. `runcast calibrate` measures it."
             )
         return Costs(seconds, bound, np.full(len(kernels), calibration.launch_seconds), tuple(notes))
+
+    def _with_copies(self, kernels: Sequence[Kernel], copies: Mapping[int, Collective]) -> Costs:
+        """No calibration times the link to the host, so copies get the rate of the device's slot."""
+        own = self.price([kernel for at, kernel in enumerate(kernels) if at not in copies])
+        places, rate = np.array([*copies]) - np.arange(len(copies)), cluster_of(self.device).slot_bytes_per_second
+        return Costs(
+            seconds=np.insert(own.seconds, places, [each.size_bytes / rate for each in copies.values()]),
+            bound=np.insert(own.bound, places, LINK),
+            host_seconds=np.insert(own.host_seconds, places, _calibration(self.device).launch_seconds),
+            notes=(*own.notes, f"Copies to or from the host were not timed. They are priced at {rate / 1e9:g} GB/s."),
+        )
 
     def host_costs(self) -> HostCosts:
         """All host time is in `between_seconds` on a CPU, and in the time per launch on an accelerator."""

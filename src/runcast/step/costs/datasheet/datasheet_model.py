@@ -75,7 +75,7 @@ def topic_of(kernel: Kernel) -> str:
     if isinstance(kernel, MemoryBoundKernel):
         return ""
     if isinstance(kernel, Collective):
-        return {"offload": "copies to the host", "host_update": "optimizer steps on the host"}.get(
+        return {"offload": "copies to or from the host", "host_update": "optimizer steps on the host"}.get(
             kernel.kind, "collectives"
         )
     words = ["half-precision" if kernel.dtype in ("fp16", "bf16") else kernel.dtype, type(kernel).__name__.lower()]

@@ -59,7 +59,7 @@ def describe_matmul(kernel: Matmul) -> tuple[tuple[object, ...], tuple[float, ..
     # Rows of k and of n elements must start on a vector boundary. A matrix-vector product has its own kernels.
     rows = k if min(m, n) == 1 else k | n
     alignment = min(_VECTOR_BYTES, (rows & -rows) * DTYPE_BYTES[kernel.dtype]) if rows else _VECTOR_BYTES
-    group = (kernel.dtype, kernel.weight_dtype, kernel.shared, kernel.weight_size)
+    group = (kernel.dtype, kernel.weight_dtype, kernel.shared, kernel.weight_size, kernel.narrow_input)
     return group, (max(batch, 1), max(m, 1), max(n, 1), max(k, 1), alignment, kernel.layout == "tn")
 
 
@@ -70,6 +70,7 @@ def price_matmul(
     weight_dtype: str | None = None,
     shared: bool = False,
     weight_size: float = 1.0,
+    narrow_input: bool = False,
 ) -> GroupCost:
     batch, m, n, k, alignment, by_columns = columns
     fitted, unit, width = gpu.fitted, gpu.runs_as(dtype), DTYPE_BYTES[dtype]
@@ -88,7 +89,7 @@ def price_matmul(
         gpu, "scalar" if unit in ("fp32", "fp64") else "matrix", unit, 2 * batch * m * n * k, compute, memory
     )
     seconds = seconds + fitted["matmul.ramp_us"] * MICRO * memory / (memory + fitted["matmul.ramp_us"] * MICRO)
-    if width <= 1:  # a kernel of its own scales and narrows the activations first
+    if width <= 1 and not narrow_input:  # a kernel of its own scales and narrows the activations first
         seconds = seconds + gpu.traffic_seconds(batch * m * k * fitted["matmul.narrowing_bytes"])
         seconds = seconds + fitted["matmul.narrowing_us"] * MICRO
     host = gpu.host_seconds("matmul") + (gpu.host_seconds("unpack") if weight_dtype else 0)
