@@ -155,12 +155,14 @@ def litgpt(folder: Path, row: Row) -> list[str]:
 def torchao(folder: Path, row: Row) -> list[str]:
     from PIL import Image
 
-    write(folder / "torchao/__init__.py", "")  # it imports, from an old torch, what the script does not use
+    for package in ("torchao", "torchao/dtypes"):  # they import, from an old torch, what the script does not use
+        write(folder / package / "__init__.py", "")
     for split, count in (("train", 640), ("validation", 64)):
         for number in range(count):
             path = write(folder / f"timm/resisc45/{split}/class{number % 45}/{number}.png", b"")
             Image.new("RGB", (256, 256)).save(path)
-    return ["--model_kwargs", '{"img_size": 224}']
+    model = shlex.split(row["arguments"])[1].removeprefix("timm/")  # timm no longer takes that prefix
+    return ["--model", model, "--model_kwargs", '{"img_size": 224}']
 
 
 def fms_fsdp(folder: Path, row: Row) -> list[str]:

@@ -11,6 +11,7 @@ from torch._dynamo import OptimizedModule, trace_rules
 
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.patching import always, around, assign, nothing
+from runcast.sources.tracing.logical.autocast import RMS_NORM
 
 
 class CompiledRegions:
@@ -63,6 +64,7 @@ class CompiledRegions:
                 return partial(disable, original)
             return fn if isinstance(fn, type | nn.Module) else self._marked(fn, False)
 
+        RMS_NORM.widens = torch.__version__ >= "2.12"
         assign(OptimizedModule, _initialize=nothing)
         assign(trace_rules, get_torch_obj_rule_map=cache(always({})))  # it rejects the stand-ins for CUDA
         # TorchScript would compile the stand-ins' own source. Its operators are the same without it.

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from runcast.sources.tracing.logical.autocast import RMS_NORM
 from runcast.sources.tracing.logical.logical_operators import library_attention
 from runcast.sources.tracing.recorder.dispatch_mode import current_recorder
 
@@ -25,7 +26,7 @@ class _FlashAttention2:
         left, right = (k.shape[1] if each is None or each < 0 else each for each in window)
         causal = causal or right == 0
         reach = left + 1 + (0 if causal else right)
-        heads_first = (each.transpose(1, 2) for each in (q, k, v))
+        heads_first = (_in_half_precision(each).transpose(1, 2) for each in (q, k, v))
         details |= {"causal": causal, "window": reach if reach < k.shape[1] else 0, "kernel": self.kernel}
         return library_attention(*heads_first, **details).transpose(1, 2)
 
@@ -111,6 +112,26 @@ class _FlashAttention3(_FlashAttention2):
         return self._attend(q, k, v, causal, window_size)
 
 
+def _in_half_precision(tensor: torch.Tensor) -> torch.Tensor:
+    """The kernels take nothing else. So a script that gets here in fp32 was written for an older autocast."""
+    if tensor.dtype != torch.float32:
+        return tensor
+    if not torch.is_autocast_enabled("cuda"):
+        raise RuntimeError("FlashAttention only supports fp16 and bf16, and it was given fp32.")
+    if RMS_NORM.widens:
+        RMS_NORM.widens = False
+        _note(
+            "flash-attn was given fp32, which it refuses. Since torch 2.12, autocast widens rms_norm to that. "
+            "The script is priced as under an older torch."
+        )
+    return tensor.to(torch.get_autocast_dtype("cuda"))
+
+
+def _note(text: str) -> None:
+    if (recorder := current_recorder()) is not None:
+        recorder.notes[text] = None
+
+
 def _values(tensor: torch.Tensor) -> torch.Tensor | None:
     """Without the wait that reading them would be on a GPU."""
     recorder: Any = current_recorder()
@@ -120,8 +141,7 @@ def _values(tensor: torch.Tensor) -> torch.Tensor | None:
 def _lengths(starts: torch.Tensor, tokens: int) -> list[int]:
     if (values := _values(starts)) is not None:
         return [end - start for start, end in pairwise(values.tolist())]
-    if (recorder := current_recorder()) is not None:
-        recorder.notes["The lengths of flash-attn's packed sequences are not known, and are taken to be equal."] = None
+    _note("The lengths of flash-attn's packed sequences are not known, and are taken to be equal.")
     count = len(starts) - 1
     return [-(-tokens // count)] * count
 

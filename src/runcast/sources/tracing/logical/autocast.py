@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -24,7 +25,7 @@ LOWER = """_convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_tran
     linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention
     lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"""
 FP32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Scalar pow.Tensor_Scalar
-    pow.Tensor_Tensor softplus layer_norm native_layer_norm group_norm rms_norm frobenius_norm.dim nuclear_norm
+    pow.Tensor_Tensor softplus layer_norm native_layer_norm group_norm frobenius_norm.dim nuclear_norm
     nuclear_norm.dim norm.Scalar norm.ScalarOpt_dim cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss
     nll_loss2d hinge_embedding_loss kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss
     multilabel_margin_loss soft_margin_loss triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist
@@ -38,6 +39,8 @@ WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put t
 # Above the key of the logical operators, so that those see the cast operands.
 _INTERCEPTOR = Interceptor("TESTING_ONLY_GenericMode")
 _local = threading.local()
+# torch widens it since 2.12. `profile` follows the newest release, and a script the one that it runs under.
+RMS_NORM = SimpleNamespace(widens=True)
 
 
 def _is_eligible(tensor: torch.Tensor) -> bool:
@@ -69,6 +72,11 @@ def _lower(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
 @_INTERCEPTOR.kernel(FP32)
 def _fp32(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _cast_all(operator, args, kwargs, torch.float32)
+
+
+@_INTERCEPTOR.kernel("rms_norm")
+def _rms_norm(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _cast_all(operator, args, kwargs, torch.float32) if RMS_NORM.widens else operator(*args, **kwargs)
 
 
 @_INTERCEPTOR.kernel(WIDEST)
