@@ -31,9 +31,10 @@ class _OnValues(TorchDispatchMode):
     def _values(self, tensor: torch.Tensor) -> torch.Tensor:
         if not on_meta(tensor):
             return tensor.cpu()
-        if (shadow_values := self._storages.find(tensor).shadow_values) is None:
-            raise LookupError("the mask depends on the weights")
-        return shadow_view(shadow_values, tensor)
+        block = self._storages.find(tensor)
+        if block.shadow_values is None or block.guessed:
+            raise LookupError("its values are not known")
+        return shadow_view(block.shadow_values, tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = map_arguments(self._values, (args, kwargs or {}))
