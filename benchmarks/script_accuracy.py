@@ -23,7 +23,7 @@ from runcast.views.terminal.console import note, show, table
 
 GIB = 2**30
 # Of a node, where the table's notes give it.
-_NETWORKS = {"fms-fsdp/7b-a100-sxm-80gb": "400Gb/s", "fms-fsdp/7b-h100-sxm": "800Gb/s"}
+_NETWORKS = {"fms-fsdp/7b-a100-sxm-80gb": "50GB/s", "fms-fsdp/7b-h100-sxm": "100GB/s"}
 
 
 class Score(NamedTuple):

@@ -127,7 +127,8 @@ def torchtitan(folder: Path, row: Row) -> list[str]:
     """Older commits take the vocabulary's size from tiktoken's file. Llama 3's has 128,000 lines."""
     lines = (f"{base64.b64encode(text).decode()} {rank}" for rank, text in enumerate(_byte_strings(128_000)))
     write(folder / "assets/tokenizer/original/tokenizer.model", "\n".join(lines))
-    _word_tokenizer(folder / "assets/tokenizer/Llama-3.1-8B")
+    for assets in ("tokenizer", "hf"):
+        _word_tokenizer(folder / "assets" / assets / "Llama-3.1-8B")
     _json_lines(folder / "tests/assets/c4_test/data.json", [{"text": _SENTENCE * 100}] * 2000)
     models = folder / "torchtitan/models"
     if not (models / "llama3").exists():  # the table's command has the folder's later name

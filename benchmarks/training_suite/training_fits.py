@@ -3,6 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
 from operator import attrgetter
 from pathlib import Path
@@ -20,8 +21,9 @@ from runcast.hardware.catalogue import find_device
 from runcast.hardware.cluster import cluster_of
 from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.kernels import Attention
-from runcast.step.costs.datasheet.datasheet_model import KernelTable
-from runcast.step.costs.datasheet.parameters import Parameters, training_traits
+from runcast.step.costs.datasheet.datasheet_model import DatasheetModel, KernelTable
+from runcast.step.costs.datasheet.parameters import Parameters, default_parameters, training_traits
+from runcast.step.matrix_share import matrix_share_of
 from runcast.step.step import training_situation
 
 from .training_runs import TrainingRun, size_of
@@ -30,12 +32,19 @@ from .training_runs import TrainingRun, size_of
 _WORTH_OF_A_MODEL = 12
 
 
+def _matrix_share(run: TrainingRun) -> float:
+    """To the nearest twentieth, so that runs can be priced together."""
+    traits = run.lowered.target.runtime.traits + training_traits(run.cluster.device)
+    costs = DatasheetModel(run.cluster, default_parameters(), traits=traits).price(run.lowered.kernels)
+    return round(20 * matrix_share_of(run.lowered, costs.seconds)) / 20
+
+
 def observe(runs: Sequence[TrainingRun]) -> WholeModels:
     timed = [run for run in runs if run.seconds]
     counts = Counter((run.table, size_of(run.row)) for run in timed)
     groups: dict[object, list[TrainingRun]] = {}
     for run in timed:
-        setup = run.cluster.device.name, run.cluster.tiers, run.lowered.target.runtime.traits
+        setup = run.cluster.device.name, run.cluster.tiers, run.lowered.target.runtime.traits, _matrix_share(run)
         groups.setdefault(setup, []).append(run)
 
     def timing(run: TrainingRun) -> Run:
@@ -43,7 +52,8 @@ def observe(runs: Sequence[TrainingRun]) -> WholeModels:
 
     def observed(alike: list[TrainingRun]) -> Observations:
         traits = alike[0].lowered.target.runtime.traits + training_traits(alike[0].cluster.device)
-        return observe_runs(alike[0].cluster, [*map(timing, alike)], traits=traits)
+        seen = observe_runs(alike[0].cluster, [*map(timing, alike)], traits=traits)
+        return replace(seen, matrix_share=_matrix_share(alike[0]))
 
     return WholeModels([(observed(alike), alike) for alike in groups.values()])
 

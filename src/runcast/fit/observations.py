@@ -11,7 +11,7 @@ import numpy as np
 from runcast.hardware.cluster import Cluster
 from runcast.hardware.device import Device
 from runcast.step.costs.datasheet.datasheet_model import KernelTable
-from runcast.step.costs.datasheet.gpu import Array, Gpu
+from runcast.step.costs.datasheet.gpu import USUAL_MATRIX_SHARE, Array, Gpu
 from runcast.step.costs.datasheet.parameters import Parameters, traits_of
 
 T = TypeVar("T")
@@ -43,6 +43,7 @@ class Observations:
     topics: tuple[str, ...]
     traits: tuple[str, ...] = ()  # of the table's software and method
     clock_mhz: float | None = None
+    matrix_share: float = USUAL_MATRIX_SHARE
 
     @property
     def device(self) -> Device:
@@ -91,7 +92,7 @@ def evaluate(
 ) -> Evaluation:
     """`along` keeps an earlier evaluation's critical path, which is much quicker than finding it again."""
     fitted = _Reads(parameters.resolve(seen.all_traits))
-    gpu = Gpu(seen.cluster, fitted, seen.clock_mhz)
+    gpu = Gpu(seen.cluster, fitted, seen.clock_mhz, seen.matrix_share)
     kernels = _price_kernels(seen.table, gpu, fitted, nudging=slopes)
     linear = along or seen.rows.linearise(kernels.seconds, kernels.host_seconds, gpu)
     fitted.read.clear()

@@ -95,7 +95,7 @@ class Attention:
     serving: bool = False  # a serving engine's kernels, not those of scaled_dot_product_attention
     share: float = 1.0  # of its blocks, that this device runs
     key_bytes: float = 0  # of one cached token for one key head; 0: a key and a value in `dtype`
-    library: str = ""  # flash2, flash3 or flex, where a script names it
+    library: str = ""  # flash2, flash3 or flex, where a script names it; cudnn, which torch prefers on some GPUs
 
 
 @dataclass(frozen=True, slots=True)

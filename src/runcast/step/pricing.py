@@ -16,9 +16,11 @@ from runcast.runtimes.step_shape import StepShape
 from runcast.runtimes.target import Target
 from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.cost_model import LINK, Array, CostModel, Costs
+from runcast.step.costs.datasheet.datasheet_model import DatasheetModel
 from runcast.step.costs.datasheet.parameters import training_traits
 from runcast.step.engine_costs import EngineHost, factor_values, seconds_by_factor
 from runcast.step.job import Job
+from runcast.step.matrix_share import matrix_share_of
 from runcast.step.serving import serving_of
 from runcast.step.step import Step
 from runcast.step.timeline import Timeline
@@ -34,6 +36,9 @@ def price(job: Job, shapes: Sequence[StepShape] | None = None, *, op_factors: Se
     model = cost_model_of(job)
     lowered, serving = _lowered(job, model, shapes)
     timeline, costs = _timeline(lowered), _kernel_costs(job, model, lowered)
+    if job.trace.options.mode == "train" and isinstance(model, DatasheetModel):
+        model = model.at_matrix_share(matrix_share_of(lowered, costs.seconds))
+        costs = _kernel_costs(job, model, lowered)
     is_served = any(schedule.engine_step for schedule in lowered.schedules)
     factors = None
     if is_served:

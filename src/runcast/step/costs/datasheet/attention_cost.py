@@ -7,9 +7,9 @@ from runcast.step.costs.datasheet.gpu import MICRO, Array, Gpu, GroupCost, round
 
 _QUERY_BLOCK, _KEY_BLOCK = 128, 64
 _LEAST_ROWS = 16  # of a matrix-core instruction
-# Against the forward pass. It has five products for two, at about 7/8 of the rate. Its three kernels move 17 tensors
-# for four, with the query's gradient in fp32 counted twice.
-_FLASH3_BACKWARD_ARITHMETIC, _FLASH3_BACKWARD_TRAFFIC = 5 / 2 * 8 / 7, 17 / 4
+# FlashAttention 3's, against its forward pass. It has five products for two, at about 7/8 of the rate. Its three
+# kernels move 17 tensors for four, with the query's gradient in fp32 counted twice.
+_BACKWARD_ARITHMETIC, _BACKWARD_TRAFFIC = 5 / 2 * 8 / 7, 17 / 4
 
 
 def _keys_walked(queries: int, keys: int, causal: bool, window: int) -> float:
@@ -40,23 +40,25 @@ def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[flo
         key_rows += count * kv_heads * min(keys, (kernel.window or keys) + queries - 1)
     blocks, scores, query_rows, key_rows = (each * kernel.share for each in (blocks, scores, query_rows, key_rows))
     decoding = all(queries <= 1 for _, queries, _ in kernel.requests)
-    group = (kernel.dtype, decoding, kernel.backward, kernel.masked, kernel.serving, kernel.library == "flash3")
+    group = (kernel.dtype, decoding, kernel.backward, kernel.masked, kernel.serving, kernel.library)
     key_bytes = key_rows * (kernel.key_bytes or 2 * max(kernel.head_dim, 1) * DTYPE_BYTES[kernel.dtype])
     return group, (max(blocks, 1), max(scores, 1), longest, query_rows, key_bytes, max(kernel.head_dim, 1))
 
 
 def price_attention(
-    gpu: Gpu, columns: Array, dtype: str, decoding: bool, backward: bool, masked: bool, serving: bool, flash3: bool
+    gpu: Gpu, columns: Array, dtype: str, decoding: bool, backward: bool, masked: bool, serving: bool, library: str
 ) -> GroupCost:
     blocks, scores, longest, query_rows, key_bytes, head_dim = columns
     fitted, count = gpu.fitted, gpu.device.multiprocessors
+    # Like the engines' kernels, these overlap their loads, products and softmax, where the chip can.
+    asynchronous = library in ("flash3", "cudnn") and gpu.device.architecture in ("hopper", "blackwell")
     # In fp32 the kernel ignores the TF32 switch.
     unit = gpu.runs_as("fp32" if dtype == "tf32" else dtype)
     flops_per_score = 4 * round_up(head_dim, 32)
     efficiency = fitted["attention.scalar_efficiency" if unit in ("fp32", "fp64") else "attention.efficiency"]
     multiply = flops_per_score / (gpu.peak(unit) / count / gpu.cycles_per_second * efficiency)
     per_score = soft_max(multiply, fitted["attention.softmax_cycles"], 2)
-    if not (serving or flash3):  # the engines' kernels are of the same generation
+    if not (serving or asynchronous):
         per_score = per_score * fitted["attention.builtin_cost"]
     if masked:
         per_score = per_score * fitted["attention.masked_cost"] + fitted["attention.mask_cycles"]
@@ -73,9 +75,9 @@ def price_attention(
     memory = cached * gpu.traffic_seconds(key_bytes) + (1 - cached) * gpu.dram_seconds(key_bytes)
     memory = memory + gpu.traffic_seconds(2 * query_rows * head_dim * width)
     memory = memory * fitted["attention.decode_traffic" if decoding else "attention.traffic"]
-    if backward and flash3:
-        compute, memory = compute * _FLASH3_BACKWARD_ARITHMETIC, memory * _FLASH3_BACKWARD_TRAFFIC
+    if backward and asynchronous:
+        compute, memory = compute * _BACKWARD_ARITHMETIC, memory * _BACKWARD_TRAFFIC
     seconds = soft_max(compute, memory, 3) + fitted["attention.start_us"] * MICRO
-    if backward and not flash3:
+    if backward and not asynchronous:
         seconds = seconds * fitted["attention.backward_cost"]
     return GroupCost(seconds, compute > memory, gpu.host_seconds("attention"))

@@ -1,6 +1,7 @@
 """Price many kernels on a device at once."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -101,6 +102,11 @@ class DatasheetModel:
             )
         self.parameters = parameters
         self.gpu = Gpu(cluster, parameters.resolve(traits_of(device) + traits), clock_mhz)
+
+    def at_matrix_share(self, share: float) -> "DatasheetModel":
+        model = copy(self)
+        model.gpu = replace(self.gpu, matrix_share=share)
+        return model
 
     def targeting(self, target: Target) -> Target:
         lacks = frozenset(each for each in _NARROW_TYPES if not self.device.supports(each))

@@ -17,6 +17,8 @@ Amount: TypeAlias = Array | float
 MICRO = 1e-6
 _WAITING = ("serving_step", "training_pass", "training_step")
 _REFERENCE_NANOMETRES = 5
+USUAL_MATRIX_SHARE = 0.85  # in the training of a large model
+_LEAST_MATRIX_SHARE = 0.05
 
 
 class GroupCost(NamedTuple):
@@ -43,6 +45,7 @@ class Gpu:
     cluster: Cluster
     fitted: Mapping[str, float]
     clock_mhz: float | None = None
+    matrix_share: float = USUAL_MATRIX_SHARE  # of the time that kernels take
 
     @property
     def device(self) -> Device:
@@ -87,8 +90,20 @@ class Gpu:
         cost = DTYPE_BYTES[unit] / 2 * (self.fitted["power.scalar_cost"] if unit in ("fp32", "fp64") else 1)
         cooled = 1 if self.clock_mhz else self.fitted["clock.cooled_share"]
         if unit not in ("fp32", "fp64", "tf32"):
-            cooled /= self.fitted["matrix.sustained_cost"]
+            cooled /= self._sustained_cost()
         return seconds * self._slowdown(self._joules_per_flop() * cost * flops / seconds) / cooled
+
+    def _sustained_cost(self) -> float:
+        """The limit is on a step's mean power, so products may draw what the kernels between them leave."""
+
+        def allowance(matrix_share: float) -> float:
+            return (1 - (1 - matrix_share) * self.fitted["power.stream_share"]) / matrix_share
+
+        usual = self.fitted["matrix.sustained_cost"]
+        if usual <= 1:
+            return usual
+        more_power = allowance(max(self.matrix_share, _LEAST_MATRIX_SHARE)) / allowance(USUAL_MATRIX_SHARE)
+        return float(max(1.0, usual / more_power ** self.fitted["power.clock_exponent"]))
 
     def _joules_per_flop(self) -> float:
         """In half precision on matrix cores, at the listed clock."""

@@ -1,0 +1,18 @@
+"""The kernel that torch chooses for scaled_dot_product_attention in training."""
+
+from dataclasses import replace
+
+from runcast.runtimes.context import Context
+from runcast.runtimes.graph import Graph
+from runcast.runtimes.kernels import Attention
+
+
+def prefer_cudnn(graph: Graph, context: Context) -> None:
+    """A framework has fitted figures for its own kernels, so this is for plain PyTorch and for scripts."""
+    target = context.target
+    if context.trace.options.mode != "train" or target.cpu or target.runtime.framework != "pytorch":
+        return
+    for node in graph.nodes:
+        kernel = node.kernels[-1] if node.family == "attention" and node.kernels else None
+        if isinstance(kernel, Attention) and kernel.dtype in ("fp16", "bf16") and not (kernel.masked or kernel.library):
+            node.kernels = (*node.kernels[:-1], replace(kernel, library="cudnn"))
