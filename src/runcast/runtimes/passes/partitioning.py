@@ -53,7 +53,7 @@ class _ForwardPass:
         self._readers: dict[int, list[int]] = defaultdict(list)
         writers: dict[int, list[int]] = defaultdict(list)
         for at, node in self._nodes.items():
-            for index in node.reads:
+            for index in node.reads if node.kernels else ():
                 self._readers[index].append(at)
             for index in node.op.writes if node.kernels else ():
                 writers[index].append(at)

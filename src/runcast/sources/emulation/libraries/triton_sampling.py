@@ -146,10 +146,15 @@ def sample(kernel: Any, arguments: Mapping[str, Any], grid: Any, values_of: Valu
     instructions = {name: member for name, member in inspect.getmembers(meter) if name.startswith("create_")}
     constants = {each.name for each in kernel.params if each.is_constexpr}
 
+    scopes: dict[str, Any] = {}
+
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if (module := function.fn.__module__) not in scopes:  # the language is replaced as each module imports it
+            scopes[module] = interpreter._patch_lang(function.fn)
         return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
-    builder, scope, programs = interpreter.interpreter_builder, interpreter._patch_lang(kernel.fn), 0
+    builder, programs = interpreter.interpreter_builder, 0
+    scopes[kernel.fn.__module__] = interpreter._patch_lang(kernel.fn)
     try:
         with (
             patch.multiple(builder, create=True, **instructions),
@@ -166,7 +171,7 @@ def sample(kernel: Any, arguments: Mapping[str, Any], grid: Any, values_of: Valu
                 if meter.accesses > _ENOUGH_ACCESSES:
                     break
     finally:
-        if scope is not None:  # older releases put nothing back
+        for scope in filter(None, reversed(scopes.values())):  # older releases put nothing back
             scope.restore()
     return _scaled(meter.launch, prod(sizes) / max(programs, 1))
 

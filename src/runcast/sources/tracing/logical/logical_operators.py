@@ -17,6 +17,7 @@ from runcast.sources.tracing.logical.shards import on_shards
 from runcast.sources.tracing.recorder.describing import Operand, dense_strides
 from runcast.sources.tracing.recorder.dispatch_mode import Recorder, current_recorder
 from runcast.sources.tracing.recorder.schemas import schema_of
+from runcast.sources.tracing.recorder.storages import on_meta
 from runcast.sources.workloads.tensors import tensors_in
 from runcast.trace.formulas.recurrent import GATES
 
@@ -135,6 +136,8 @@ def _scaled_dot_product_attention(operator: Any, *positional: Any, **keywords: A
         return operator(*positional, **keywords)
     args = {name: given[name] for name in ("query", "key", "value")}
     args |= {"mask": given["attn_mask"], "causal": given["is_causal"], "dropout": given["dropout_p"]}
+    if not switches.cudnn_sdp_enabled():
+        args["kernel"] = "flash2"
 
     def run(args: Mapping[str, Any]) -> list[torch.Tensor]:
         return [operator(args["query"], args["key"], args["value"], args["mask"], *positional[4:], **keywords)]
@@ -162,6 +165,8 @@ def _flex(operator: Any) -> Any:
         recorder = _listener(query, key, value)
         if recorder is None:
             return operator(query, key, value, *rest)
+        if torch.is_autocast_enabled("cpu") and on_meta(query):
+            query, key, value = (each.to(torch.get_autocast_dtype("cpu")) for each in (query, key, value))
         decodes = query.shape[-2] == 1  # its steps must differ in their shapes alone
         reach = None if decodes else reach_of(recorder, rest[1], query.shape[-2], key.shape[-2])
         skipped = " and whatever its block mask skips" if reach is None else ". Its time allows for its block mask"

@@ -50,16 +50,18 @@ def describe_memory_bound(kernel: MemoryBoundKernel) -> tuple[tuple[object, ...]
     elif routine == "interpolate":
         routine, row = ("interpolate", kernel.plane) if kernel.plane and not kernel.channels_last else ("resample", 1)
     backward = kernel.backward and kernel.kind in ("batch_norm", "layer_norm", "pool")
-    return (routine, backward), (kernel.read_bytes, max(kernel.written_bytes, 1), elements, row, rows)
+    # Frozen weights, or none, get no gradient.
+    sums_rows = routine == "layer_norm" and backward and kernel.written_bytes > elements * DTYPE_BYTES[kernel.dtype]
+    return (routine, backward, sums_rows), (kernel.read_bytes, max(kernel.written_bytes, 1), elements, row, rows)
 
 
-def price_memory_bound(gpu: Gpu, columns: Array, routine: str, backward: bool) -> GroupCost:
+def price_memory_bound(gpu: Gpu, columns: Array, routine: str, backward: bool, sums_rows: bool) -> GroupCost:
     read, written, elements, row, rows = columns
     fitted = gpu.fitted
     cycles = elements * fitted[f"{routine}.cycles"]
     if routine in _BY_ROW:
         cycles = cycles + elements / row * fitted[f"{routine}.row_cycles"]
-    if routine == "layer_norm" and backward:  # a second kernel sums the weights' gradients over the rows
+    if sums_rows:  # a second kernel sums the weights' gradients over the rows
         cycles = cycles + elements / row * fitted["layer_norm.backward_row_cycles"]
     if routine == "sort":
         cycles = cycles * np.log2(row + 1)
