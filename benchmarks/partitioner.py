@@ -11,6 +11,7 @@ from collections.abc import Callable
 from statistics import mean
 
 import torch
+import torch._inductor.lowering  # some decompositions use it
 import transformers
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -79,8 +80,9 @@ def kept_by_torch(make: Callable[[], tuple[torch.nn.Module, tuple[torch.Tensor, 
         model, inputs = make()
     with FakeTensorMode(allow_non_fake_inputs=True):
         model.to_empty(device="cpu")
+        fake_inputs = [torch.empty_like(each, device="cpu") for each in inputs]
         try:
-            torch.compile(model, backend=backend, fullgraph=True)(*(torch.empty_like(each, device="cpu") for each in inputs))
+            torch.compile(model, backend=backend, fullgraph=True)(*fake_inputs)
         except _Partitioned as found:
             return found.args[0]
     raise AssertionError("torch did not partition the model")

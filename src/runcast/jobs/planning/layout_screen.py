@@ -18,12 +18,15 @@ from runcast.jobs.planning.folding import Folded
 from runcast.jobs.planning.layout_space import LayoutSpace
 from runcast.jobs.planning.layout_traffic import LayoutTraffic
 from runcast.runtimes.choosing import runtime_for
+from runcast.runtimes.kernels import Collective
 from runcast.runtimes.layout import SHARDS, Layout
 from runcast.runtimes.parallel.sharding import Sharding, sharding_of
 from runcast.runtimes.schedule import PARTS
 from runcast.runtimes.target import Target
 from runcast.step.costs.cost_model import Array, CostModel
-from runcast.step.timeline import Timeline, pipeline_repeats
+from runcast.step.costs.datasheet.datasheet_model import DatasheetModel
+from runcast.step.matrix_share import multiplies
+from runcast.step.timeline import Flags, Timeline, pipeline_repeats
 
 # How many sizes of micro-batch are tried, from the smallest up. Samples without tokens are far smaller.
 _MICRO_BATCHES_WITH_TOKENS, _MICRO_BATCHES_WITHOUT = 5, 11
@@ -134,6 +137,11 @@ class Screen:
         self._timeline = Timeline([lowered for step in numbers for lowered in (step.once, step.twice)])
         schedules = self._timeline.schedules
         self._in_update = np.concatenate([each.part for each in schedules]) == PARTS.index("optimizer")
+        line = self._timeline
+        self._step_of_launch = line.step_of[line.schedule_of]
+        self._computes = np.array([not isinstance(each, Collective) for each in line.kernels])[line.kernel]
+        self._multiplies = np.array([*map(multiplies, line.kernels)])[line.kernel]
+        self._further_repeats = np.array([(step.layers - step.kinds) / max(step.repeated_kinds, 1) for step in numbers])
         # The first schedule of each lowering ends in the update, and its second is a micro-batch alone.
         first_schedules = np.searchsorted(self._timeline.step_of, np.arange(2 * len(numbers)))
         step_numbers = np.array([numbers[each.step] for each in proposals])
@@ -178,11 +186,26 @@ class Screen:
 
     def _times(self, seconds: Array, host_seconds: Array, model: CostModel) -> _Times:
         line, host = self._timeline, model.host_costs()
-        path = line.follow(seconds, host_seconds, host)
+        path = line.follow(seconds, host_seconds, host, self._heat_factors(seconds, model))
         updates = np.bincount(line.schedule_of[self._in_update], path.device[self._in_update], len(line.schedules))
         last_stage, block = self._unfolded(path.seconds[self._once + 1], path.seconds[self._twice + 1])
         update, _ = self._unfolded(updates[self._once], updates[self._twice])
         return _Times(last_stage, block * self._stage_blocks, update * self._shard_share + host.training_step)
+
+    def _heat_factors(self, seconds: Array, model: CostModel) -> Array | None:
+        """For each launch: its time at its own step's share of products, against that at the usual share."""
+        if not isinstance(model, DatasheetModel):
+            return None
+        line = self._timeline
+
+        def of_whole_model(wanted: Flags) -> Array:
+            sums = np.bincount(self._step_of_launch, seconds[line.kernel] * wanted, len(line.steps))
+            once, twice = sums[::2], sums[1::2]
+            return once + self._further_repeats * (twice - once)
+
+        shares = of_whole_model(self._multiplies) / of_whole_model(self._computes)
+        costs = np.array([model.at_matrix_share(share).gpu.sustained_cost() for share in shares])
+        return np.where(self._multiplies, costs[self._step_of_launch // 2] / model.gpu.sustained_cost(), 1)
 
     def _unfolded(self, once: Array, twice: Array) -> tuple[Array, Array]:
         """From a time on the two folded models, that of the last stage and that of a block."""

@@ -20,6 +20,7 @@ GATHERS = ("pool", "index", "batch_norm")
 FUSABLE = frozenset((*_POINTWISE, *_ROW_REDUCTIONS, *GATHERS))
 # A compiler turns these into a comparison with each position, which fuses with the softmax.
 _LOSS_GATHERS = ("nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward")
+_LOOKUPS = ("index", "index_select", "gather", "embedding")  # only their first input is read out of order
 _LEAST_ROWS, _LONGEST_UNSPLIT_ROW = 64, 2**18  # a longer reduction with fewer results is split between two kernels
 
 
@@ -87,7 +88,7 @@ def grouped(graph: Graph, fuses: Callable[[Node], bool], remade: Remade, *, by_h
             source = group_of[writer[index]] if index in writer else None
             if source is None or source is own:
                 continue
-            if own and _may_join(node, own, source, nodes[source.members[-1]], by_hand):
+            if own and _may_join(node, index, own, source, nodes[source.members[-1]], by_hand):
                 own = _merge(source, own, group_of)
             else:
                 source.close(stored=(index,))
@@ -106,10 +107,12 @@ def _group_of_one(node: Node, position: int) -> Group:
     return Group([position], kernel.elements, kernel.row_length if node.family in _ROW_REDUCTIONS else 0)
 
 
-def _may_join(node: Node, own: Group, source: Group, source_node: Node, by_hand: bool) -> bool:
+def _may_join(node: Node, index: int, own: Group, source: Group, source_node: Node, by_hand: bool) -> bool:
     if not source.open or node.op.phase != source_node.op.phase:
         return False
-    if _is_gather(node) and (by_hand or node.facts.call.name not in _LOSS_GATHERS):
+    name = node.facts.call.name
+    reads_in_order = name in _LOSS_GATHERS or (name in _LOOKUPS and index != node.reads[0])
+    if _is_gather(node) and (by_hand or not reads_in_order):
         return False
     is_split = source.row_length > _LONGEST_UNSPLIT_ROW and source.elements < _LEAST_ROWS * source.row_length
     if is_split and not by_hand:

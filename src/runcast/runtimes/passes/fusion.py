@@ -50,6 +50,7 @@ def fuse_compiled(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
     """As torch.compile does. What the other operators make or still hold keeps its traced lifetime."""
     escaping = _escaping(graph, is_compiled)
     share_common_results(graph, is_compiled)
+    _narrow_pooling_indices(graph, is_compiled)
     fusable = {node for node in graph.nodes if is_compiled(node) and is_fusable(node)}
     recomputed = recomputed_by_min_cut(graph, fusable.__contains__)
     kept = {index for node in graph.nodes if node.op.phase == "backward" for index in node.reads} - recomputed.keys()
@@ -77,6 +78,16 @@ def fuse_written(graph: Graph, *, apart: Iterable[str] = ()) -> None:
     for node in graph.nodes:
         if node.family == "convolution":
             node.kernels = _compiled_convolution(node.kernels)
+
+
+def _narrow_pooling_indices(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
+    """Max pooling keeps one byte for each window, and its backward pass needs nothing of its input but the shape."""
+    for node in filter(is_compiled, graph.nodes):
+        if node.facts.call.name == "max_pool2d_with_indices":
+            graph.buffers[node.op.writes[1]].size_bytes /= 8
+        elif node.facts.call.name == "max_pool2d_with_indices_backward" and len(node.reads) == 3:
+            gradient, _, indices = node.reads
+            node.reads = (gradient, indices, indices)
 
 
 def _is_made_in_forward(graph: Graph, index: int) -> bool:

@@ -77,8 +77,8 @@ class _ForwardPass:
         """Those that read a tensor after another use of it has gone through a kernel, as a residual sum does."""
         next_kernel: dict[int, float] = {}  # by operator: the first that does not fuse, among it and what it leads to
         for at in reversed(self._nodes):
-            readers = (each for index in self._nodes[at].op.writes for each in self._readers[index] if each > at)
-            next_kernel[at] = min(map(next_kernel.__getitem__, readers), default=inf) if at in self._fused else at
+            later = (each for index in self._nodes[at].op.writes for each in self._readers[index] if each > at)
+            next_kernel[at] = min(map(next_kernel.__getitem__, later), default=inf) if at in self._fused else at
         late: set[int] = set()
         for readers in self._readers.values():
             if len(readers) > 1:

@@ -36,6 +36,7 @@ def stand_in_for_checkpoints(scratch: Path) -> None:
     _load_without_weights()
     _skip_pretrained_weights(scratch)
     _skip_sharded_checkpoints()
+    on_import("lightning.fabric.utilities.load", "lightning_fabric.utilities.load")(_skip_lazy_weights)
     on_import("safetensors.torch")(_stand_in_for_safetensors)
     on_import("huggingface_hub.hf_api")(_skip_hub_uploads)
 
@@ -66,6 +67,14 @@ def _load_without_weights() -> None:
     def load_state_dict(original: Any, module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         unfetched = isinstance(state_dict, Unfetched)
         return _IncompatibleKeys([], []) if unfetched else original(module, state_dict, *args, **kwargs)
+
+
+def _skip_lazy_weights(module: Any) -> None:
+    @around(module._NotYetLoadedTensor, "_load_tensor")
+    def load_tensor(original: Any, lazy: Any) -> torch.Tensor:
+        shaped = lazy.metatensor
+        is_weight = shaped.is_floating_point() and shaped.numel() > SMALL_FLOATS
+        return stand_in_for(shaped, HOST) if is_weight else original(lazy)
 
 
 def _skip_pretrained_weights(scratch: Path) -> None:

@@ -118,7 +118,8 @@ def _record_launch(gpu: EmulatedGpu, name: str, tensors: list[torch.Tensor], lau
         return tuple(round(min(1.0, size / max(1, tensors[number].nbytes)), 3) for number, size in totals.items())
 
     read, written = ([tensors[number] for number in each] for each in (launch.loaded_bytes, launch.stored_bytes))
-    args = {"tensors": read, "read_shares": shares(launch.loaded_bytes), "written_shares": shares(launch.stored_bytes)}
+    args: dict[str, Any] = {"tensors": read}
+    args |= {"read_shares": shares(launch.loaded_bytes), "written_shares": shares(launch.stored_bytes)}
     if launch.macs:
         elements = max(each.numel() for each in (*read, *written))
         args |= {"macs_per_element": launch.macs / elements, "compute_dtype": launch.dtype}

@@ -8,6 +8,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from math import prod
 from typing import Any
 from unittest.mock import patch
@@ -86,7 +87,7 @@ class _Meter:
         number = round(int(pointers.data.flat[wanted.argmax()]) / 2**_ADDRESS_BITS) - 1
         if not 0 <= number < len(self._values):
             raise LookupError("the kernel loads its pointers")
-        totals[number] += np.count_nonzero(wanted) * max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+        totals[number] += int(wanted.sum()) * max(1, pointers.get_element_ty().primitive_bitwidth // 8)
         return number
 
     def create_masked_load(self, pointers: Any, mask: Any, *rest: Any, **options: Any) -> Any:
@@ -137,8 +138,7 @@ class _Meter:
 
 def sample(kernel: Any, arguments: Mapping[str, Any], grid: Any, values_of: ValuesOf) -> Launch:
     """`arguments` has a value for each of the kernel's parameters. Raises whatever the interpreter does."""
-    from triton.runtime import interpreter
-
+    interpreter = import_module("triton.runtime.interpreter")
     tensors = list(tensors_of(arguments.values()))
     pointers = iter([_Pointer(number, each.dtype) for number, each in enumerate(tensors)])
     sizes = (*(grid(arguments) if callable(grid) else grid), 1, 1)[:3]

@@ -25,6 +25,7 @@ def record_step(
     recorder: Recorder, kind: str, parameters: Sequence[torch.Tensor], states: int, marks: Any, *, fused: bool = False
 ) -> None:
     phase, recorder.phase = recorder.phase, "optimizer"
+    fused = fused or OPTIMIZER_KINDS[kind].fused
     args = {"kind": kind, "params": list(parameters), "states": states} | ({"fused": True} if fused else {})
     recorder.record_logical("optimizer_step", args, [], marks, mutated=("params",))
     recorder.phase = phase
@@ -49,4 +50,4 @@ def assume_step(recorder: Recorder, kind: str, parameters: Mapping[str, torch.Te
             start = recorder.clock.mark()
             optimizer.step()
             marks = (start, recorder.clock.mark())
-    record_step(recorder, kind, list(trained.values()), known.states, marks, fused=known.fused)
+    record_step(recorder, kind, list(trained.values()), known.states, marks)

@@ -33,8 +33,17 @@ def on_meta(tensor: torch.Tensor) -> bool:
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank holds of a distributed tensor."""
-    return getattr(tensor, "_local_tensor", tensor)
+    """What this rank holds of a distributed tensor, without any subclass that only wraps it."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    alike = (each for each in _wrapped(tensor) if (each.shape, each.dtype) == (tensor.shape, tensor.dtype))
+    return next(alike, tensor)
+
+
+def _wrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that hold a subclass's values, such as codes and their scales. Its own storage holds nothing."""
+    flatten = getattr(tensor, "__tensor_flatten__", None)
+    inner = [getattr(tensor, name) for name in flatten()[0]] if flatten else []
+    return [each for each in inner if isinstance(each, torch.Tensor)]
 
 
 @dataclass(slots=True, eq=False)
@@ -131,7 +140,9 @@ class Storages:
 
     def claim(self, tensor: torch.Tensor, role: str, name: str = "") -> Allocation:
         """Memory that turns out to have this role, whoever made it."""
-        block = self.find(local_part(tensor))
+        if inner := _wrapped(tensor := local_part(tensor)):
+            return max((self.claim(each, role, name) for each in inner), key=lambda block: block.size_bytes)
+        block = self.find(tensor)
         block.role, block.name, block.stamps = role, name, ()
         if role != "gradient" or block.foreign:  # later steps find weights and optimizer state already there
             block.born = min(block.born, self.lasting_since)

@@ -90,10 +90,10 @@ class Gpu:
         cost = DTYPE_BYTES[unit] / 2 * (self.fitted["power.scalar_cost"] if unit in ("fp32", "fp64") else 1)
         cooled = 1 if self.clock_mhz else self.fitted["clock.cooled_share"]
         if unit not in ("fp32", "fp64", "tf32"):
-            cooled /= self._sustained_cost()
+            cooled /= self.sustained_cost()
         return seconds * self._slowdown(self._joules_per_flop() * cost * flops / seconds) / cooled
 
-    def _sustained_cost(self) -> float:
+    def sustained_cost(self) -> float:
         """The limit is on a step's mean power, so products may draw what the kernels between them leave."""
 
         def allowance(matrix_share: float) -> float:
