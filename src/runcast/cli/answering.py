@@ -26,7 +26,7 @@ def check_outputs(paths: Mapping[str, Path | None], *, overwrite: bool) -> None:
 def answer(
     make_report: Callable[[], Report], *, html: Path | None, overwrite: bool, as_json: bool, output: Path | None = None
 ) -> None:
-    """Exits with 2 if the report is a refusal, and with 1 if it is a failure.
+    """Exits with 1 if the report is a failure, and with 2 if it is a refusal or could not be checked.
 
     `output` is a file that `make_report` writes itself. No work starts before both files are known to be free.
     """
@@ -39,10 +39,10 @@ def answer(
     if html:
         write_html(report, html)
     print_report(report, as_json=as_json)
-    if report.failure:
+    if report.failure or report.unchecked:
         if as_json:  # the terminal's report says it already
-            note(report.failure)
-        raise typer.Exit(1)
+            note(f"{report.failure} {report.unchecked}".strip())
+        raise typer.Exit(1 if report.failure else 2)
 
 
 def write_html(report: Report, path: Path) -> None:

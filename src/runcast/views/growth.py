@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.documents import read_json
 from runcast.base.files.writing import StrPath
+from runcast.results.increase import Growth
 from runcast.trace.summary import Summary
 from runcast.trace.trace_file import trace_from
 from runcast.views.profile_figures import profile_document
@@ -16,21 +16,6 @@ Document = Mapping[str, Any]
 
 # Times are left out: telling a slowdown from noise takes samples, which `runcast results compare` has.
 _FIGURES = ("macs", "flops", "params", "bytes_moved", "memory_bytes")
-
-
-@dataclass(frozen=True, slots=True)
-class Growth:
-    figure: str
-    module: str
-    old: int
-    new: int
-
-    def exceeds(self, share: float) -> bool:
-        return self.new - self.old > self.old * Fraction(f"{share:.12g}")
-
-    def to_dict(self) -> dict[str, Any]:
-        increase = self.new / self.old - 1 if self.old else None
-        return {"figure": self.figure, "module": self.module, "old": self.old, "new": self.new, "increase": increase}
 
 
 @dataclass(frozen=True, slots=True)

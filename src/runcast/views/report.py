@@ -123,6 +123,7 @@ class Report:
     notes: Sequence[str] = ()
     document: Callable[[], Any] = dict  # makes what --json prints
     failure: str = ""  # why the answer is no, as when no plan meets the limits
+    unchecked: str = ""  # why it is unknown whether the answer meets its limits
     refusal: str = ""  # why there is no answer at all; then only the document is filled in
 
     def all_sections(self) -> list[Section]:

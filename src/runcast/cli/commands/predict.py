@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -16,11 +16,6 @@ from runcast.jobs.parsing import STEP_OPTIONS, parse_jobs
 from runcast.step.job import Job
 from runcast.views.report import Report
 from runcast.views.terminal.console import note
-
-if TYPE_CHECKING:
-    from runcast.jobs.prediction.predictor import PricedJob
-
-_MOST_DEVICES_ADVISED = 8  # a longer list is a survey
 
 
 @workload_options()
@@ -73,7 +68,7 @@ def command(
 
 
 def _report(model: str, on: list[str], options: dict[str, Any], advice: bool | None, as_json: bool) -> Report:
-    from runcast.jobs.planning.advice import advise_on
+    from runcast.jobs.planning.advice import advise_on, in_need_of_advice
     from runcast.jobs.prediction.predictor import predict_job
     from runcast.views.reports.prediction import prediction_report
 
@@ -84,7 +79,7 @@ def _report(model: str, on: list[str], options: dict[str, Any], advice: bool | N
     # Unasked, advice neither waits for torch to load nor runs the user's code again.
     is_own_code = jobs[0].source.runs_user_code or jobs[0].workload.trust_remote_code
     may_trace = bool(advice) or ("torch" in sys.modules and not is_own_code)
-    advised = _advised(results, advice, as_json)
+    advised = [each.job for each in in_need_of_advice(results, bool(advice) if as_json else advice)]
     return prediction_report(
         results, measured=measured, advise=lambda: [advise_on(job, may_trace=may_trace) for job in advised]
     )
@@ -98,16 +93,3 @@ def _stored_timings(jobs: Sequence[Job]) -> dict[str, list[dict[str, Any]]]:
     except RuncastError as error:
         note(f"Stored results were not read: {error}")
         return {}
-
-
-def _advised(results: Sequence["PricedJob"], advice: bool | None, as_json: bool) -> list[Job]:
-    """The jobs to give advice on: all or none if the user said so, and otherwise one."""
-    from runcast.jobs.planning.advice import most_in_need
-    from runcast.jobs.prediction.scaling import is_scaled
-
-    runnable = [each.job for each in results if each.step]
-    if advice is not None:
-        return runnable if advice else []
-    if as_json or not runnable or is_scaled(runnable[0]) or len(results) > _MOST_DEVICES_ADVISED:
-        return []
-    return [most_in_need(results)]

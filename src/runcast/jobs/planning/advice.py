@@ -1,11 +1,13 @@
 """Changes that make a workload fit on a device, or make it faster. Each one's figures are a prediction of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from runcast.base.errors import RuncastError
+from runcast.jobs.planning.advice_for_scripts import ScriptAdviceSearch
 from runcast.jobs.planning.advice_search import AdviceSearch, Tried
+from runcast.jobs.planning.advice_wording import ScriptEdit, edits_of
 from runcast.jobs.planning.candidate import LEAST_SPEEDUP, predicted_candidate, throughput
 from runcast.jobs.prediction.predictor import PricedJob, predict_job
 from runcast.jobs.prediction.result import Prediction
@@ -13,6 +15,10 @@ from runcast.jobs.prediction.scaling import is_scaled
 from runcast.step.job import Job
 
 _MOST_SPEEDUPS = 4
+_MOST_DEVICES_ADVISED = 8  # a longer list is a survey
+_MOST_SCRIPT_SPEEDUPS = 5
+_LEAST_SPEEDUP_WITHOUT_WAITS = 1.02  # the kernels stay the same, so a smaller gain can be told
+_RUN_OPTIONS = {"on": "on", "dp": "gpus"}  # by the keyword of `predict`
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +38,24 @@ class Suggestion:
 
 
 @dataclass(frozen=True, slots=True)
+class ScriptSuggestion(Suggestion):
+    """Its `options` are keywords of `run`."""
+
+    edits: tuple[ScriptEdit, ...]
+    saved_seconds: float  # on the samples of one of today's steps
+    saved_bytes: int
+
+    @property
+    def lines(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(line for edit in self.edits for line in edit.lines))
+
+    def to_dict(self) -> dict[str, Any]:
+        edits = [{"title": each.title, "how": each.how, "lines": list(each.lines)} for each in self.edits]
+        own = {"lines": list(self.lines), "saved_seconds": self.saved_seconds, "saved_bytes": self.saved_bytes}
+        return {"title": self.title, "edits": edits} | own | Suggestion.to_dict(self)
+
+
+@dataclass(frozen=True, slots=True)
 class Advice:
     """If the workload fits, the changes that speed it up most. If not, those that make it fit, cheapest first."""
 
@@ -43,6 +67,25 @@ class Advice:
     def to_dict(self) -> dict[str, Any]:
         changes = [change.to_dict() for change in self.changes]
         return {"device": self.device, "fits": self.fits, "changes": changes, "untried": list(self.untried)}
+
+
+@dataclass(frozen=True, slots=True)
+class ScriptAdvice(Advice):
+    largest_batch: int | None = None  # that fits as the script is
+
+    def to_dict(self) -> dict[str, Any]:
+        return Advice.to_dict(self) | {"largest_batch": self.largest_batch}
+
+
+def in_need_of_advice(results: Sequence[PricedJob], asked: bool | None) -> list[PricedJob]:
+    """All that can run or none, if the user said so, and otherwise one."""
+    runnable = [each for each in results if each.step]
+    if asked is not None:
+        return runnable if asked else []
+    if not runnable or is_scaled(runnable[0].job) or len(results) > _MOST_DEVICES_ADVISED:
+        return []
+    neediest = most_in_need(runnable)
+    return [each for each in runnable if each.job is neediest]
 
 
 def most_in_need(results: Sequence[PricedJob]) -> Job:
@@ -69,6 +112,45 @@ def advise_on(job: Job, *, may_trace: bool = True) -> Advice:
     else:
         changes = [_suggestion(each, prediction) for each in _cheapest_first(search.ways_to_fit())]
     return Advice(job.device.name, fits, tuple(changes), tuple(search.untried))
+
+
+def advise_on_script(result: PricedJob) -> ScriptAdvice:
+    """Every change is priced on the recorded trace, and the script does not run again."""
+    _, step, before = result
+    assert step is not None
+    search, fits = ScriptAdviceSearch(step, before), before.fits is not False
+
+    def speedup(tried: Tried) -> float:
+        return throughput(tried.prediction) / throughput(before)
+
+    if fits:
+        faster = sorted(
+            (each for each in search.speedups() if speedup(each) >= LEAST_SPEEDUP), key=speedup, reverse=True
+        )
+        found = faster[:_MOST_SCRIPT_SPEEDUPS]
+        for tried, is_notable in search.without_waits():
+            if is_notable or speedup(tried) >= _LEAST_SPEEDUP_WITHOUT_WAITS:
+                found.append(tried)
+        found.sort(key=speedup, reverse=True)
+    else:
+        found = _cheapest_first(search.ways_to_fit())
+    changes = tuple(_script_suggestion(each, before, search) for each in found)
+    largest_batch = search.largest_batch() if before.fits is not None else None
+    return ScriptAdvice(before.device, fits, changes, tuple(search.untried), largest_batch)
+
+
+def _script_suggestion(tried: Tried, before: Prediction, search: ScriptAdviceSearch) -> ScriptSuggestion:
+    plain, after = _suggestion(tried, before), tried.prediction
+    options = {_RUN_OPTIONS[name]: value for name, value in plain.options.items() if name in _RUN_OPTIONS}
+    return ScriptSuggestion(
+        plain.title,
+        options,
+        replace(after, fits=None) if before.fits is None else after,
+        plain.speedup,
+        edits=edits_of(tried, search),
+        saved_seconds=(before.seconds or 0) * (1 - 1 / plain.speedup),
+        saved_bytes=(before.peak_memory_bytes or 0) - (after.peak_memory_bytes or 0),
+    )
 
 
 def _suggestion(tried: Tried, before: Prediction) -> Suggestion:

@@ -9,6 +9,7 @@ from runcast.hardware.device import Device
 from runcast.jobs.planning.capacity import largest_batch
 from runcast.jobs.prediction.predictor import predict_job
 from runcast.jobs.prediction.result import Prediction
+from runcast.step.job import Job
 from runcast.step.step import Step
 
 _LORA_RANK = 16
@@ -37,7 +38,7 @@ class Tried(NamedTuple):
         return self.prediction.fits is not False
 
 
-def _change(title: str, **options: Any) -> ChangedOptions:
+def change_of(title: str, **options: Any) -> ChangedOptions:
     return ChangedOptions((title,), options)
 
 
@@ -54,17 +55,13 @@ class AdviceSearch:
         """Single changes that still fit, whatever they gain."""
         changes = list(self._leaner_kernels())
         if self.options.dtype == "fp32" and "tf32" in self.device.flops_per_second:
-            changes.append(_change("TF32", dtype="tf32"))
+            changes.append(change_of("TF32", dtype="tf32"))
         if not self.job.runtime.compiled:
-            changes.append(_change("compiling", engine="compiled"))
+            changes.append(change_of("compiling", engine="compiled"))
         if not self.job.runtime.server and self.options.mode == "generate":
-            changes.append(_change("a serving engine", engine="serving"))
+            changes.append(change_of("a serving engine", engine="serving"))
         found = [self._first_to_fit([change]) for change in changes]
-        if self.varies_batch:
-            batch, largest = self.options.batch or 1, self._largest_batch(self.unchanged)
-            batches = [batch * factor for factor in _BATCH_FACTORS if batch * factor <= largest]
-            found.append(self._first_to_fit(_change("a larger batch", batch=each) for each in batches))
-        return [each for each in found if each]
+        return [each for each in (*found, self._at_larger_batch()) if each]
 
     def ways_to_fit(self) -> list[Tried]:
         found = [self._on_smallest_device()]
@@ -80,9 +77,9 @@ class AdviceSearch:
     def _leaner_kernels(self) -> Iterator[ChangedOptions]:
         half = next((name for name in ("bf16", "fp16") if name in self.device.flops_per_second), None)
         if half and self.options.dtype in ("fp32", "tf32"):
-            yield _change("autocast", dtype=f"amp-{half}") if self.trains else _change("16-bit weights", dtype=half)
+            yield change_of("autocast", dtype=f"amp-{half}") if self.trains else change_of("16-bit weights", dtype=half)
         if self.options.attention == "eager":
-            yield _change("fused attention", attention="sdpa")
+            yield change_of("fused attention", attention="sdpa")
 
     def _drastic_changes(self) -> Iterator[list[ChangedOptions]]:
         """For each kind of change, its sizes, mildest first."""
@@ -92,13 +89,13 @@ class AdviceSearch:
         may_fit_quantized = weights_bytes / _MOST_COMPRESSION < capacity
         if self.trains:
             if not lora_rank and weights_bytes < capacity:
-                yield [_change("LoRA", lora_rank=_LORA_RANK)]
+                yield [change_of("LoRA", lora_rank=_LORA_RANK)]
             if quantize is None and may_fit_quantized:
-                yield [_change("QLoRA", lora_rank=lora_rank or _LORA_RANK, quantize="int4")]
+                yield [change_of("QLoRA", lora_rank=lora_rank or _LORA_RANK, quantize="int4")]
         elif may_fit_quantized and quantize is None:
-            yield [_change("quantisation", quantize="int8"), _change("quantisation", quantize="int4")]
+            yield [change_of("quantisation", quantize="int8"), change_of("quantisation", quantize="int4")]
         elif may_fit_quantized and quantize in ("int8", "fp8"):
-            yield [_change("quantisation", quantize="int4")]
+            yield [change_of("quantisation", quantize="int4")]
         yield self._more_devices()
 
     def _more_devices(self) -> list[ChangedOptions]:
@@ -109,8 +106,8 @@ class AdviceSearch:
         too_few = max(dividing_now, dividing_now * _state_bytes(self.unchanged.prediction) / self.device.memory_bytes)
         counts = [count for count in _DEVICE_COUNTS if count > too_few and count >= devices_now][:_TRIES]
         if self.trains:
-            return [_change("sharding", dp=count, shard="fsdp") for count in counts]
-        return [_change("tensor parallelism", tp=count) for count in counts]
+            return [change_of("sharding", dp=count, shard="fsdp") for count in counts]
+        return [change_of("tensor parallelism", tp=count) for count in counts]
 
     def _on_smallest_device(self) -> Tried | None:
         """The smallest that holds the job among those with a price, since they can be rented, or else among all."""
@@ -120,10 +117,17 @@ class AdviceSearch:
         for devices in (rentable, shipped_devices()):
             large = [each for each in devices if each.memory_bytes >= needed_bytes]
             for device in sorted(large, key=lambda each: round(each.memory_bytes / 2**32)):  # sizes as they are sold
-                tried = self._try(_change("a larger GPU", on=device.name), device)
+                tried = self._try(change_of("a larger GPU", on=device.name), device)
                 if tried and tried.fits:
                     return tried
         return None
+
+    def _at_larger_batch(self) -> Tried | None:
+        if not self.varies_batch:
+            return None
+        batch, largest = self.options.batch or 1, self._largest_batch(self.unchanged)
+        batches = [batch * factor for factor in _BATCH_FACTORS if batch * factor <= largest]
+        return self._first_to_fit(change_of("a larger batch", batch=each) for each in batches)
 
     def _at_smaller_batch(self, start: Tried) -> Tried | None:
         """In training, more micro-batches make up the same batch."""
@@ -169,7 +173,7 @@ class AdviceSearch:
         """None if the change does not apply to this model or device."""
         options = {name: value for name, value in change.options.items() if name != "on"}
         try:
-            job = self.job.changed(**options).on(device or self.device)
+            job = self._job_with(options).on(device or self.device)
             if not self.may_trace and job.source.at_hand(job.workload) is None:
                 self.untried[change.titles[-1]] = None
                 return None
@@ -177,6 +181,9 @@ class AdviceSearch:
         except RuncastError:
             return None
         return Tried(change, step, prediction) if step else None
+
+    def _job_with(self, options: Mapping[str, Any]) -> Job:
+        return self.job.changed(**options)
 
     def _largest_batch(self, tried: Tried) -> int:
         return largest_batch(tried.step.lowered.lifetimes, tried.step.trace, self.device.memory_bytes, None) or 0

@@ -10,7 +10,7 @@ from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes import peak
 from runcast.runtimes.caching_allocator import ALLOCATOR
 from runcast.step.step import Step
-from runcast.trace.trace import MemoryOutlook
+from runcast.trace.trace import MemoryOutlook, Trace
 
 P = TypeVar("P", bound=Prediction)
 
@@ -35,6 +35,20 @@ def with_outlook(prediction: P, step: Step, outlook: MemoryOutlook) -> P:
 def steps_of(prediction: Prediction) -> int | None:
     """Of the whole job, if its size is known."""
     return round(prediction.job_hours * 3600 / (prediction.seconds or 1)) if prediction.job_hours else None
+
+
+def why_memory_may_pass(prediction: Prediction, trace: Trace, limit_bytes: float) -> str:
+    """Why the rest of the job may take more than a limit that the steps which were seen keep to. It may be empty."""
+    outlook = trace.loop.memory_outlook if trace.loop else MemoryOutlook()
+    room_bytes = limit_bytes - (prediction.peak_memory_bytes or 0)
+    activations_bytes = prediction.memory.activations_bytes if prediction.memory else 0
+    if outlook.doubt:
+        return outlook.doubt
+    if outlook.growth_bytes * min(outlook.unseen_growth_steps, steps_of(prediction) or _LONGEST_JOB_STEPS) > room_bytes:
+        return "its memory grows"
+    if outlook.may_meet_larger_batches and (_LARGER_BATCH - 1) * activations_bytes > room_bytes:
+        return "its batches vary, and not all were seen"
+    return "its engine has buffers of its own" if trace.unpriced_bytes > room_bytes else ""
 
 
 def _memory_doubt(prediction: Prediction, outlook: MemoryOutlook, last_step: float, job_steps: int | None) -> str:

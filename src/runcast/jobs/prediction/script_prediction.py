@@ -1,12 +1,13 @@
 """A script's prediction: that of its trace, with the layout that it used and what only the run could show."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 
 from runcast.base.units import format_bytes, format_seconds
+from runcast.jobs.prediction.largest_tensors import HeldTensors, largest_tensors
 from runcast.jobs.prediction.memory_outlook import steps_of, with_outlook
 from runcast.jobs.prediction.predictor import PricedJob, predict_step
 from runcast.jobs.prediction.result import Prediction
@@ -30,11 +31,22 @@ class ScriptPrediction(Prediction):
     out_of_memory_at: str | None = None  # the script's line, such as "model.py:52", if it does not fit
     loading_seconds: float | None = None  # that this machine took to load one step's data
     profile: Any = field(default=None, repr=False, compare=False)
+    largest_tensors: tuple[HeldTensors, ...] = ()  # at the peak, if it does not fit
+    advice: Any = field(default=None, repr=False, compare=False)  # a `ScriptAdvice`, for the devices that get one
+    check: Any = None  # a `ScriptCheck`, if there are limits or a saved run
 
     def to_dict(self) -> dict[str, Any]:
-        data = Prediction.to_dict(replace(self, profile=None))
+        data = Prediction.to_dict(replace(self, profile=None, advice=None, check=None))
         del data["profile"]
-        return data | {"params": self.profile.params, "macs": self.profile.macs}
+        return data | {
+            "largest_tensors": [
+                asdict(each) | {"shape": each.shape and [*each.shape]} for each in self.largest_tensors
+            ],
+            "advice": self.advice and self.advice.to_dict(),
+            "check": self.check and self.check.to_dict(),
+            "params": self.profile.params,
+            "macs": self.profile.macs,
+        }
 
 
 def predict_script(job: Job, profile: Summary, outcome: ScriptOutcome) -> PricedJob:
@@ -50,7 +62,8 @@ def _with_outcome(result: ScriptPrediction, step: Step, outcome: ScriptOutcome) 
     total_steps = None if terms.tokens or terms.samples or not trace.loop else trace.loop.total_steps
     result = replace(result, engine=_engine(trace), total_steps=total_steps, steps_seen=outcome.steps_seen or None)
     if result.fits is False:
-        result = replace(result, out_of_memory_at=_line_that_overflows(step, outcome))
+        line = _line_that_overflows(step, outcome)
+        result = replace(result, out_of_memory_at=line, largest_tensors=largest_tensors(step))
     notes = list(_length_notes(result, outcome, trace.options.mode, steps_of(result))) if trace.loop else []
     result = replace(result, notes=(*notes, *_notes(result, outcome, step.job), *result.notes))
     return with_outlook(result, step, outcome.memory_outlook)
@@ -112,6 +125,8 @@ def _notes(result: ScriptPrediction, outcome: ScriptOutcome, job: Job) -> Iterat
     if (result.loading_seconds or 0) > max(seconds, _LEAST_LOADING_SECONDS):
         took = format_seconds(result.loading_seconds or 0)
         yield f"Data loading is slower than the predicted step: {took} a step on this machine. The GPU would wait."
+    if any(op.call.name == "empty_cache" for each in job.trace.segments if not each.aside for op in each.ops):
+        yield "Not counted: allocating memory again after the empty_cache() in each step."
     copying = outcome.uploaded_bytes / job.cluster.slot_bytes_per_second
     if copying > _NOTICEABLE_SHARE * seconds:
         size = format_bytes(round(outcome.uploaded_bytes))

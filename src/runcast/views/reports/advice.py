@@ -14,7 +14,7 @@ _LONGEST_LINE_OF_FLAGS = 20
 
 
 def advice_table(advice: Advice, from_saved_profile: bool, link: AdviceLink | None = None) -> Table:
-    title, notes = _title(advice), _notes(advice, from_saved_profile)
+    title, notes = advice_title(advice), _notes(advice, from_saved_profile)
     if not advice.changes:
         return table(["Change"], [], title=title, notes=notes)
     cells: Cells[Suggestion] = {
@@ -31,7 +31,7 @@ def advice_table(advice: Advice, from_saved_profile: bool, link: AdviceLink | No
     return table_of(advice.changes, cells, title=title, notes=notes)
 
 
-def _title(advice: Advice) -> str:
+def advice_title(advice: Advice) -> str:
     if not advice.changes:
         return f"No change that was tried makes it {'5% faster' if advice.fits else 'fit'} on {advice.device}."
     if advice.fits:
@@ -44,9 +44,14 @@ def _flags(change: Suggestion) -> str:
     return change.flags.replace(" --", "\n--") if len(change.flags) > _LONGEST_LINE_OF_FLAGS else change.flags
 
 
-def _notes(advice: Advice, from_saved_profile: bool) -> list[str]:
+def moved_price_notes(advice: Advice) -> list[str]:
+    """The price of any other device that it names."""
     moved = [each.prediction for each in advice.changes if each.prediction.device != advice.device]
-    notes = [f"{moved[0].device}: {text}" for text in by_device(moved, price_notes)]
+    return [f"{moved[0].device}: {text}" for text in by_device(moved, price_notes)]
+
+
+def _notes(advice: Advice, from_saved_profile: bool) -> list[str]:
+    notes = moved_price_notes(advice)
     if any("dp" in each.options for each in advice.changes):
         notes.append("With --dp, each GPU runs the batch, so a step does that many times the work.")
     if lossy := [name for key, name in _LOSSY.items() if any(key in each.options for each in advice.changes)]:

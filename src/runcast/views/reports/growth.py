@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from runcast.base.units import format_bytes, format_count
-from runcast.views.growth import Growth, GrowthCheck
+from runcast.results.increase import Growth
+from runcast.views.growth import GrowthCheck
 from runcast.views.report import Later, Report, Section, Span, Text, table
 
 _NAMES = {
@@ -44,9 +45,12 @@ def _sections(check: GrowthCheck, baseline: str, top: int) -> Iterator[Section]:
 
 def _cells(change: Growth, check: GrowthCheck) -> list[str | Span]:
     show = format_bytes if "bytes" in change.figure else format_count
+    return [_NAMES[change.figure], show(change.old), show(change.new), change_cell(change, check.max_increase)]
+
+
+def change_cell(change: Growth, max_increase: float) -> str | Span:
     growth = _growth_text(change)
-    marked = Span(growth, style="bad") if change.exceeds(check.max_increase) else growth
-    return [_NAMES[change.figure], show(change.old), show(change.new), marked]
+    return Span(growth, style="bad") if change.exceeds(max_increase) else growth
 
 
 def _growth_text(change: Growth) -> str:

@@ -19,7 +19,7 @@ class Skip(NamedTuple):
 
 
 def shapes_of(calls: Iterable[Call]) -> frozenset[Hashable]:
-    """What tells steps apart: their results' shapes and, coarsely since it may vary with the data, attention's window."""
+    """What tells steps apart: their results' shapes, and attention's window, roughly since data may move it."""
     distinct = set(calls)
     windows = {
         round(2 * log2(window)) for call in distinct if type(window := call.args.get("window")) is int and window > 0
