@@ -1,6 +1,6 @@
 """Changes to a script that may make it fit or make it faster. Each is priced on the trace that was recorded."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -50,7 +50,7 @@ class ScriptAdviceSearch(AdviceSearch):
 
     def count(self, is_wanted: Callable[[Op], object]) -> dict[str, float]:
         """By line, the commonest first, how many such ops one step runs."""
-        counts: dict[str, float] = Counter()
+        counts: dict[str, float] = defaultdict(float)
         for segment in self.timed:
             for line, count in Counter(op.line for op in segment.ops if is_wanted(op)).items():
                 counts[line] += count * segment.steps * self.trace.share(segment)
