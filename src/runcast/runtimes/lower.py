@@ -75,7 +75,7 @@ def _lower(trace: Trace, target: Target, *, ends_only: bool) -> Lowered:
         if phase == "generate":
             phase = "decode" if decodes else "prefill"
         generated_at_end = generated + segment.steps if decodes else generated
-        samples = list(sampled_steps(segment.steps, prompt_tokens + generated))
+        samples = list(sampled_steps(segment.steps, prompt_tokens + generated)) if decodes else [(0, segment.steps)]
         if ends_only and decodes:
             samples = [(segment.steps - 1, 1)] if segment is trace.segments[-1] else []
         graphs: list[Graph] = []

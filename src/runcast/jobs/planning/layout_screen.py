@@ -26,7 +26,7 @@ from runcast.runtimes.target import Target
 from runcast.step.costs.cost_model import Array, CostModel
 from runcast.step.costs.datasheet.datasheet_model import DatasheetModel
 from runcast.step.matrix_share import multiplies
-from runcast.step.timeline import Flags, Timeline, pipeline_repeats
+from runcast.step.timeline import Timeline, pipeline_repeats
 
 # How many sizes of micro-batch are tried, from the smallest up. Samples without tokens are far smaller.
 _MICRO_BATCHES_WITH_TOKENS, _MICRO_BATCHES_WITHOUT = 5, 11
@@ -141,7 +141,6 @@ class Screen:
         self._step_of_launch = line.step_of[line.schedule_of]
         self._computes = np.array([not isinstance(each, Collective) for each in line.kernels])[line.kernel]
         self._multiplies = np.array([*map(multiplies, line.kernels)])[line.kernel]
-        self._further_repeats = np.array([(step.layers - step.kinds) / max(step.repeated_kinds, 1) for step in numbers])
         # The first schedule of each lowering ends in the update, and its second is a micro-batch alone.
         first_schedules = np.searchsorted(self._timeline.step_of, np.arange(2 * len(numbers)))
         step_numbers = np.array([numbers[each.step] for each in proposals])
@@ -197,13 +196,9 @@ class Screen:
         if not isinstance(model, DatasheetModel):
             return None
         line = self._timeline
-
-        def of_whole_model(wanted: Flags) -> Array:
-            sums = np.bincount(self._step_of_launch, seconds[line.kernel] * wanted, len(line.steps))
-            once, twice = sums[::2], sums[1::2]
-            return once + self._further_repeats * (twice - once)
-
-        shares = of_whole_model(self._multiplies) / of_whole_model(self._computes)
+        totals = np.bincount(self._step_of_launch, seconds[line.kernel] * self._computes, len(line.steps))
+        products = np.bincount(self._step_of_launch, seconds[line.kernel] * self._multiplies, len(line.steps))
+        shares = (products / totals)[1::2]  # of the larger of each pair of folded models
         costs = np.array([model.at_matrix_share(share).gpu.sustained_cost() for share in shares])
         return np.where(self._multiplies, costs[self._step_of_launch // 2] / model.gpu.sustained_cost(), 1)
 

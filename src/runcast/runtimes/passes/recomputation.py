@@ -99,9 +99,9 @@ def _copy_buffers(graph: Graph, made: set[int], saved: set[int]) -> dict[int, in
 def _run_again(node: Node, copy_of: dict[int, int]) -> Node:
     reads = tuple(copy_of.get(index, index) for index in node.reads)
     writes = tuple(copy_of.get(index, index) for index in node.op.writes)
-    return replace(
-        node, op=node.op._replace(phase="backward", recomputed=True, reads=reads, writes=writes), reads=reads
-    )
+    op = node.op._replace(phase="backward", recomputed=True, reads=reads, writes=writes)
+    gathers_weights = op.call.args.get("kind") == "all_gather"  # a script's backward pass does that anyway
+    return replace(node, op=op, reads=reads, kernels=() if gathers_weights else node.kernels)
 
 
 def _insert(graph: Graph, inserted: dict[int, list[Node]]) -> None:

@@ -41,9 +41,9 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 def _wrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensors that hold a subclass's values, such as codes and their scales. Its own storage holds nothing."""
-    flatten = getattr(tensor, "__tensor_flatten__", None)
-    inner = [getattr(tensor, name) for name in flatten()[0]] if flatten else []
-    return [each for each in inner if isinstance(each, torch.Tensor)]
+    if not hasattr(tensor, "__tensor_flatten__"):  # calling it may read values
+        return []
+    return [each for each in vars(tensor).values() if isinstance(each, torch.Tensor)]
 
 
 @dataclass(slots=True, eq=False)
