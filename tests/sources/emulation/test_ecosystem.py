@@ -199,3 +199,16 @@ def test_loggers_are_switched_off_even_where_they_are_installed(project, run_loo
     """)
     assert ran.total_steps == 70
     assert not [note for note in ran.notes if "kept from reaching" in note]
+
+
+def test_a_checkpoint_can_be_saved_over_the_file_that_it_came_from(run_loop):
+    ran = run_loop("""
+        for numbers in (2**12, 2**24):
+            torch.save({"order": torch.arange(numbers), "optimizer": {}}, "last.pt")
+            saved = torch.load("last.pt")
+            torch.save({"order": saved["order"]}, "last.pt")
+            assert torch.load("last.pt")["order"][-1] == numbers - 1
+        for _ in range(30):
+            train(8)
+    """)
+    assert ran.total_steps == 30

@@ -221,7 +221,8 @@ def _read(gpu: EmulatedGpu) -> None:
     def real(tensor: torch.Tensor) -> torch.Tensor:
         if not is_stand_in(tensor):
             return tensor
-        gpu.on_read(tensor.numel())
+        if threading.current_thread() is threading.main_thread():  # one that plots or logs cannot end the run
+            gpu.on_read(tensor.numel())
         if place_of(tensor) == GPU and not recorder.muted:
             recorder.record_logical("read_on_host", {"input": local_part(tensor)}, [])
         with natively():

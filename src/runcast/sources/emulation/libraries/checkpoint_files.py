@@ -21,6 +21,7 @@ from runcast.sources.workloads.weightless import SMALL_FLOATS
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".h5", ".onnx", ".gguf")
 _PLACEHOLDER = "weights-not-downloaded"
+_MOST_BYTES_READ = 2**26  # a larger checkpoint is mapped
 _WEIGHT_NAME = re.compile(r"(^|[._])(weight|bias|exp_avg|momentum_buffer)")
 # Isolation would refuse these, and the script would die of that.
 _HUB_CHANGES = re.compile(
@@ -42,12 +43,23 @@ def stand_in_for_checkpoints(scratch: Path) -> None:
 
 
 def _load_without_weights() -> None:
+    mapped: set[str] = set()
+
+    @around(torch, "save")
+    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        """Writing over a file in place would take the memory from under the tensors that were read from it."""
+        if isinstance(f, str | os.PathLike) and os.path.realpath(f) in mapped:
+            Path(f).resolve().unlink(missing_ok=True)
+        original(obj, f, *args, **kwargs)
+
     @around(torch, "load")
     def load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if _is_placeholder(f):
             return Unfetched()
-        if isinstance(f, str | os.PathLike) and os.path.isfile(f) and zipfile.is_zipfile(f):
+        is_large = isinstance(f, str | os.PathLike) and os.path.isfile(f) and os.path.getsize(f) > _MOST_BYTES_READ
+        if is_large and zipfile.is_zipfile(f):
             kwargs["mmap"] = True  # so that only what is read takes memory
+            mapped.add(os.path.realpath(f))
         origins: set[str] = set()
 
         def on_host(storage: Any, origin: str) -> Any:
