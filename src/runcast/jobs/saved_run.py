@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from runcast.base.errors import RuncastError
@@ -40,7 +39,8 @@ class SavedRun:
         old = self._row(job)
         if old.get("error"):
             return [], [f"the saved run has no figures for it ({str(old['error']).removesuffix('.')})"]
-        before, after = _figures(old), _figures(new)
+        rate = next((name for name in _RATES if old.get(name) and new.get(name)), None)
+        before, after = _figures(old, rate), _figures(new, rate)
         totals = [Growth(name, "", before[name], after[name]) for name in after if name in before]
         is_length_lost = "job_seconds" in before and "job_seconds" not in after
         return totals, ["the saved run has a job time, and this one's length is unknown"] if is_length_lost else []
@@ -48,7 +48,7 @@ class SavedRun:
 
 def _priced(job: Job, source: SavedProfile) -> Row:
     fresh = Job(source=source, workload=source.workload({}), device=job.device, wiring=job.wiring, terms=job.terms)
-    return replace(predict_job(fresh.as_recorded()).prediction, notes=()).to_dict()
+    return predict_job(fresh.as_recorded()).prediction.to_dict()
 
 
 def _rows(document: Any, path: object, devices: list[str]) -> dict[str, Row]:
@@ -66,9 +66,9 @@ def _rows(document: Any, path: object, devices: list[str]) -> dict[str, Row]:
     return rows
 
 
-def _figures(row: Row) -> dict[str, float]:
+def _figures(row: Row, rate: str | None) -> dict[str, float]:
     times = {"seconds": row["seconds"]}
-    if rate := next((name for name in _RATES if row.get(name)), None):
+    if rate:
         times[_RATES[rate]] = 1 / row[rate]
     if row.get("job_hours"):
         times["job_seconds"] = row["job_hours"] * 3600

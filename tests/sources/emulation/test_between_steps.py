@@ -170,3 +170,20 @@ def test_a_flag_that_ends_the_loop_gives_the_length_even_if_the_end_is_not_reach
             step += 1
         """)
     assert found.total_steps == pytest.approx(5000, abs=1)
+
+
+def test_logits_of_ever_longer_batches_are_no_growth_unless_they_are_joined(run_loop):
+    lines = """
+        for step in range(100):
+            train(64)
+        with torch.no_grad():
+            logits = forward(1)
+            for at in range(2000):
+                for _ in range(400):
+                    torch.ones(1, device="cuda")
+                logits = {}
+    """
+    longer = run_loop(lines.format("forward([100, 200, 300, 400, 500, 600][at % 6])"))
+    joined = run_loop(lines.format("torch.cat([logits, forward(10)])"))
+    assert longer.peak_memory_bytes < 2**29
+    assert joined.peak_memory_bytes > 2 * 19_000 * 32000 * 4

@@ -1,6 +1,6 @@
 """The report of `run`: a prediction's, with advice by source line and the verdict on its limits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from runcast.base.units import format_bytes, format_seconds
@@ -24,8 +24,8 @@ def script_report(results: Sequence[PricedJob], against: str | None) -> Report:
         return report
     found = [each.prediction for each in results if isinstance(each.prediction, ScriptPrediction)]
     devices, *rest = report.sections
-    missed = [f"{each.device}: {text}" for each in found if each.check for text in each.check.missed]
-    unchecked = [f"{each.device}: {text}" for each in found if each.check for text in each.check.unchecked]
+    missed = {each.device: each.check.missed for each in found if each.check}
+    unchecked = {each.device: each.check.unchecked for each in found if each.check}
     report = replace(report, failure=_sentence("Failed", missed), unchecked=_sentence("Not checked", unchecked))
 
     def closing() -> Iterator[Section]:
@@ -36,8 +36,9 @@ def script_report(results: Sequence[PricedJob], against: str | None) -> Report:
     return replace(report, sections=[devices, Later(closing), *rest])
 
 
-def _sentence(verdict: str, reasons: Sequence[str]) -> str:
-    return f"{verdict} on {'; on '.join(reasons)}." if reasons else ""
+def _sentence(verdict: str, reasons: Mapping[str, Sequence[str]]) -> str:
+    """`reasons` are by device."""
+    return " ".join(f"{verdict} on {device}: {'; '.join(own)}." for device, own in reasons.items() if own)
 
 
 def _advice_sections(predictions: Sequence[ScriptPrediction]) -> Iterator[Section]:
@@ -73,7 +74,7 @@ def _tensors_table(prediction: ScriptPrediction) -> Table:
 def _advice_table(advice: ScriptAdvice, before: ScriptPrediction) -> Table:
     changes = [each for each in advice.changes if isinstance(each, ScriptSuggestion)]
     cells: Cells[ScriptSuggestion] = {"Change": lambda each: each.title}
-    cells |= filled({"Line": lambda each: "\n".join(edit.lines[0] for edit in each.edits if edit.lines)}, changes)
+    cells |= filled({"Line": _first_lines}, changes)
     cells |= {
         ">Time": lambda each: time_text(each.prediction.seconds),
         ">Memory": lambda each: bytes_text(each.prediction.peak_memory_bytes),
@@ -88,11 +89,15 @@ def _advice_table(advice: ScriptAdvice, before: ScriptPrediction) -> Table:
     return table_of(changes, cells, title=advice_title(advice), notes=list(_advice_notes(advice, changes)))
 
 
+def _first_lines(change: ScriptSuggestion) -> str:
+    return "\n".join(dict.fromkeys(edit.lines[0] for edit in change.edits if edit.lines))
+
+
 def _advice_notes(advice: ScriptAdvice, changes: Sequence[ScriptSuggestion]) -> Iterator[str]:
     edits = {(edit.title, edit.how): edit for change in changes for edit in change.edits}
     for edit in edits.values():
-        where = f" ({', '.join(edit.lines)})" if len(edit.lines) > 1 else ""
-        yield f"{edit.title}{where}: {edit.how}"
+        also = f" Also at {', '.join(edit.lines[1:])}." if len(edit.lines) > 1 else ""
+        yield f"{edit.title}: {edit.how}{also}"
     if advice.largest_batch:
         yield f"As the script is, the largest batch that fits is {advice.largest_batch:,}."
     if any("gpus" in each.options for each in changes):

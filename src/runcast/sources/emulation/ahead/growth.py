@@ -61,8 +61,22 @@ def has_just_grown(history: Sequence[Holding]) -> bool:
     return any(len(blocks) > len(before.get(line, ())) for line, blocks in now.items() if _size(blocks) >= _LEAST_BYTES)
 
 
+def _builds_on_the_last(recorder: DeviceRecorder, history: Sequence[Holding], line: str) -> bool:
+    """Whether a line's tensors pile up, or are made from those that they replace, unlike a longer batch's logits."""
+    latest = set(history[-1].kept[line])
+    earlier = next((each for each in reversed(history) if set(each.kept.get(line, ())) != latest), history[0])
+    reached = set(earlier.kept.get(line, ()))
+    if len(latest) >= _RISES and not reached.isdisjoint(latest):
+        return True
+    latest -= reached
+    for op in recorder.ops_since(earlier.position):
+        if not reached.isdisjoint(op.reads):
+            reached.update(op.writes)
+    return not reached.isdisjoint(latest)
+
+
 def growths_in(
-    history: Sequence[Holding], *, shapes_change: bool, intervals: Collection[float] = ()
+    recorder: DeviceRecorder, history: Sequence[Holding], *, shapes_change: bool, intervals: Collection[float] = ()
 ) -> list[MemoryGrowth]:
     """The lines whose memory grows steadily. What grows with the batch is no leak.
 
@@ -74,6 +88,8 @@ def growths_in(
             continue
         is_copied = len(blocks) < _RISES
         growth = None if is_copied and shapes_change else _steady(history, line, rises, (), is_copied=is_copied)
+        if growth is not None and not _builds_on_the_last(recorder, history, line):
+            growth = None
         # What is kept now and then shows best in when it was made. The latest may only await its successor.
         growth = growth or _steady(history[:-1], line, _births(history[:-1], blocks), intervals, is_copied=False)
         if growth is not None:

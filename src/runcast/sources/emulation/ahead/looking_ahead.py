@@ -291,7 +291,9 @@ class LookAhead:
     def _growths(self, loop: FollowedLoop, drift: Drift) -> list[MemoryGrowth]:
         shapes_change = loop.snapshots[-1].changes > loop.snapshots[0].changes or varies_by_chance(self._log.sizes)
         intervals = [periods * drift.iterations for periods, _ in intervals_of(loop, drift)]
-        return growths_in(loop.history, shapes_change=shapes_change and loop.has_steps, intervals=intervals)
+        return growths_in(
+            self._recorder, loop.history, shapes_change=shapes_change and loop.has_steps, intervals=intervals
+        )
 
     def _skip_to(self, loop: FollowedLoop, drift: Drift, stop: Stop | None) -> None:
         """Skips the loop's iterations up to the stop, and moves its counters and its memory on.

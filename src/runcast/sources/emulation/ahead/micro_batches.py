@@ -88,7 +88,7 @@ class MicroBatches:
             self._samples = self._seen[1:-1]
             self._counts = [1] * len(self._samples)
         self._count_as(self.skipped + count)
-        for growth in growths_in(self._history, shapes_change=self._log.vary):
+        for growth in growths_in(self._log.recorder, self._history, shapes_change=self._log.vary):
             self._log.memory.carry(growth, self._history[-1].kept, self, self.run + self.skipped)
 
     def take_back(self) -> None:

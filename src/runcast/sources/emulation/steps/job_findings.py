@@ -138,7 +138,7 @@ class JobFindings:
         if rates and is_over:
             return replace(outlook, growth_bytes=max(rates)[0], growth_line=max(rates)[1])
         shapes_change = log.changes > 0 or varies_by_chance(log.sizes)
-        growths = [] if is_over else growths_in(log.kept, shapes_change=shapes_change)
+        growths = [] if is_over else growths_in(self._rest.recorder, log.kept, shapes_change=shapes_change)
         rates = [(growth.rise_bytes / growth.interval, growth.line) for growth in growths] or rates
         if not rates:
             return outlook

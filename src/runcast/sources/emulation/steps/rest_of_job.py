@@ -31,7 +31,7 @@ class RestOfJob:
     def __init__(
         self, recorder: DeviceRecorder, live: LiveRecording, code: UserCode, log: StepLog, pass_ends: list[int]
     ) -> None:
-        self._recorder, self._code, self.log, self._pass_ends = recorder, code, log, pass_ends
+        self.recorder, self._code, self.log, self._pass_ends = recorder, code, log, pass_ends
         self.ahead = LookAhead(recorder, live, log, pass_ends)
         self._loaders: dict[int, LoopSite] = {}
         self.reset()
@@ -73,7 +73,7 @@ class RestOfJob:
         log.add(shapes, size)
         if self.is_looking:
             return
-        log.kept.append(Holding(len(log.sizes), self._recorder.position(), self.ahead.memory.since(0, self)))
+        log.kept.append(Holding(len(log.sizes), self.recorder.position(), self.ahead.memory.since(0, self)))
         if len(log.sizes) <= 2 or not self.ahead.nest:
             self.trainer, self.setting = running_trainer(), length_in_settings(self._code)
 
@@ -88,27 +88,27 @@ class RestOfJob:
         return self.trainer is not None and self.trainer.can_stop
 
     def _follows_the_steps(self) -> bool:
-        steps = self.log.run_by(self._recorder.position())
+        steps = self.log.run_by(self.recorder.position())
         return steps - self.log.run_by(self.ahead.snapshot_position) < _MOST_UNFOLLOWED_STEPS
 
     def begin(self, step_ops: int, seconds: float) -> None:
         most_ops = max(_MOST_OPS, 5 * step_ops // 2) if self.ahead.has_hints else _MOST_OPS
         self.ahead.begin(most_ops, step_ops)
-        self._checked_position = self._recorder.position()
+        self._checked_position = self.recorder.position()
         self._idle_ops = max(_MOST_OPS_WITHOUT_A_STEP, 3 * step_ops)
         self._most_position = self._checked_position + most_ops + self._idle_ops
         self._deadline = perf_counter() + seconds
         self.largest_span = range(self._checked_position, self._checked_position)
         self.batches_vary = self.log.changes > 1 or varies_by_chance(self.log.sizes)
         if self.batches_vary:
-            with self._recorder.discarding():
+            with self.recorder.discarding():
                 self.largest_batch.search()
         self.ahead.is_paused = self.largest_batch.is_served
         if not self.ahead.is_paused:
             self._stop_trainer()
 
     def _after_largest_batch(self, size: int) -> None:
-        log, span = self.log, range(self.largest_span.start, self._recorder.position())
+        log, span = self.log, range(self.largest_span.start, self.recorder.position())
         self.largest_span = span
         if size > max(log.sizes) or log.run_by(span.stop) - log.run_by(span.start) >= _STEPS_TO_SERVE:
             self.largest_batch.stop_serving()
@@ -125,7 +125,7 @@ class RestOfJob:
         if after_a_pass and self.ahead.is_winding_down:
             self.trains_on = True
             return True
-        position = self._recorder.position()
+        position = self.recorder.position()
         if after_a_pass:
             return position > self._most_position or not (self.ahead.is_paused or self._follows_the_steps())
         last_pass = max([self.largest_span.start, *self._pass_ends[-1:]])
@@ -136,7 +136,7 @@ class RestOfJob:
 
         What a script does once it has trained is seldom worth waiting for.
         """
-        position, self._checked_position = self._checked_position, self._recorder.position()
+        position, self._checked_position = self._checked_position, self.recorder.position()
         self._idle_checks = self._idle_checks + 1 if position == self._checked_position else 0
         has_trained = self.ahead.is_winding_down or self.log.taken_by(position) > _WARM_UP_STEPS
         is_patient = self.ahead.is_in_a_loop or not has_trained or (self.trainer is not None and self.trainer.evaluates)
