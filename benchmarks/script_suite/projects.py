@@ -80,7 +80,8 @@ def _word_tokenizer(folder: Path) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(["<s>", "</s>"])
     write(folder / "tokenizer.json", tokenizer.to_str())
-    write(folder / "tokenizer_config.json", json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"}
+    write(folder / "tokenizer_config.json", json.dumps(settings))
 
 
 def _byte_strings(count: int) -> list[bytes]:
@@ -89,7 +90,7 @@ def _byte_strings(count: int) -> list[bytes]:
 
 def modded_nanogpt(folder: Path, row: Row) -> list[str]:
     """Shards in llm.c's format, whose documents have about FineWeb's lengths: 700 tokens on average."""
-    random, count, first_of_document = np.random.default_rng(0), 20_000_000, 50256
+    random, count, first_of_document = np.random.default_rng(0), 100_000_000, 50256
     tokens = random.integers(first_of_document, size=count, dtype=np.uint16)
     starts = np.cumsum([0, *random.lognormal(6.0, 1.05, count // 500).astype(int) + 1])
     tokens[starts[starts < count]] = first_of_document

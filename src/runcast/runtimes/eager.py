@@ -30,7 +30,7 @@ _FOREACH_ADAM = ((2, 1), (1, 1), (2, 1), (1, 1), (1, 1), (1, 1), (3, 1))
 _FOREACH_ADAFACTOR = ((3, 0), (0, 1), (1, 1), (1, 1), (2, 1), (1, 0), (2, 1))
 _FOREACH = {"adam": _FOREACH_ADAM, "adamw": ((1, 1), *_FOREACH_ADAM), "sgd": ((2, 1),), "adafactor": _FOREACH_ADAFACTOR}
 _LEAST_COPIED_BYTES = 2**20  # a smaller copy from the host costs only the wait for the device
-_ALIGNED_ROW = 16
+_TILE_SIDES = (256, 64, 16)
 _FOREACH_MOMENTUM = ((1, 1), (2, 1), (2, 1))
 
 
@@ -240,8 +240,8 @@ def _custom(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
     dtype = call.args.get("compute_dtype") or _compute_dtype(first, target.tf32 and not target.cpu)
     elements = max(1, work.read_bytes + work.written_bytes) / DTYPE_BYTES[dtype]
     side = max(1, round(min(work.macs ** (1 / 3), 2 * work.macs / elements)))
-    if side > _ALIGNED_ROW / 2:
-        side = round(side / _ALIGNED_ROW) * _ALIGNED_ROW
+    tile = next((each for each in _TILE_SIDES if side > each / 2), 1)
+    side = round(side / tile) * tile
     yield Matmul(1, max(1, round(work.macs / side**2)), side, side, dtype, narrow_input=DTYPE_BYTES[dtype] <= 1)
 
 

@@ -57,6 +57,8 @@ def needs_dense_input(call: Call, work: Work) -> list[Tensor]:
 def _kind(call: Call, work: Work) -> MemoryBoundKind:
     if call.name == "dropout_backward":
         return "elementwise"
+    if call.name.startswith(("triton::", "cuda::")):  # written for its own operands, whatever their layouts
+        return "fused"
     if work.family in _OWN_KIND:
         return cast(MemoryBoundKind, work.family)
     if work.family == "fill" or not call.outputs:

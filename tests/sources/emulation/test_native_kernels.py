@@ -131,3 +131,51 @@ def test_fp32_for_flash_attention_shows_a_script_for_the_older_autocast(run_loop
         """
     )
     assert [call.outputs[0].dtype for call in calls_of(found, "rms_norm")] == ["bf16", "bf16"]
+
+
+def test_a_compiled_function_may_leave_out_its_last_gradients(run_loop):
+    found = run_loop(
+        """
+        class Scale(torch.autograd.Function):
+            forward = staticmethod(lambda context, x, factor, unused: x * factor)
+            backward = staticmethod(lambda context, gradient: (gradient, None))
+
+        loss = torch.compile(lambda: Scale.apply(forward(8), 2.0, 0).mean())
+        for step in range(10):
+            loss().backward()
+            optimizer.step()
+        """
+    )
+    assert found.profile.macs == 2 * 8 * 512 * 32000
+
+
+def test_state_in_a_tensor_subclass_takes_the_memory_of_what_it_wraps(run_loop):
+    found = run_loop(
+        """
+        class Codes(torch.Tensor):
+            @staticmethod
+            def __new__(cls, like):
+                wrapper = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+                wrapper.codes = torch.zeros_like(like, dtype=torch.uint8)
+                return wrapper
+
+            def __tensor_flatten__(self):
+                return ["codes"], None
+
+            @classmethod
+            def __torch_dispatch__(cls, func, types, args, kwargs=None):
+                raise NotImplementedError(func)
+
+        class Small(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                self.state[model.weight].setdefault("moment", Codes(model.weight))
+                model.weight.sub_(model.weight.grad)
+
+        optimizer = Small([model.weight], {})
+        for step in range(10):
+            forward(8).mean().backward()
+            optimizer.step()
+        """
+    )
+    assert found.memory.optimizer_bytes == 512 * 32000

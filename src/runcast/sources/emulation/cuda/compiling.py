@@ -64,6 +64,14 @@ class CompiledRegions:
                 return partial(disable, original)
             return fn if isinstance(fn, type | nn.Module) else self._marked(fn, False)
 
+        @around(torch.autograd.function.BackwardCFunction, "apply", "apply_boxed")
+        def backward(original: Any, context: Any, *args: Any) -> Any:
+            """torch.compile lets a function leave out its last inputs' gradients, and scripts rely on that."""
+            gradients = original(context, *args)
+            if not (isinstance(gradients, tuple) and self.covers_now()):
+                return gradients
+            return gradients + (None,) * (len(context.needs_input_grad) - len(gradients))
+
         RMS_NORM.widens = torch.__version__ >= "2.12"
         assign(OptimizedModule, _initialize=nothing)
         assign(trace_rules, get_torch_obj_rule_map=cache(always({})))  # it rejects the stand-ins for CUDA

@@ -4,7 +4,6 @@ No memory is touched. Each tensor gets an address range of its own, and a load g
 are known, as lengths and offsets are.
 """
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -135,6 +134,10 @@ class _Meter:
 
     create_fp_ext = create_fp_trunc
 
+    def get_bf16(self, value: float) -> Any:
+        """The interpreter has no constants of this type."""
+        return self._zeros((1,), self._interpreter.tl.bfloat16)
+
 
 def sample(kernel: Any, arguments: Mapping[str, Any], grid: Any, values_of: ValuesOf) -> Launch:
     """`arguments` has a value for each of the kernel's parameters. Raises whatever the interpreter does."""
@@ -143,7 +146,7 @@ def sample(kernel: Any, arguments: Mapping[str, Any], grid: Any, values_of: Valu
     pointers = iter([_Pointer(number, each.dtype) for number, each in enumerate(tensors)])
     sizes = (*(grid(arguments) if callable(grid) else grid), 1, 1)[:3]
     meter = _Meter(interpreter, [values_of(each) for each in tensors])
-    instructions = {name: member for name, member in inspect.getmembers(meter) if name.startswith("create_")}
+    instructions = {name: getattr(meter, name) for name in dir(meter) if name.startswith(("create_", "get_"))}
     constants = {each.name for each in kernel.params if each.is_constexpr}
 
     scopes: dict[str, Any] = {}
