@@ -65,6 +65,7 @@ def test_offloaded_weights_cross_to_the_device_in_both_passes_of_each_micro_batc
     assert 0.8 * least_seconds < offloaded.seconds() - kept.seconds() < 2 * least_seconds
 
 
-def test_whole_weights_cannot_be_offloaded(profile):
-    with pytest.raises(runcast.RuncastError, match='Set shard to "zero3" or "fsdp"'):
-        step_of(profile, shard="zero2", offload_parameters=True)
+def test_whole_weights_stay_on_the_device_as_in_deepspeed_and_a_note_says_so(profile):
+    step = step_of(profile, shard="zero2", offload_parameters=True)
+    assert step.memory == step_of(profile, shard="zero2").memory
+    assert any("The weights stay on the device" in note for note in step.lowered.notes)

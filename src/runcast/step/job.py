@@ -14,7 +14,7 @@ from runcast.hardware.own_prices import all_prices, read_prices
 from runcast.hardware.price_list import Price
 from runcast.runtimes.choosing import EngineChoice, runtime_for
 from runcast.runtimes.engine import Engine, start_engine
-from runcast.runtimes.layout import SHARDS, Layout
+from runcast.runtimes.layout import Layout
 from runcast.runtimes.recipe import Recipe
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.server_settings import ServerSettings
@@ -177,8 +177,6 @@ class Job:
             chosen += [name for name in _FOR_TRAINING if getattr(self.layout, name) != getattr(Layout, name)]
             if chosen:
                 raise RuncastError(f'{chosen[0]} needs mode "train", but the mode is "{options.mode}".')
-        if self.recipe.offload_parameters and SHARDS[self.layout.shard] < 3:
-            raise RuncastError('offload_parameters moves shards of the weights. Set shard to "zero3" or "fsdp".')
         if self.choice.engine_version and options.mode != "generate":
             raise RuncastError(f'engine_version needs mode "generate", but the mode is "{options.mode}".')
         if trace.loop and trace.loop.devices > 1 and self.layout != Layout():

@@ -28,6 +28,8 @@ class _GradientSums(NamedTuple):
 
 def replicate(graph: Graph, context: Context) -> None:
     layout, framework, options = context.layout, context.training, context.trace.options
+    if framework.offload_parameters and not sharding_of(layout, framework).divides_weights:
+        graph.notes.append('The weights stay on the device: offload_parameters needs shard "zero3" or "fsdp".')
     if options.mode != "train" or (layout.replicas == 1 and layout.shard == "none" and not framework.always_fsdp):
         return
     sharding, gradients = sharding_of(layout, framework), graph.gradients()

@@ -22,6 +22,7 @@ class Sharding(NamedTuple):
     divides_gradients: bool
     divides_weights: bool
     offloads_gradients: bool  # each shard goes to the host as soon as it is summed
+    offloads_weights: bool  # each shard comes from the host for every gather
     keeps_weights_gathered: bool  # for all of a step's micro-batches, as a pipeline's stage does
     gathers_after_update: bool  # each shard updates its part of weights that are otherwise whole
     defers_reduction: bool  # FSDP under `no_sync`: whole gradients are summed, and only the last micro-batch scatters
@@ -43,6 +44,7 @@ def sharding_of(layout: Layout, framework: TrainingFacts) -> Sharding:
         divides_gradients=zero_stage == 2 or (zero_stage == 3 and not is_pipeline),
         divides_weights=zero_stage == 3,
         offloads_gradients=layout.shard in ("zero2", "zero3") and framework.offloads("optimizer"),
+        offloads_weights=zero_stage == 3 and framework.offload_parameters,
         keeps_weights_gathered=is_pipeline,
         gathers_after_update=zero_stage in (1, 2),
         defers_reduction=accumulates_fsdp and not framework.sync_each_batch,

@@ -39,10 +39,10 @@ class _FirstReads(NamedTuple):
 
 def gather_weights(graph: Graph, holders: Mapping[str, Holders], context: Context) -> Positioned:
     """Divides the weights, and adds the forward pass's gathers. Returns those of the backward pass."""
-    stays_gathered = sharding_of(context.layout, context.training).keeps_weights_gathered
+    sharding = sharding_of(context.layout, context.training)
+    stays_gathered, from_host = sharding.keeps_weights_gathered, sharding.offloads_weights
     sizes = _divide_weights(graph, holders, context)
     reads = _first_reads(graph, context.training)
-    from_host = context.training.offload_parameters
     if forward := _gathers(reads.forward, sizes, from_host=from_host):
         (_, awaited), *prefetched = forward
         graph.nodes[0].collectives += (awaited,)
@@ -66,6 +66,7 @@ def _unit_of(parameter: str, framework: TrainingFacts) -> str:
 
 def _divide_weights(graph: Graph, holders: Mapping[str, Holders], context: Context) -> _UnitSizes:
     framework, cast = context.training, cast_share(context.trace.options)
+    on_host = sharding_of(context.layout, framework).offloads_weights
     sizes: _UnitSizes = defaultdict(lambda: defaultdict(float))
     for index, source in graph.weights.items():
         buffer = graph.buffers[index]
@@ -74,10 +75,10 @@ def _divide_weights(graph: Graph, holders: Mapping[str, Holders], context: Conte
             continue
         group = holders[buffer.name]
         is_narrowed = framework.always_fsdp and buffer.narrowed * cast < 1
-        if group.shards > 1 or is_narrowed or framework.offload_parameters:
+        if group.shards > 1 or is_narrowed or on_host:
             sizes[_unit_of(buffer.name, framework)][group] += buffer.held_bytes * buffer.narrowed * cast
             buffer.share /= group.shards
-            buffer.on_host = framework.offload_parameters
+            buffer.on_host = on_host
     return sizes
 
 
