@@ -26,7 +26,7 @@ from runcast.sources.tracing.workload_trace import trace_workload
 from runcast.sources.workloads.loading import load_workload
 from runcast.sources.workloads.stepping import running
 from runcast.sources.workloads.workload import Workload
-from runcast.trace.trace_file import call_document
+from runcast.trace.trace_writing import call_document
 from runcast.trace.workload_options import Options
 
 _BUDGET = Budget(seconds=0.4, min_samples=3, warmup_calls=2, warmup_seconds=0.1)

@@ -11,7 +11,8 @@ from runcast.trace.describing import describe_options
 from runcast.trace.steps import sum_over_steps
 from runcast.trace.summary import trace_of
 from runcast.trace.trace import RecordedLayout, Window
-from runcast.trace.trace_file import call_document, read_trace, trace_text, write_trace
+from runcast.trace.trace_file import read_trace
+from runcast.trace.trace_writing import call_document, trace_text, write_trace
 
 STORED = Path(__file__).parents[1] / "stored" / "runcast-profile-v1"
 V2, V3 = STORED.with_name("runcast-profile-v2"), STORED.with_name("runcast-profile-v3")

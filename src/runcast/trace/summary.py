@@ -14,7 +14,7 @@ from runcast.trace.experts import idle_parameters
 from runcast.trace.lifetimes import TracedMemory, memory_of
 from runcast.trace.steps import call_at, sum_over_steps
 from runcast.trace.trace import Call, Trace
-from runcast.trace.trace_file import write_trace
+from runcast.trace.trace_writing import write_trace
 
 
 @dataclass(frozen=True, slots=True)

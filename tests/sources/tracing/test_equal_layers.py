@@ -7,7 +7,7 @@ from runcast.sources.tracing.equal_layers import trace_equal_layers
 from runcast.sources.tracing.workload_trace import trace_workload
 from runcast.sources.workloads.loading import load_workload
 from runcast.sources.workloads.naming import Published
-from runcast.trace.trace_file import write_trace
+from runcast.trace.trace_writing import write_trace
 from runcast.trace.workload_options import Options
 
 SMALL = {"num_hidden_layers": 14, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 100}

@@ -10,7 +10,8 @@ from runcast.runtimes.kernels import Kernel
 from runcast.step.costs.calibrated.features import features_of
 from runcast.trace.steps import call_at
 from runcast.trace.trace import Call, Op, Segment, Trace
-from runcast.trace.trace_file import call_document, call_from
+from runcast.trace.trace_file import call_from
+from runcast.trace.trace_writing import call_document
 
 # On a CPU an optimizer loops over its parameters. Small ones are timed in a group, so that they share the cost of
 # entering `step()` as they do in a model.

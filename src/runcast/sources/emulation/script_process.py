@@ -45,7 +45,7 @@ from runcast.sources.emulation.steps.watch import Watch
 from runcast.sources.emulation.user_code import UserCode
 from runcast.sources.tracing.recorder.dispatch_mode import ScriptPlace
 from runcast.trace.trace import Trace
-from runcast.trace.trace_file import write_trace
+from runcast.trace.trace_writing import write_trace
 
 _OWN_FOLDER = str(Path(__file__).parents[2])
 _NEEDS_A_GPU = ("NVIDIA driver", "CUDA driver", "not compiled with CUDA", "meta tensor", "'Meta' backend", "libcuda")

@@ -15,7 +15,8 @@ from runcast.trace.replica_step import as_one_replica
 from runcast.trace.rescaling import at_batch
 from runcast.trace.summary import Summary, trace_of
 from runcast.trace.trace import Trace
-from runcast.trace.trace_file import FORMAT, trace_from
+from runcast.trace.trace_file import trace_from
+from runcast.trace.trace_writing import FORMAT
 from runcast.trace.workload_options import Options
 
 CANNOT_RUN = "a saved profile cannot be run again. Give the model that it was made from."

@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fractions import Fraction
 
-import psutil
 import torch
 
 from runcast.base.errors import RuncastError, describe
@@ -52,6 +51,8 @@ def trace_workload(workload: Workload, *, weight_free: bool | None = None, clock
     except RuncastError as error:
         if not isinstance(error.__cause__, NotImplementedError):  # this machine lacks a kernel that a GPU has
             raise
+    import psutil  # only here, since the environment of a script that generates may lack it
+
     patient = Attempt(
         workload, weight_free=False, budget=Allowance(psutil.virtual_memory().available / 3, _PATIENT_SECONDS)
     )

@@ -21,7 +21,8 @@ from runcast.base.files.writing import write_text
 from runcast.sources.workloads.naming import Published
 from runcast.sources.workloads.ownership import own_process
 from runcast.trace.trace import Trace
-from runcast.trace.trace_file import trace_from, trace_text
+from runcast.trace.trace_file import trace_from
+from runcast.trace.trace_writing import trace_text
 from runcast.trace.workload_options import Options
 
 MAX_BYTES = 256 * 2**20

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib import import_module
@@ -104,7 +105,9 @@ def _transformers_model(
     for key in ("attn_implementation", "experts_implementation"):
         if loading[key] is not None:
             setattr(config, f"_{key}", loading[key])
-    dtype = _dtype(loading["dtype"], loading["torch_dtype"], config.dtype)
+    asked = loading["dtype"], loading["torch_dtype"]
+    follows_config = "auto" in asked or not sys.modules["transformers"].__version__.startswith("4.")  # 4 loads fp32
+    dtype = _dtype(*asked, config.dtype if follows_config else None)
     for part in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):
         part.dtype = dtype
     config.name_or_path = name

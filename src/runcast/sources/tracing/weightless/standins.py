@@ -2,11 +2,11 @@
 
 import operator
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -62,13 +62,16 @@ def _is_unchanged(container: Any, before: Any) -> bool:
 @contextmanager
 def seeded(devices: list[torch.device]) -> Iterator[None]:
     """The same random numbers on every trace, and the caller's generators as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    np = sys.modules.get("numpy")  # a script's own environment may lack it
+    python_state, numpy_state = random.getstate(), np and np.random.get_state()
     with torch.random.fork_rng([device for device in devices if device.type == "cuda"]):
         torch.default_generator.manual_seed(0)
         random.seed(0)
-        np.random.seed(0)
+        if np:
+            np.random.seed(0)
         try:
             yield
         finally:
             random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            if np:
+                np.random.set_state(numpy_state)
