@@ -14,7 +14,11 @@ from runcast.runtimes.passes.partitioning import recomputed_by_min_cut
 
 
 def compile_step(graph: Graph, context: Context) -> None:
-    fuse_compiled(graph, lambda node: True)
+    if context.target.runtime.server:  # most of an engine's kernels are written by hand
+        share_common_results(graph, lambda node: node.facts.call.name == "_to_copy")
+        fuse_written(graph)
+    else:
+        fuse_compiled(graph, lambda node: True)
     for node in graph.nodes:
         node.compiled = True
 
