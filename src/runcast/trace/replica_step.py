@@ -54,7 +54,9 @@ def _ending_in_update(segment: Segment, donor: Segment) -> Segment:
     storages = [each._replace(freed=end) if _lasts(each, start) else each for each in storages]
     made = {each.name for each in storages if each.role == "gradient"}
     missing = (each for each in _with_own_gradients(donor) if each.role == "gradient" and each.name not in made)
-    storages += [each._replace(born=start, freed=end) for each in missing]
+    if segment.aside:  # it has no gradients, and these only name the weights that are trained
+        missing = (each._replace(size_bytes=1) for each in missing)
+    storages += [each._replace(born=start - 1, freed=end) for each in missing]
     return replace(segment, ops=(*segment.ops, *updates), storages=tuple(storages))
 
 

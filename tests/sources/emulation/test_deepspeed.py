@@ -204,3 +204,20 @@ def test_what_is_not_priced_is_refused_by_name(run_lines, call, words):
             start = lambda **config: deepspeed.initialize(model=model, config={{"train_batch_size": 8, **config}})
             {call}
         """)
+
+
+def test_the_engines_own_count_ends_the_job_and_an_evaluation_holds_no_offloaded_state(run_lines):
+    ran = run_lines(f"""
+        import deepspeed
+        zero = {{"stage": 2, "offload_optimizer": {{"device": "cpu"}}}}
+        config = {{"train_batch_size": 32, "gradient_accumulation_steps": 4, "zero_optimization": zero}}
+        config |= {{"bf16": {{"enabled": True}}, "optimizer": {{"type": "AdamW"}}}}
+        engine, *_ = deepspeed.initialize(model={LAYERS.format(2048, 1)}, config=config)
+        while engine.global_steps < 700:
+            engine.backward(engine(torch.ones(1, 2048, device="cuda").bfloat16()).mean())
+            engine.step()
+        with torch.no_grad():
+            engine(torch.ones(2**16, 2048, device="cuda", dtype=torch.bfloat16))
+    """)
+    assert (ran.total_steps, ran.fits) == (700, True)
+    assert ran.peak_memory_bytes == pytest.approx(2 * 2048**2 + 2 * 2 * 2**16 * 2048, rel=0.001)

@@ -106,3 +106,18 @@ for _ in range(100):
 """)
     (attention,) = calls_of(runcast.run("job.py", on="h100-sxm"), "attention")
     assert (attention.args["query"].shape, attention.args["kernel"]) == ((1, 4, 256 + 64, 64), kernel)
+
+
+def test_padded_prompts_generate_under_flash_attention(project):
+    (project / "model").mkdir()
+    (project / "model/config.json").write_text(json.dumps(MISTRAL))
+    (project / "job.py").write_text("""
+import torch
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained("model", attn_implementation="flash_attention_2").cuda()
+mask = (torch.arange(64) >= torch.tensor([[0], [20]])).long().cuda()
+model.generate(torch.ones_like(mask), attention_mask=mask, max_new_tokens=100)
+""")
+    ran = runcast.run("job.py", on="h100-sxm")
+    assert ran.tokens_per_second == pytest.approx(2 * 100 / ran.seconds)
+    assert any("In generate(), flash-attn is priced as" in note for note in ran.notes)

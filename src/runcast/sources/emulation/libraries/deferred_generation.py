@@ -75,6 +75,9 @@ class Generations:
         from runcast.sources.workloads.loading import load_workload
 
         request = max(self.requests, key=lambda each: each.tokens)
+        if "flash" in str(getattr(request.model.config, "_attn_implementation", "")):
+            request.model.set_attn_implementation("sdpa")  # whose shapes grow evenly, so most steps need no tracing
+            self._watch.gpu.note("In generate(), flash-attn is priced as torch's fused attention, padding included.")
         options = Options(mode="generate", new_tokens=request.new_tokens, dtype=request.dtype)
         workload = load_workload(request.model, (), request.kwargs, options=options)
         if formats := formats_of(request.model, ""):

@@ -11,13 +11,19 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler
 
-from runcast.sources.emulation.ahead.probes import accumulation_counter
+from runcast.sources.emulation.ahead import probes
 from runcast.sources.emulation.cuda.places import GPU
 from runcast.sources.emulation.libraries.deepspeed.config import DeepSpeedConfig
 from runcast.sources.emulation.libraries.deepspeed.optimizers import DeepSpeedOptimizer
 from runcast.sources.emulation.patching import Inert, always, nothing
 
 _MODEL_FILE = "mp_rank_00_model_states.pt"
+
+
+def _new_counter() -> int:
+    """Skipping ahead moves it on, as it does the script's own counters. Scripts end their loops by the engine's."""
+    probes.UPDATES.append(probes.CounterUpdate(is_linear=True, is_item=False))
+    return len(probes.UPDATES) - 1
 
 
 class DeepSpeedEngine(nn.Module):
@@ -44,7 +50,8 @@ class DeepSpeedEngine(nn.Module):
         self._sizes = config.batch_sizes(self.world_size)
         self._is_boundary: bool | None = None  # where the script says so itself
         self._has_stepped = False
-        self._report_count = accumulation_counter("micro_steps")  # which moves on where micro-batches are skipped
+        self._report_count = probes.accumulation_counter("micro_steps")
+        self._counters = {name: _new_counter() for name in ("micro_steps", "global_steps", "global_samples")}
         self._autocast = config.is_on("torch_autocast.enabled"), config.dtype("torch_autocast.dtype")
 
     def __getattr__(self, name: str) -> Any:
@@ -71,6 +78,8 @@ class DeepSpeedEngine(nn.Module):
             raise RuntimeError("DeepSpeed's engine has no optimizer. Pass it one, or name one in the config.")
         self._has_stepped = self.is_gradient_accumulation_boundary()
         self.micro_steps += 1
+        for name, number in self._counters.items():
+            probes.counted(number, self, name, getattr(self, name))
         if self._is_boundary is None:
             self._report_count(self, self._sizes.accumulate)
         if not self._has_stepped:
