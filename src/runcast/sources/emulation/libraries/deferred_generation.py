@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from torch import nn
 
 from runcast.sources.emulation.cuda.places import GPU, place_of
 from runcast.sources.emulation.patching import around, on_import
@@ -23,7 +22,7 @@ _DEFAULT_NEW_TOKENS = 20
 class _GenerateCall(NamedTuple):
     tokens: int  # in all of its sequences, when it ends
     new_tokens: int
-    model: nn.Module
+    model: Any
     kwargs: dict[str, Any]
     dtype: str | None
 
