@@ -45,6 +45,8 @@ def run(
 ) -> Any:
     """Run an unchanged script as if on these GPUs, and predict its steady step. With `module`, as `python -m` would.
 
+    `script` may also be a notebook or the first word of any command, as in `run("bash", ["go.sh"], on=...)`.
+
     It returns what `predict` does: one prediction for one name, and a list for a list. Each also has the step's
     `profile`. The script runs in a process of its own, and its output goes to stderr.
     """
@@ -73,8 +75,9 @@ def run_script(
     for device, launched in zip(devices, launches, strict=True):
         first_run = script.run(launched)
         job = Job(source=first_run, workload=first_run.workload({}), device=device, **parts)
-        if script.asked.nodes:
-            job = job.changed(gpus_per_node=launched.node_gpus)
+        gpus, node_gpus = first_run.count
+        if script.asked.nodes or node_gpus != min(gpus, device.node_devices):
+            job = job.changed(gpus_per_node=node_gpus)
         results.append(_after_retries(script, launched, job, first_run))
     first = next((each for each in results if not each.prediction.error), results[0])
     return [_beside(first, each) for each in results]

@@ -3,40 +3,43 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from runcast.base.errors import RuncastError
-from runcast.base.options import Duration, Whole, declared, option
+from runcast.base.options import Duration, Typed, Whole, checked, declared, option
 from runcast.hardware.cluster import Wiring
 from runcast.hardware.device import Device
 from runcast.runtimes.caching_allocator import RUNTIME_BYTES
 from runcast.runtimes.layout import MAX_DEVICES
 from runcast.sources.emulation.launching import facts_of, launch
-from runcast.sources.emulation.script_job import GaveUpOnMemory, ScriptJob
+from runcast.sources.emulation.script_job import GaveUpOnMemory, GpuCount, ScriptJob
 from runcast.sources.emulation.script_outcome import ScriptOutcome
 from runcast.sources.kinds.saved_profile import SavedProfile
 
-_LAUNCHERS = (
-    *("python", "python3", "torchrun", "accelerate", "deepspeed"),
-    *("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"),
-)
+
+def _path_text(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise RuncastError(f"{name} must be a path, not {value!r}.")
+    return os.fsdecode(value)
 
 
 @declared
 class ScriptLaunch:
-    gpus: Whole = option(1, "How many GPUs in all. With more than one, the script runs as under torchrun.")
+    python: Annotated[str, checked(_path_text), Typed("PATH")] | None = option(
+        None, "The Python of the environment to run in. It needs no runcast. Default: runcast's own."
+    )
+    gpus: Whole | None = option(None, "How many GPUs in all. Default: those that the command states, or 1.")
     nodes: Whole | None = option(None, "How many machines hold them. Default: as few as the device usually needs.")
     steps: Whole | None = option(None, "How many steps to record in a row, after the first. Default: 1 to 24.")
     total_steps: Whole | None = option(None, "The job's optimizer steps. Default: the script's own, if it shows.")
-    timeout: Duration = option(120, "How many seconds the script may go without a backward pass.")
+    timeout: Duration = option(120, "How many seconds the script may go without a backward pass or other progress.")
     allow_network: bool = option(False, "Let the script reach any host. What it sends there is made up.")
     allow_weak_isolation: bool = option(False, "Run the script even where the kernel cannot isolate it.")
 
     def __post_init__(self) -> None:
-        if self.gpus > MAX_DEVICES:
+        if self.gpus and self.gpus > MAX_DEVICES:
             raise RuncastError(f"gpus is {self.gpus:,}, over the limit of {MAX_DEVICES:,} devices.")
-        if self.gpus % (self.nodes or 1):
+        if self.gpus and self.gpus % (self.nodes or 1):
             raise RuncastError(f"{self.gpus:,} GPUs do not divide among {self.nodes:,} nodes. gpus counts all of them.")
         if self.timeout > 1e6:
             raise RuncastError("timeout is over the limit of a million seconds.")
@@ -48,6 +51,7 @@ class ScriptRun(SavedProfile):
 
     launched: ScriptJob
     outcome: ScriptOutcome
+    count: GpuCount  # which the command may have settled
 
 
 class Script:
@@ -64,10 +68,6 @@ class Script:
     ) -> None:
         if isinstance(args, str):
             raise RuncastError('args must be a list of the script\'s arguments, such as ["--batch", "8"].')
-        if os.fspath(path) in _LAUNCHERS:
-            raise RuncastError(f"runcast takes the place of {path}. Give the script itself, and --gpus for its GPUs.")
-        if not module and not (os.path.isfile(path) or Path(path, "__main__.py").is_file()):
-            raise RuncastError(f"cannot run {path}: there is no such file. For a module, use -m.")
         self.path, self.args, self.asked = os.fspath(path), [str(each) for each in args], asked
         self._module, self._output_to_stderr = module, output_to_stderr
         self._runs: list[ScriptRun] = []
@@ -79,7 +79,7 @@ class Script:
             self.path,
             self._module,
             self.args,
-            asked.gpus,
+            asked.gpus or asked.nodes or 1,
             self._node_gpus(device, wiring),
             facts_of(device),
             asked.steps,
@@ -87,6 +87,11 @@ class Script:
             allow_network=asked.allow_network,
             allow_weak_isolation=asked.allow_weak_isolation,
             memory_limit_bytes=device.memory_bytes - RUNTIME_BYTES,
+            python=asked.python,
+            given_gpus=asked.gpus is not None,
+            given_nodes=asked.nodes,
+            given_node_gpus=wiring.gpus_per_node,
+            most_gpus=MAX_DEVICES,
         )
 
     def run(self, launched: ScriptJob) -> ScriptRun:
@@ -111,18 +116,21 @@ class Script:
         return replace(run, outcome=replace(run.outcome, asked=[*run.outcome.asked, "total_memory"]))
 
     def _run(self, launched: ScriptJob) -> ScriptRun:
-        trace, outcome = launch(launched, output_to_stderr=self._output_to_stderr)
+        trace, outcome, count = launch(launched, output_to_stderr=self._output_to_stderr)
+        if (nodes := self.asked.nodes or 1) > 1 and not launched.given_gpus and trace.loop and count.node_gpus == 1:
+            note = f"Neither --gpus nor the command says how many GPUs the {nodes:,} nodes have, so each has one."
+            trace = replace(trace, notes=(note, *trace.notes))
         if total_steps := self.asked.total_steps:
             if trace.loop is None:
-                raise RuncastError(
-                    f"{launched.name} only generates, so it has no steps to count. Size the job in tokens."
-                )
+                raise RuncastError(f"{trace.name} only generates, so it has no steps to count. Size the job in tokens.")
             trace = replace(trace, loop=replace(trace.loop, total_steps=total_steps))
             outcome = replace(outcome, total_steps_source="", saw_last_step=False)
-        return ScriptRun(trace, launched, outcome)
+        return ScriptRun(trace, launched, outcome, count)
 
     def _node_gpus(self, device: Device, wiring: Wiring) -> int:
         gpus, nodes, given = self.asked.gpus, self.asked.nodes, wiring.gpus_per_node
+        if gpus is None:
+            return 1
         if not nodes:
             return min(gpus, given or device.node_devices)
         if given and given * nodes != gpus:

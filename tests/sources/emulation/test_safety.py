@@ -50,7 +50,7 @@ def test_a_script_that_gives_no_step_gets_the_reason(project, capfd, source, mes
     ("script", "options", "message"),
     [
         ("missing.py", {}, "no such file"),
-        ("torchrun", {}, "takes the place of torchrun"),
+        ("torchrun", {}, "torchrun is given no script"),
         ("train.py", {"gpus": 8, "nodes": 3}, "do not divide"),
         ("train.py", {"gpus": 10**6}, "over the limit"),
         ("train.py", {"tp": 2}, "the script decides"),

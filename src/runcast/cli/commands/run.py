@@ -22,12 +22,15 @@ _DEFAULT_DEVICE = "h100-sxm"
 
 @flags_of("asked", ScriptLaunch, *STEP_OPTIONS, without=SETTLED)
 def command(
-    words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS...]", help="The script and its arguments.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="COMMAND [ARGS...]", help="A script, a notebook or any command, with its arguments."),
+    ],
     asked: dict[str, Any],
     on: Annotated[
         list[str] | None, running.devices_option(f"Devices from `runcast devices`. Default: {_DEFAULT_DEVICE}.")
     ] = None,
-    module: Annotated[bool, typer.Option("-m", "--module", help="SCRIPT is a module, as for python -m.")] = False,
+    module: Annotated[bool, typer.Option("-m", "--module", help="COMMAND is a module, as for python -m.")] = False,
     price: running.Price = None,
     prices: running.PriceFile = None,
     output: Annotated[
@@ -40,12 +43,14 @@ def command(
     """Run an unchanged training script with no GPU, and predict its step.
 
     The script believes that it has the GPUs. No weights are loaded, and most of its steps are skipped. What it
-    writes is thrown away, and of the network it can only read the Hugging Face hub. Options go before the script.
+    writes is thrown away, and of the network it can only read the Hugging Face hub. Options go before the command.
 
     \b
     Examples:
       runcast run --on a100-sxm-40gb,h100-sxm --gpus 8 train.py --config big.yaml
       runcast run --on h100-sxm --gpus 64 --price h100-sxm=2.50 -m my.trainer
+      runcast run accelerate launch --config_file fsdp.yaml train.py
+      runcast run --python .venv/bin/python job.sbatch
     """
     from runcast.jobs.profile import Profile
     from runcast.views.reports.prediction import prediction_report

@@ -1,29 +1,34 @@
 """Starting a script in a process of its own, which takes all the stand-ins with it when it ends."""
 
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib.util import find_spec
+from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.hardware.device import Device
-from runcast.sources.emulation.isolation.isolated import Isolation
+from runcast.sources.emulation.commands.answering import answer_in
+from runcast.sources.emulation.commands.command_line import Command, find_command, leading_variables
+from runcast.sources.emulation.commands.gpu_counts import COUNT_VARIABLE
+from runcast.sources.emulation.commands.interception import write_start_files
+from runcast.sources.emulation.commands.interpreter import Interpreter, find_interpreter, own_interpreter
+from runcast.sources.emulation.isolation.isolated import Isolation, own_python
 from runcast.sources.emulation.isolation.request import Ending
 from runcast.sources.emulation.script_job import (
     JOB_FILE,
-    OUTCOME_FILE,
+    MASTER_PORT,
     RANK_VARIABLES,
-    TRACE_FILE,
     GaveUpOnMemory,
+    GpuCount,
     ScriptJob,
+    rank_variables,
     save,
 )
-from runcast.sources.emulation.script_outcome import ScriptOutcome, outcome_in
+from runcast.sources.emulation.script_outcome import ScriptOutcome
 from runcast.trace.trace import Trace
 from runcast.trace.trace_file import read_trace
 
@@ -39,8 +44,9 @@ _QUIET = {
     **{"CLEARML_OFFLINE_MODE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"},
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
 }
-# Importing torch makes no garbage, and looking for some would take a tenth of its time.
-_START = "import gc; gc.disable(); from runcast.sources.emulation.script_process import main; main()"
+_SUPERVISE = "from runcast.sources.emulation.commands.supervisor import main; main()"
+# The command is a job of its own, on other GPUs than this machine's.
+_NOT_INHERITED = (*RANK_VARIABLES, "CUDA_VISIBLE_DEVICES", COUNT_VARIABLE)
 # These must be writable under weak isolation too.
 _SCRATCH_FOLDERS = ("TMPDIR", "HF_MODULES_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 _MOST_HOSTS_NAMED = 8
@@ -58,55 +64,72 @@ def facts_of(device: Device) -> dict[str, Any]:
     }
 
 
-def launch(job: ScriptJob, *, output_to_stderr: bool) -> tuple[Trace, ScriptOutcome]:
-    """One GPU gets plain `python`, unless the script turns out to need torchrun's variables."""
+class Launched(NamedTuple):
+    trace: Trace | None
+    outcome: ScriptOutcome
+    count: GpuCount  # that the process which answered was given
+
+
+def launch(job: ScriptJob, *, output_to_stderr: bool) -> tuple[Trace, ScriptOutcome, GpuCount]:
+    """A Python program on several GPUs gets torchrun's variables. Anything else does only if it turns out to need them."""
     if os.name != "posix":
         raise RuncastError("running a script needs Linux or macOS. On Windows, use WSL.")
-    _compile_imports()
-    trace, outcome = _attempt(job, job.gpus > 1, output_to_stderr)
+    python = find_interpreter(job.python) if job.python else own_interpreter()
+    _compile_imports(python)
+    trace, outcome, count = _attempt(job, python, None, output_to_stderr)
     if outcome.needs_torchrun:
-        trace, outcome = _attempt(job, True, output_to_stderr)
+        trace, outcome, count = _attempt(job, python, count, output_to_stderr)
     if trace is None and outcome.gave_up_on_memory:
         raise GaveUpOnMemory(outcome.error)
     if trace is None:
         raise RuncastError(outcome.error)
-    return trace, outcome
+    return trace, outcome, count
 
 
-def _attempt(job: ScriptJob, torchrun: bool, output_to_stderr: bool) -> tuple[Trace | None, ScriptOutcome]:
+def _attempt(job: ScriptJob, python: Interpreter, ranks: GpuCount | None, output_to_stderr: bool) -> Launched:
     with Isolation(allow_network=job.allow_network, allow_weak_isolation=job.allow_weak_isolation) as isolation:
-        scratch = isolation.scratch
+        scratch, count = isolation.scratch, GpuCount(job.gpus, job.node_gpus)
         save(job, scratch / JOB_FILE)
-        (scratch / "tmp").mkdir()
-        environment = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
-        environment |= _QUIET | dict.fromkeys(_SCRATCH_FOLDERS, str(scratch / "tmp"))
-        environment |= _torchrun_variables(job) if torchrun else {}
+        command, environment = _prepare(job, python, scratch)
+        if ranks or (command.is_python and job.gpus > 1):
+            environment |= rank_variables(ranks or count)
         sys.stdout.flush()
         start = monotonic()
-        command = [sys.executable, "-P", "-c", _START, str(scratch)]
-        ending = isolation.run(command, environment, [job.script, *job.args], stdout=2 if output_to_stderr else None)
-        if (scratch / OUTCOME_FILE).exists():
-            outcome = outcome_in(scratch / OUTCOME_FILE)
-        else:
-            outcome = ScriptOutcome(error=_sudden_end(job, ending.status or 0, monotonic() - start))
-        notes = list(_isolation_notes(ending))
-        if outcome.error and not (ending.refused_hosts and (scratch / TRACE_FILE).exists()):
-            return None, replace(outcome, error=" ".join([_sentence(outcome.error), *notes]))
+        kind = "python" if command.is_python else "other"
+        ending = isolation.run(
+            [*own_python(_SUPERVISE), str(scratch), python.site_packages, kind, *command.words],
+            environment,
+            [job.script, *job.args, python.site_packages],
+            stdout=2 if output_to_stderr else None,
+        )
+        outcome, record, trace_file, own_notes = answer_in(scratch, job, monotonic() - start)
+        count = GpuCount(record.gpus, record.node_gpus) if record else count
+        notes = [*own_notes, *_isolation_notes(ending)]
+        if trace_file is None or (outcome.error and not ending.refused_hosts):
+            return Launched(None, replace(outcome, error=" ".join([_sentence(outcome.error or ""), *notes])), count)
         if outcome.error:
             notes.append(f"{_sentence(outcome.error)} The answer is from the steps before that.")
-        trace = read_trace(scratch / TRACE_FILE)
+        if record and not command.is_python and record.state == "final" and _runs_a_shell_file(command, scratch):
+            notes.append(f"The answer is for {record.name}, the command's first step that trains. No later one ran.")
+        trace = read_trace(trace_file)
         loop = trace.loop and replace(trace.loop, memory_outlook=outcome.memory_outlook)
-        return replace(trace, loop=loop, notes=(*notes, *trace.notes)), replace(outcome, error=None)
+        return Launched(replace(trace, loop=loop, notes=(*notes, *trace.notes)), replace(outcome, error=None), count)
 
 
-def _sudden_end(job: ScriptJob, status: int, seconds: float) -> str:
-    if status == 1 and seconds > job.timeout_seconds:  # its own watchdog
-        how = f"was stuck in native code past the limit of {job.timeout_seconds:g} s"
-    elif status < 0:
-        how = f"was ended by {signal.strsignal(-status)}"
-    else:
-        how = f"ended with status {status}"
-    return f"{job.name} {how}, before it had shown a step."
+def _runs_a_shell_file(command: Command, scratch: Path) -> bool:
+    return not any(word.startswith(str(scratch)) for word in command.words)
+
+
+def _prepare(job: ScriptJob, python: Interpreter, scratch: Path) -> tuple[Command, dict[str, str]]:
+    variables, words = leading_variables([job.script, *job.args])
+    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    environment = {name: value for name, value in inherited.items() if not name.startswith("SLURM_")} | variables
+    (scratch / "tmp").mkdir()
+    environment |= _QUIET | dict.fromkeys(_SCRATCH_FOLDERS, str(scratch / "tmp"))
+    write_start_files(scratch, python.executable, environment)
+    if job.is_module or words[0] == "-m":
+        return Command([python.executable, *(["-m"] if job.is_module else []), *words], is_python=True), environment
+    return find_command(words, python.executable, environment, keeps_to_python=bool(job.python)), environment
 
 
 def _sentence(text: str) -> str:
@@ -114,7 +137,8 @@ def _sentence(text: str) -> str:
 
 
 def _isolation_notes(ending: Ending) -> Iterator[str]:
-    if hosts := list(dict.fromkeys(ending.refused_hosts)):
+    # Launchers try their own port, to see that it is free.
+    if hosts := [each for each in dict.fromkeys(ending.refused_hosts) if each.split()[0] != f"127.0.0.1:{MASTER_PORT}"]:
         named = ", ".join(hosts[:_MOST_HOSTS_NAMED])
         if len(hosts) > _MOST_HOSTS_NAMED:
             named += f" and {len(hosts) - _MOST_HOSTS_NAMED} more"
@@ -123,21 +147,11 @@ def _isolation_notes(ending: Ending) -> Iterator[str]:
         yield f"The script ran in a copy of its folder, under weak isolation ({ending.not_isolated_because})."
 
 
-def _compile_imports() -> None:
+def _compile_imports(python: Interpreter) -> None:
     """Some installers leave that to the first import. In isolation the result would be thrown away at every run."""
-    torch = find_spec("torch")
-    if sys.dont_write_bytecode or not (torch and torch.origin and torch.cached) or os.path.exists(torch.cached):
+    if sys.dont_write_bytecode or not python.torch_file:
         return
-    if os.access(os.path.dirname(torch.origin), os.W_OK):
-        subprocess.run([sys.executable, "-P", "-c", "import runcast.sources.emulation.script_process"], check=False)
-
-
-def _torchrun_variables(job: ScriptJob) -> dict[str, str]:
-    values = {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), 0),
-        **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
-        **{"WORLD_SIZE": job.gpus, "ROLE_WORLD_SIZE": job.gpus, "LOCAL_WORLD_SIZE": job.node_gpus},
-        **{"GROUP_WORLD_SIZE": -(-job.gpus // job.node_gpus), "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "none"},
-        **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500},
-    }
-    return {name: str(value) for name, value in values.items()}
+    folder = Path(python.torch_file).parent
+    if not (folder / "__pycache__").exists() and os.access(folder, os.W_OK):
+        imports = "import sys; del sys.path[0]; import torch, torch._dynamo, torch.distributed.tensor"
+        subprocess.run([python.executable, "-c", imports], check=False, stderr=subprocess.DEVNULL)

@@ -1,13 +1,16 @@
 """Replacing other people's functions, now or once their module is imported. Nothing is put back."""
 
+import importlib
 import inspect
+import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, TypeVar
 
-from wrapt import register_post_import_hook
-
 F = TypeVar("F", bound=Callable[..., Any])
+
+_before_hooks: dict[str, list[Callable[[], Any]]] = {}
+_after_hooks: dict[str, list[Callable[[Any], Any]]] = {}
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
@@ -50,10 +53,41 @@ def on_import(*names: str) -> Callable[[F], F]:
 
     def register(hook: F) -> F:
         for name in names:
-            register_post_import_hook(hook, name)
+            module = sys.modules.get(name)
+            if module is None or getattr(getattr(module, "__spec__", None), "_initializing", False):
+                _follow_imports()
+                _after_hooks.setdefault(name, []).append(hook)
+            else:
+                hook(module)
         return hook
 
     return register
+
+
+def before_import(*names: str) -> Callable[[F], F]:
+    """The function is called once for each of these modules, before it is first looked for."""
+
+    def register(hook: F) -> F:
+        _follow_imports()
+        for name in names:
+            _before_hooks.setdefault(name, []).append(hook)
+        return hook
+
+    return register
+
+
+@cache
+def _follow_imports() -> None:
+    """A finder would not do: it cannot tell when a module ends that was loading already when its hook came."""
+
+    @around(importlib._bootstrap, "_find_and_load_unlocked")  # type: ignore[attr-defined]
+    def load(original: Any, name: str, *args: Any) -> Any:
+        for hook in _before_hooks.pop(name, ()):
+            hook()
+        module = sys.modules.get(name) or original(name, *args)
+        for after in _after_hooks.pop(name, ()):
+            after(module)
+        return module
 
 
 class Inert:

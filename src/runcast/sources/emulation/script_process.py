@@ -1,9 +1,7 @@
 """The process in which a script runs. It ends the moment that it has seen enough, wherever the script is."""
 
-import gc
-import importlib.util
+import faulthandler
 import os
-import runpy
 import signal
 import sys
 import traceback
@@ -11,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.utils._device
@@ -25,17 +23,16 @@ from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.device_recorder import DeviceRecorder
 from runcast.sources.emulation.cuda.places import THREAD, switched_on
 from runcast.sources.emulation.cuda.tensor_methods import patch_tensors
-from runcast.sources.emulation.isolation.inside import adapt_to_isolation
 from runcast.sources.emulation.libraries.deferred_generation import Generations
 from runcast.sources.emulation.libraries.installing import stand_in_for_libraries
+from runcast.sources.emulation.process_records import ProcessRecord, end_command, is_emulation_running
+from runcast.sources.emulation.script_errors import failure_of, places_of, print_traceback, status_of
 from runcast.sources.emulation.script_job import (
     GAVE_UP_ON_MEMORY,
-    JOB_FILE,
     OUTCOME_FILE,
     RANK_VARIABLES,
     TRACE_FILE,
     ScriptJob,
-    fields_in,
     save,
 )
 from runcast.sources.emulation.script_outcome import ScriptOutcome
@@ -47,45 +44,38 @@ from runcast.sources.tracing.recorder.dispatch_mode import ScriptPlace
 from runcast.trace.trace import Trace
 from runcast.trace.trace_writing import write_trace
 
-_OWN_FOLDER = str(Path(__file__).parents[2])
-_NEEDS_A_GPU = ("NVIDIA driver", "CUDA driver", "not compiled with CUDA", "meta tensor", "'Meta' backend", "libcuda")
-_YOUNG_OBJECTS = 200_000
+
+class _CommandGoesOn(BaseException):
+    """The script has ended without training. Python shuts down as usual, so that all its files are written."""
 
 
 class Emulation:
-    def __init__(self, scratch: Path) -> None:
-        self.scratch, self.job = scratch, ScriptJob(**fields_in(scratch / JOB_FILE))
-        self.code, self.recorder = UserCode(), DeviceRecorder()
+    def __init__(
+        self, scratch: Path, job: ScriptJob, code: UserCode, record: ProcessRecord, *, is_whole_command: bool
+    ) -> None:
+        self.scratch, self.job, self.code, self.recorder = scratch, job, code, DeviceRecorder()
         self.gpu = EmulatedGpu(self.job, self.recorder, self.refuse)
         self.watch = Watch(self.gpu, self.code, self.finish)
         self.watch.before_looking = self._save_first_answer
         self.generations = Generations(self.watch)
+        self._record, self._folder, self._is_whole_command = record, record.folder(scratch), is_whole_command
         self._steady: SteadyStep | None = None
         self._first_outcome = ScriptOutcome()
         self._recording, self._process = ExitStack(), os.getpid()
+        self._exit_status: int | None = None  # is known once the script has come to its own end
 
-    def run(self) -> NoReturn:
-        job = self.job
-        folder = Path.cwd() if job.is_module else Path(job.script).resolve().parent
-        self._install()
-        sys.path.insert(0, str(folder))
-        sys.argv = [job.script, *job.args]
-        self.code.include(folder)
-        gc.freeze()
-        gc.set_threshold(_YOUNG_OBJECTS)
-        gc.enable()
-        try:
-            self._run_script()
-        except SystemExit as stop:
-            if stop.code not in (None, 0):
-                status = f"status {stop.code}" if isinstance(stop.code, int) else stop.code
-                places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(stop.__traceback__)]
-                self.fail(f"exited with {status}.", places)
-        except BaseException as error:
-            self._report(error)
-        self.finish("ended")
+    def end(self, error: BaseException | None) -> int:
+        """Call it when the script has returned or raised. It returns only if the command is to go on."""
+        self._exit_status = 0 if error is None else status_of(error)
+        with suppress(_CommandGoesOn):
+            if error is not None and self._exit_status:
+                self._report(error)
+            self.finish("ended")
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
+        return self._exit_status
 
-    def _install(self) -> None:
+    def install(self) -> None:
         gpu, recorder, regions = self.gpu, self.recorder, CompiledRegions()
         torch.utils._device._device_constructors()  # a default device applies to the functions that this finds now
         torch.set_num_threads(1)  # as under torchrun, and in a data loader's workers
@@ -97,46 +87,41 @@ class Emulation:
             stand_in_for_groups(gpu)
             stand_in_for_replicas(gpu, Collectives(gpu, self.watch.sharding))
             stand_in_for_libraries(gpu, self.watch, self.code, self.scratch)
-            adapt_to_isolation(self.scratch, allow_network=self.job.allow_network)
             self.watch.install()
+        self._wait_for_children()
         recorder.script_place = lambda: ScriptPlace(
             compiled=regions.covers_now(), stream=gpu.streams.current.stream_id, line=self.code.line()
         )
 
-    def _run_script(self) -> None:
-        script = self.job.script
-        if not self.job.is_module:
-            runpy.run_path(os.path.abspath(script), run_name="__main__")
-            return
-        if (spec := importlib.util.find_spec(script.partition(".")[0])) is None:
-            self.fail("is no module that this Python can import.")
-        for folder in spec.submodule_search_locations or ():
-            self.code.include(Path(folder))
-        runpy.run_module(script, run_name="__main__", alter_sys=True)
+    def _wait_for_children(self) -> None:
+        """While a process that this one started has the GPU, that one keeps the time limit."""
+        on_alarm: Any = signal.getsignal(signal.SIGALRM)
+
+        def unless_waiting(*args: Any) -> None:
+            if not self.watch.pass_ends and is_emulation_running(
+                self.scratch, since_seconds=self._record.started_seconds
+            ):
+                self.watch.allow(self.job.timeout_seconds)
+            else:
+                on_alarm(*args)
+
+        signal.signal(signal.SIGALRM, unless_waiting)
 
     def _report(self, error: BaseException) -> NoReturn:
         if isinstance(error, KeyError) and error.args[:1] in zip(RANK_VARIABLES) and "RANK" not in os.environ:
             self._end(ScriptOutcome(error="It needs torchrun.", needs_torchrun=True))
-        report = traceback.TracebackException.from_exception(error)
-        if not os.environ.get("RUNCAST_TRACEBACK"):
-            hidden = (_OWN_FOLDER, "<frozen runpy>")
-            report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
         is_an_error = not self.watch.rest.has_an_answer and not self.watch.memory_limit.error_lines
         if is_an_error or os.environ.get("RUNCAST_TRACEBACK"):
-            print("".join(report.format()), end="", file=sys.stderr)
-        places = [(frame.filename, frame.lineno or 0) for frame in report.stack]
-        lines = [(self.code.name_of(frame.filename), frame.lineno) for frame in reversed(report.stack)]
-        where = next((f" at {name}:{line}" for name, line in lines if name), "")
-        if any(words in str(error) for words in _NEEDS_A_GPU):
-            self.fail(f"needs a part of CUDA that runcast cannot stand in for{where}: {describe(error)}", places)
-        self.fail(f"failed{where}: {describe(error)}", places)
+            print_traceback(error, self.code)
+        self.fail(failure_of(error, self.code), places_of(error))
 
     def refuse(self, need: str) -> NoReturn:
         where = f" at {line}" if (line := self.code.line()) else ""
         reason = f"needs what runcast cannot stand in for{where}: {need}."
         if os.getpid() != self._process and not self.watch.rest.is_looking:  # a forked worker ends the whole run
-            save(ScriptOutcome(error=f"{self.job.name} {reason}"), self.scratch / OUTCOME_FILE)
-            os.kill(self._process, signal.SIGKILL)
+            save(ScriptOutcome(error=f"{self.job.name} {reason}"), self._folder / OUTCOME_FILE)
+            self._record.save(self.scratch, "final")
+            end_command(self.scratch)
         if self.watch.rest.has_an_answer:
             self.fail(reason)
         self._end(ScriptOutcome(error=f"{self.job.name} {reason}"))
@@ -188,7 +173,7 @@ class Emulation:
                 self.finish("enough")
             note = "The script ended abruptly while runcast looked ahead. The answer is from its first steps."
             self._steady, self._first_outcome = found, self._save(found, ScriptEnding("enough"), [note])
-            save(self._first_outcome, self.scratch / OUTCOME_FILE)
+            save(self._first_outcome, self._folder / OUTCOME_FILE)
 
     def _later_outcome(self, steady: SteadyStep, ending: ScriptEnding) -> ScriptOutcome:
         try:
@@ -208,7 +193,7 @@ class Emulation:
             found, notes = found.trace(length.steps if length else None), [*findings.notes(), *notes]
         notes = (*watch.memory_limit.notes(), *notes, *found.notes)
         trace = replace(found, name=self.job.name, notes=notes, cuda_graphs=self.gpu.uses_cuda_graphs)
-        write_trace(trace, self.scratch / TRACE_FILE, {})
+        write_trace(trace, self._folder / TRACE_FILE, {})
         sent = watch.uploaded_bytes[: watch.rest.log.first_steps]
         return replace(
             outcome,
@@ -241,13 +226,26 @@ class Emulation:
         return SteadyStep(watch, why)
 
     def _end(self, outcome: ScriptOutcome) -> NoReturn:
-        if os.getpid() == self._process:
-            save(outcome, self.scratch / OUTCOME_FILE)
         for stream in (sys.stdout, sys.stderr, sys.__stdout__):
             with suppress(Exception):
                 stream.flush()  # type: ignore[union-attr]
+        if os.getpid() != self._process:
+            os._exit(0)
+        state = self._state_after(outcome)
+        save(replace(outcome, asked=sorted({*outcome.asked, *self.gpu.asked})), self._folder / OUTCOME_FILE)
+        self._record.save(self.scratch, state)
+        if state == "final":
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            end_command(self.scratch)
+        elif self._exit_status is not None and not self._is_whole_command:
+            raise _CommandGoesOn
         os._exit(0)
 
-
-def main() -> NoReturn:
-    Emulation(Path(sys.argv[1])).run()
+    def _state_after(self, outcome: ScriptOutcome) -> str:
+        if self.watch.pass_ends or outcome.needs_torchrun or outcome.gave_up_on_memory:
+            return "final"
+        if not outcome.error:
+            return "answered"
+        if self._exit_status is None:  # it was refused, or ran out of time
+            return "final"
+        return "failed" if self._exit_status else "idle"

@@ -20,6 +20,7 @@ class UserCode:
         self._folders = [Path.cwd()]
         self._libraries = [Path(os.__file__).parent, Path(runcast.__file__).parent]
         self._names: dict[str, str] = {}
+        self.cells: dict[str, list[tuple[int, int]]] = {}  # by notebook: the line at which each starts, and its number
 
     def include(self, folder: Path) -> None:
         self._folders.append(folder)
@@ -30,6 +31,13 @@ class UserCode:
         if file not in self._names:
             self._names[file] = "" if file.startswith("<") else self._relative(Path(os.path.abspath(file)))
         return self._names[file]
+
+    def place(self, file: str, line: int) -> str:
+        """As "train.py:12", or "train.ipynb, cell 3:2"."""
+        if file not in self.cells:
+            return f"{self.name_of(file)}:{line}"
+        start, number = max((each for each in self.cells[file] if each[0] <= line), default=(1, 1))
+        return f"{self.name_of(file)}, cell {number}:{line - start + 1}"
 
     def _relative(self, path: Path) -> str:
         for folder in filter(path.is_relative_to, self._folders):
@@ -47,7 +55,7 @@ class UserCode:
         while frame.f_back is not None:  # this runs for every operator, so it is spelled out
             name = names.get(frame.f_code.co_filename)
             if name or (name is None and (name := self.name_of(frame.f_code.co_filename))):
-                return f"{name}:{frame.f_lineno}"
+                return self.place(frame.f_code.co_filename, frame.f_lineno)
             frame = frame.f_back
         return ""
 

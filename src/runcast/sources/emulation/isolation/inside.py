@@ -20,7 +20,7 @@ def adapt_to_isolation(scratch: Path, *, allow_network: bool) -> None:
     around(os, "rename", "replace")(_rename_across_overlays)
     on_import("numpy")(_map_large_files_privately)
     on_import("multiprocessing.context", "multiprocess.context")(_always_fork)
-    if os.environ.pop(WEAK_VARIABLE, None):
+    if WEAK_VARIABLE in os.environ:
         on_import("torch.serialization")(_announce_saving)
         guard_process(scratch, allow_network=allow_network)
 

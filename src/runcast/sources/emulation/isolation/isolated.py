@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,11 +12,24 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
+import runcast
 from runcast.base.errors import RuncastError
 from runcast.sources.emulation.isolation.request import Ending, IsolationRequest
 from runcast.sources.emulation.isolation.scratch import remove_scratch
 
 _START_KEEPER = "from runcast.sources.emulation.isolation.keeper import main; main()"
+
+
+def own_python(code: str) -> list[str]:
+    """The words that run runcast's own code, whatever Python's variables have been set to for the script."""
+    return [sys.executable, "-I", "-S", "-c", f"import sys; sys.path[:] = {_own_path()!r}; {code}"]
+
+
+def _own_path() -> list[str]:
+    """The standard library comes first, so that no file beside the caller's program takes a module's place."""
+    package_folder = str(Path(runcast.__file__).parents[1])
+    standard = [sysconfig.get_path("stdlib"), os.path.join(sysconfig.get_path("platstdlib"), "lib-dynload")]
+    return [*standard, *(each for each in sys.path if os.path.abspath(each) != os.getcwd()), package_folder]
 
 
 class Isolation:
@@ -53,7 +67,7 @@ class Isolation:
         with open(reading) as answer:
             try:
                 self._keeper = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _START_KEEPER, json.dumps(asdict(request))],
+                    [*own_python(_START_KEEPER), json.dumps(asdict(request))],
                     env=environment,
                     stdout=stdout,
                     pass_fds=(self._lifeline, writing),

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -89,8 +90,18 @@ class _Guard:
             self._reach(args[1])
         elif event == "socket.getaddrinfo" and args[1]:
             self._reach(args[:2])
-        elif event in _PROGRAM_EVENTS and not self._programs_are_held:
+        elif event in _PROGRAM_EVENTS and not self._programs_are_held and not self._is_guarded_python(event, args):
             raise PermissionError("runcast starts no program here, since it could not keep it from writing")
+
+    def _is_guarded_python(self, event: str, args: tuple[Any, ...]) -> bool:
+        """Whether it starts this Python again, in a way that brings it here."""
+        if event == "os.system" or os.fsdecode(args[0]) != sys.executable:
+            return False
+        environment = os.environ if args[-1] is None else args[-1]
+        flags = takewhile(lambda word: word.startswith("-"), map(os.fsdecode, args[1][1:]))
+        reads_variables = not any(set(flag) & set("EIS") for flag in flags)
+        has_start_up = str(environment.get("PYTHONPATH", "")).startswith(str(self._scratch))
+        return reads_variables and has_start_up and WEAK_VARIABLE in environment
 
     def _open(self, path: Any, flags: int) -> None:
         if isinstance(path, int) or not flags & _WRITING:

@@ -1,0 +1,1 @@
+"""Following any command to the Python process in it that trains."""
