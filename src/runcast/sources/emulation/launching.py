@@ -20,7 +20,6 @@ from runcast.sources.emulation.isolation.isolated import Isolation, own_python
 from runcast.sources.emulation.isolation.request import Ending
 from runcast.sources.emulation.script_job import (
     JOB_FILE,
-    MASTER_PORT,
     RANK_VARIABLES,
     GaveUpOnMemory,
     GpuCount,
@@ -71,7 +70,7 @@ class Launched(NamedTuple):
 
 
 def launch(job: ScriptJob, *, output_to_stderr: bool) -> tuple[Trace, ScriptOutcome, GpuCount]:
-    """A Python program on several GPUs gets torchrun's variables. Anything else does only if it turns out to need them."""
+    """A Python program on several GPUs gets torchrun's variables. Anything else does only if it needs them."""
     if os.name != "posix":
         raise RuncastError("running a script needs Linux or macOS. On Windows, use WSL.")
     python = find_interpreter(job.python) if job.python else own_interpreter()
@@ -137,8 +136,7 @@ def _sentence(text: str) -> str:
 
 
 def _isolation_notes(ending: Ending) -> Iterator[str]:
-    # Launchers try their own port, to see that it is free.
-    if hosts := [each for each in dict.fromkeys(ending.refused_hosts) if each.split()[0] != f"127.0.0.1:{MASTER_PORT}"]:
+    if hosts := list(dict.fromkeys(ending.refused_hosts)):
         named = ", ".join(hosts[:_MOST_HOSTS_NAMED])
         if len(hosts) > _MOST_HOSTS_NAMED:
             named += f" and {len(hosts) - _MOST_HOSTS_NAMED} more"

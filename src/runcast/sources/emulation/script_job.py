@@ -10,7 +10,6 @@ from runcast.base.errors import RuncastError
 JOB_FILE, OUTCOME_FILE, TRACE_FILE = "job.json", "outcome.json", "trace.json"
 GAVE_UP_ON_MEMORY = "It did not get over running out of memory."
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-MASTER_PORT = 29500
 FIRST_VARIABLE = "RUNCAST_FIRST_PROCESS"  # is set for a Python process that is the whole command
 
 
@@ -74,7 +73,7 @@ def rank_variables(count: GpuCount) -> dict[str, str]:
         **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0),
         **{"WORLD_SIZE": count.gpus, "ROLE_WORLD_SIZE": count.gpus, "LOCAL_WORLD_SIZE": count.node_gpus},
         **{"GROUP_WORLD_SIZE": count.nodes, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "none"},
-        **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": MASTER_PORT},
+        **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500},
     }
     return {name: str(value) for name, value in values.items()}
 

@@ -46,9 +46,7 @@ def find_command(
     is_local = os.path.isfile(first)
     path = first if is_local else shutil.which(first, path=environment["PATH"])
     if path is None:
-        raise RuncastError(
-            f"cannot run {first}: there is no such file, and no such program on PATH. For a module, use -m."
-        )
+        raise RuncastError(f"cannot run {first}: there is no such file or program. For a module, use -m.")
     name = os.path.basename(path)
     if _PYTHON.fullmatch(name):
         return Command([os.path.abspath(path), *args], is_python=True)

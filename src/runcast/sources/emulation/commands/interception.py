@@ -13,6 +13,8 @@ import runcast
 # They are answered whether they are installed or not.
 _PROGRAMS = ("torchrun", "deepspeed", "nvidia-smi", "srun", "sbatch", "scontrol", "module")
 _SKIPPED_IF_MISSING = ("conda",)
+# An environment may lack these scripts, as one does that borrows another's packages.
+_MODULES = {"pip": "pip", "pip3": "pip", "accelerate": "accelerate.commands.accelerate_cli"}
 _PYTHONS = ("python", "python3")
 
 
@@ -31,9 +33,12 @@ def write_start_files(scratch: Path, python: str, environment: MutableMapping[st
     path = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])
     missing = [name for name in _SKIPPED_IF_MISSING if not shutil.which(name, path=path)]
     for name in (*_PROGRAMS, *missing):
-        _write_program(folder / name, [python, str(start_file(scratch)), "--program", name])
-    for name in _PYTHONS:
+        _write_program(folder / name, ["python", str(start_file(scratch)), "--program", name])
+    for name, module in _MODULES.items():
         if not Path(python).with_name(name).exists():
+            _write_program(folder / name, ["python", "-m", module])
+    for name in _PYTHONS:
+        if Path(python).with_name(name).resolve() != Path(python).resolve():
             _write_program(folder / name, [python])
     environment["PATH"] = os.pathsep.join([str(folder), path])
     # A login shell's own `module` is a function, which would come before the program.

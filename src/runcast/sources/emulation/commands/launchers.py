@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from runcast.sources.emulation.commands.gpu_counts import Launch
 from runcast.sources.emulation.commands.options import split_options
-from runcast.sources.emulation.patching import assign, on_import
+from runcast.sources.emulation.patching import always, assign, on_import
 from runcast.sources.emulation.script_job import rank_variables
 
 _TORCHRUN_SWITCHES = ("standalone", "module", "no-python", "run-path", "use-env", "virtual-local-rank", "help")
@@ -96,6 +96,11 @@ def follow_elastic_launches(launch: Launch) -> None:
             return {0: None}
 
         assign(api, launch_agent=launch_agent)
+
+    @on_import("accelerate.utils.other")
+    def leave_the_port_untried(module: Any) -> None:
+        """The try would be reported as a refused connection."""
+        assign(module, is_port_in_use=always(False))
 
 
 def whole_number(launch: Launch, what: str, text: str | None) -> int | None:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 _WAKING_PACKAGES = ("torch", "huggingface_hub", "deepspeed", "flash_attn", "flash_attn_interface", "kernels", *LOGGERS)
 # Such a file needs its probes, so the emulation must be there before it is compiled.
 _MAY_TRAIN = re.compile(r"\b(import|from) torch\b|\bbackward\(|\bin range\(.*(epoch|steps|iters)")
+_ACCELERATE = ("accelerate", "accelerate.commands.accelerate_cli")
 _YOUNG_OBJECTS = 200_000
 
 
@@ -69,7 +70,9 @@ def _stand_in_for_program(launch: Launch, name: str, args: list[str]) -> bool:
     elif re.fullmatch(r"pip[\d.]*", name) and "install" in args and not launch.job.allow_network:
         launch.note("`pip install` was skipped, so the command ran with the libraries that are installed.")
         return True
-    elif name in ("accelerate-launch", "accelerate.commands.launch") or (name, *args[:1]) == ("accelerate", "launch"):
+    elif name in ("accelerate-launch", "accelerate.commands.launch") or (
+        name in _ACCELERATE and args[:1] == ["launch"]
+    ):
         launchers.prepare_accelerate(launch, args)
     return False
 
