@@ -66,7 +66,7 @@ def facts_of(device: Device) -> dict[str, Any]:
 class Launched(NamedTuple):
     trace: Trace | None
     outcome: ScriptOutcome
-    count: GpuCount  # that the process which answered was given
+    gpus: GpuCount  # that the process which answered was given
 
 
 def launch(job: ScriptJob, *, output_to_stderr: bool) -> tuple[Trace, ScriptOutcome, GpuCount]:

@@ -80,7 +80,7 @@ def before_import(*names: str) -> Callable[[F], F]:
 def _follow_imports() -> None:
     """A finder would not do: it cannot tell when a module ends that was loading already when its hook came."""
 
-    @around(importlib._bootstrap, "_find_and_load_unlocked")  # type: ignore[attr-defined]
+    @around(importlib._bootstrap, "_find_and_load_unlocked")
     def load(original: Any, name: str, *args: Any) -> Any:
         for hook in _before_hooks.pop(name, ()):
             hook()

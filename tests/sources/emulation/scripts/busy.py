@@ -36,7 +36,7 @@ worker = threading.Thread(target=lambda: moved.append(torch.arange(3).pin_memory
 worker.start()
 worker.join()
 assert moved[0].tolist() == [0, 1, 2]
-assert flash_attn_func(*[torch.ones(1, 8, 2, 64, device="cuda")] * 3, causal=True).shape == (1, 8, 2, 64)
+assert flash_attn_func(*[torch.ones(1, 8, 2, 64, device="cuda").half()] * 3, causal=True).shape == (1, 8, 2, 64)
 
 maker = nn.Sequential(nn.LazyLinear(256), nn.SyncBatchNorm(256), nn.Linear(256, 1024)).cuda()
 maker(torch.ones(2, 16, device="cuda"))

@@ -41,7 +41,8 @@ def sbatch(launch: Launch, words: list[str]) -> NoReturn:
 
 def _directives(launch: Launch, path: Path) -> dict[str, str]:
     """As in Slurm, they end at the first command."""
-    text, options = path.read_bytes().decode("utf-8-sig", "replace"), {}
+    text = path.read_bytes().decode("utf-8-sig", "replace")
+    options: dict[str, str] = {}
     if "\r\n" in text:
         launch.refuse(f"{path} has Windows line ends, which neither Slurm nor a shell reads. Save it with Unix ones.")
     for number, line in enumerate(text.splitlines(), 1):
