@@ -114,7 +114,7 @@ def test_a_quantised_checkpoint_never_takes_the_room_of_its_16_bit_weights(proje
     (project / "llama/config.json").write_text(json.dumps(LLAMA | {"quantization_config": scheme}))
     ran = run_lines("""
 from transformers import AutoModelForCausalLM
-model = AutoModelForCausalLM.from_pretrained("llama", device_map="auto")
+model = AutoModelForCausalLM.from_pretrained("llama", dtype="auto", device_map="auto")
 with torch.no_grad():
     model(torch.ones(1, 16, dtype=torch.long, device="cuda"))
 """)

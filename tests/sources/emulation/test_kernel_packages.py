@@ -96,7 +96,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import is_flash_attn_2_available
 assert is_flash_attn_2_available()
-model = AutoModelForCausalLM.from_pretrained("model", attn_implementation="{implementation}").cuda()
+model = AutoModelForCausalLM.from_pretrained("model", dtype="auto", attn_implementation="{implementation}").cuda()
 optimizer = torch.optim.AdamW(model.parameters())
 tokens = torch.ones(2, 256, dtype=torch.long, device="cuda")
 mask = (torch.arange(256) < torch.tensor([[256], [64]])).long().cuda()
@@ -114,7 +114,7 @@ def test_padded_prompts_generate_under_flash_attention(project):
     (project / "job.py").write_text("""
 import torch
 from transformers import AutoModelForCausalLM
-model = AutoModelForCausalLM.from_pretrained("model", attn_implementation="flash_attention_2").cuda()
+model = AutoModelForCausalLM.from_pretrained("model", dtype="auto", attn_implementation="flash_attention_2").cuda()
 mask = (torch.arange(64) >= torch.tensor([[0], [20]])).long().cuda()
 model.generate(torch.ones_like(mask), attention_mask=mask, max_new_tokens=100)
 """)
