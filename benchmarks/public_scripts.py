@@ -41,11 +41,9 @@ def rerun(script: PublicScript, checkouts: Path) -> tuple[bool, str]:
         if not environment.exists():
             return False, f"not run: make {environment}, with `pip install torch {shlex.join(script.requirements)}`"
         options += ["--python", str(environment)]
-    archive = subprocess.run(["git", "-C", clone, "archive", script.commit], capture_output=True)
-    if archive.returncode:
-        return False, f"not run: clone {script.repository} to {clone}, with commit {script.commit}"
     with tempfile.TemporaryDirectory() as copy:
-        subprocess.run(["tar", "-x", "-C", copy], input=archive.stdout, check=True)
+        if script.repository and not copy_commit(clone, script.commit, copy):
+            return False, f"not run: clone {script.repository} to {clone}, with commit {script.commit}"
         folder = Path(copy, script.folder)
         if script.prepare:
             script.prepare(folder)
@@ -58,6 +56,13 @@ def rerun(script: PublicScript, checkouts: Path) -> tuple[bool, str]:
         return True, f"refused: {script.refusal}"
     print(done.stderr[-3000:], file=sys.stderr)
     return False, f"fails: {message[-200:]}"
+
+
+def copy_commit(clone: Path, commit: str, folder: str) -> bool:
+    archive = subprocess.run(["git", "-C", clone, "archive", commit], capture_output=True)
+    if archive.returncode == 0:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return archive.returncode == 0
 
 
 def describe(prediction: dict) -> str:
@@ -73,12 +78,13 @@ def main() -> int:
     chosen = [each for each in all_scripts() if any(word.lower() in each.title.lower() for word in given.words or [""])]
     if not chosen:
         parser.error("no title has any of these words")
-    print(f"| Script | Commit | With | On `{DEVICE}` |\n|---|---|---|---|")
+    print(f"| Script | At | With | On `{DEVICE}` |\n|---|---|---|---|")
     successes = []
     for script in chosen:
         succeeded, result = rerun(script, given.checkouts.resolve())
         successes.append(succeeded)
-        print(f"| {script.title} | {script.commit[:7]} | {script.uses} | {result} |", flush=True)
+        release = script.commit[:7] if script.repository else script.commit
+        print(f"| {script.title} | {release} | {script.uses} | {result} |", flush=True)
     return 0 if all(successes) else 1
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 class PublicScript:
     title: str  # for the table
     uses: str  # for the table, as "DDP, `torch.compile`"
-    repository: str  # owner/name. Its clone is CHECKOUTS/name
-    commit: str
+    repository: str  # owner/name. Its clone is CHECKOUTS/name. If empty, the command starts in an empty folder
+    commit: str  # or the release of an installed package
     command: str  # as its README gives it: the words after `runcast run`'s own options, quoted as for a shell
     options: str = ""  # runcast's own, as "--gpus 8"
     folder: str = ""  # within the repository, where the command starts

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from numbers import Integral, Real
-from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform
+from typing import Annotated, Any, NamedTuple, TypeVar
 
-import pydantic
+from typing_extensions import dataclass_transform
 
 from runcast.base.errors import RuncastError, did_you_mean
 from runcast.base.units import parse_bytes, parse_count, parse_money, parse_rate, parse_seconds
@@ -16,6 +16,7 @@ from runcast.base.units import parse_bytes, parse_count, parse_money, parse_rate
 T = TypeVar("T")
 
 _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_has_pydantic = True
 
 
 def choose(name: str, value: object, choices: tuple[str, ...]) -> str:
@@ -56,9 +57,20 @@ class Typed(NamedTuple):
     choices: tuple[str, ...] = ()
 
 
-def checked(check: Callable[[str, Any], Any]) -> pydantic.PlainValidator:
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    check: Callable[[str, Any], Any]
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic import PlainValidator
+
+        validator = PlainValidator(lambda value, info: self.check(info.field_name, value))
+        return validator.__get_pydantic_core_schema__(source, handler)
+
+
+def checked(check: Callable[[str, Any], Any]) -> _Check:
     """`check` gets the option's name and its value, and returns the value to keep."""
-    return pydantic.PlainValidator(lambda value, info: check(info.field_name, value))
+    return _Check(check)
 
 
 def one_of(*choices: str) -> tuple[object, ...]:
@@ -81,9 +93,36 @@ def option(default: Any, about: str, *, flag: str | None = None) -> Any:
     return dataclasses.field(default=default, metadata={"about": about, "flag": flag})
 
 
+def declare_without_pydantic() -> None:
+    """For a script's process, whose environment may lack it. Options there come from runcast's own code."""
+    global _has_pydantic
+    _has_pydantic = False
+
+
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 def declared(cls: type[T]) -> type[T]:
     """A frozen dataclass that checks its values, and raises RuncastError for the first bad one."""
+    return _validating(cls) if _has_pydantic else _only_checking(cls)
+
+
+def _only_checking(cls: type[T]) -> type[T]:
+    """It runs each field's own check, and takes the types on trust."""
+    result: Any = dataclasses.dataclass(cls, frozen=True, kw_only=True)
+    store, checks = result.__init__, {each.name: _annotation(each, _Check) for each in dataclasses.fields(result)}
+
+    def __init__(self: T, **values: Any) -> None:
+        for name, value in values.items():
+            if value is not None and (found := checks.get(name)):
+                values[name] = found.check(name, value)
+        store(self, **values)
+
+    result.__init__ = __init__
+    return result
+
+
+def _validating(cls: type[T]) -> type[T]:
+    import pydantic.dataclasses
+
     config = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
     result: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)
     validate = result.__init__
@@ -109,8 +148,14 @@ def options_of(*classes: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def typed(field: dataclasses.Field[Any]) -> Typed | None:
     """None for a switch."""
+    return _annotation(field, Typed)
+
+
+def _annotation(field: dataclasses.Field[Any], wanted: type[T]) -> T | None:
     kinds = (field.type, *getattr(field.type, "__args__", ()))
-    return next((each for kind in kinds for each in getattr(kind, "__metadata__", ()) if isinstance(each, Typed)), None)
+    return next(
+        (each for kind in kinds for each in getattr(kind, "__metadata__", ()) if isinstance(each, wanted)), None
+    )
 
 
 def take(cls: type[T], values: dict[str, Any]) -> T:

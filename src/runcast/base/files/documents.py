@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import math
-import tomllib
 import zlib
 from collections.abc import Iterator
 from functools import cache
@@ -116,6 +115,8 @@ def read_json(path: StrPath, *, max_bytes: int = MAX_BYTES) -> Any:
 
 
 def read_toml(path: StrPath, *, max_bytes: int = 4 * 2**20) -> dict[str, Any]:
+    import tomllib  # a script's process may be Python 3.10, which has none
+
     try:
         value = tomllib.loads(read_text(path, max_bytes=max_bytes))
     except RecursionError:

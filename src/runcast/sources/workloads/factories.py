@@ -9,10 +9,10 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch import nn
 
 from runcast.base.errors import RuncastError, describe, did_you_mean
+from runcast.base.host_memory import available_bytes
 from runcast.sources.workloads.weightless import LargeOnMeta, drop_weights
 from runcast.trace.workload_options import Options
 
@@ -55,7 +55,7 @@ def _call_weightless(factory: Callable[[], Any], model: str) -> tuple[nn.Module,
         if not mode.used_meta or "meta" not in str(error).lower():
             raise
         # It reads its weights, so it gets as many as this machine can spare.
-        with LargeOnMeta(psutil.virtual_memory().available // 2) as mode:
+        with LargeOnMeta(available_bytes() // 2) as mode:
             made = factory()
     module, args, kwargs = _unpack(made, model)
     if mode.used_meta and any(weight.is_meta for weight in module.parameters()):

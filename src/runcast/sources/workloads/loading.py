@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 from runcast.base import extras
 from runcast.base.errors import RuncastError, describe, did_you_mean
+from runcast.base.host_memory import available_bytes
 from runcast.base.options import positive
 from runcast.base.units import format_bytes
 from runcast.sources.workloads.adapting import adapt, materialized, own_attention, trainable_precision
@@ -211,7 +211,7 @@ def _build(name: str, build: Callable[[], nn.Module], like: nn.Module | None = N
     try:
         if like is None:
             return build_weightless(build)
-        size, free = sum(weight.nbytes for weight in like.parameters()), psutil.virtual_memory().available
+        size, free = sum(weight.nbytes for weight in like.parameters()), available_bytes()
         if size > free:
             raise RuncastError(
                 f"running {name} needs {format_bytes(size)} for its weights, and this machine has "
