@@ -10,6 +10,7 @@ import argparse
 import csv
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
@@ -19,6 +20,8 @@ from script_suite.recording import profile_path, record
 
 import runcast
 from runcast.base.files.home import home
+from runcast.hardware.catalogue import find_device
+from runcast.hardware.device import Device
 from runcast.views.terminal.console import note, show, table
 
 GIB = 2**30
@@ -37,9 +40,17 @@ class Score(NamedTuple):
     fits_right: bool
 
 
+def device_of(row: Row) -> Device:
+    """The rows that name none ran on the H100s that torchtitan's page describes: 96 GB at 2.4 TB/s, held to 500 W."""
+    if row["device"]:
+        return find_device(row["device"])
+    memory = {"memory_bytes": 95 * GIB, "memory_bytes_per_second": 2.4e12}
+    return replace(find_device("h100-sxm"), **memory, power_watts=500)
+
+
 def score(row: Row, profile: Path) -> Score:
     options = {"network": _NETWORKS[row["id"]]} if row["id"] in _NETWORKS else {}
-    predicted = runcast.predict(profile, on=row["device"], **options)
+    predicted = runcast.predict(profile, on=device_of(row), **options)
     if predicted.error:
         raise runcast.RuncastError(predicted.error)
     seconds = float(row["step_ms"] or 0) / 1e3
@@ -103,7 +114,7 @@ def main() -> int:
     cache = (arguments.cache or home() / "script-profiles").resolve()
     cache.mkdir(parents=True, exist_ok=True)
     with (arguments.data / "scripts/cases.csv").open(newline="", encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if row["device"] and re.search(arguments.only, row["id"])]
+        rows = [row for row in csv.DictReader(file) if re.search(arguments.only, row["id"])]
     scores = []
     for row in rows:
         profile = profile_path(row, cache)

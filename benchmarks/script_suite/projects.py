@@ -127,12 +127,14 @@ def nanochat(folder: Path, row: Row) -> list[str]:
 def torchtitan(folder: Path, row: Row) -> list[str]:
     """Older commits take the vocabulary's size from tiktoken's file. Llama 3's has 128,000 lines."""
     lines = (f"{base64.b64encode(text).decode()} {rank}" for rank, text in enumerate(_byte_strings(128_000)))
-    write(folder / "assets/tokenizer/original/tokenizer.model", "\n".join(lines))
+    text = "\n".join(lines)
+    for parent in ("assets", "torchtitan/datasets"):
+        write(folder / parent / "tokenizer/original/tokenizer.model", text)
     for assets in ("tokenizer", "hf"):
         _word_tokenizer(folder / "assets" / assets / "Llama-3.1-8B")
     _json_lines(folder / "tests/assets/c4_test/data.json", [{"text": _SENTENCE * 100}] * 2000)
     models = folder / "torchtitan/models"
-    if not (models / "llama3").exists():  # the table's command has the folder's later name
+    if (models / "llama/train_configs").exists():  # the table's command has the folder's later name
         shutil.copytree(models / "llama/train_configs", models / "llama3/train_configs")
     return ["--training.dataset=c4_test"]
 
@@ -188,7 +190,7 @@ def environment(folder: Path, row: Row) -> dict[str, str]:
     return {
         **os.environ,
         **own,
-        "PYTHONPATH": str(folder),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
         "HF_HUB_OFFLINE": "1",
         "NANOCHAT_BASE_DIR": f"{folder}/cache",
     }

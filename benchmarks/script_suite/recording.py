@@ -25,7 +25,8 @@ def record(row: Row, repositories: Path, cache: Path, python: Path | None) -> st
         _check_out(row, repositories / row["repo"].replace("/", "+"), folder)
         made_up = PREPARERS[row["repo"]](folder, row)
         script = "train.py" if row["script_lines"] else row["script"]
-        command = [sys.executable, "-P", "-m", "runcast", "run", "--on", row["device"], "--gpus", row["gpus"]]
+        device = row["device"] or "h200-sxm"  # the other rows' H100s have more memory than the catalogue's
+        command = [sys.executable, "-P", "-m", "runcast", "run", "--on", device, "--gpus", row["gpus"]]
         command += ["--output", str(profile), "--overwrite", *(["--python", str(python)] if python else [])]
         command += [*script.split(), *shlex.split(row["arguments"]), *made_up]
         with profile.with_suffix("").with_suffix(".log").open("w+") as log:

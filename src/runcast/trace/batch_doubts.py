@@ -77,7 +77,8 @@ def _without_batch(segment: Segment) -> list[tuple[Op, bool]]:
         if _has_batch(call.outputs):
             continue
         repeats = call.name in _SIZED_BY_PYTHON or any(each.broadcast_axes for each in call.inputs)
-        is_flat_buffer = call.name == "empty" and len(call.outputs[0].shape) == 1  # as FSDP gathers weights into
+        # FSDP gathers weights into these.
+        is_flat_buffer = call.name == "empty" and all(len(each.shape) == 1 for each in call.outputs)
         if is_flat_buffer or (op.reads and fixed.issuperset(op.reads) and not repeats):
             fixed.update(op.writes)
         else:
