@@ -27,6 +27,8 @@ from runcast.views.terminal.console import note, show, table
 GIB = 2**30
 # Of a node, where the table's notes give it.
 _NETWORKS = {"fms-fsdp/7b-a100-sxm-80gb": "50GB/s", "fms-fsdp/7b-h100-sxm": "100GB/s"}
+# Rows whose figure is not that of their command on their device. docs/accuracy.md says why.
+_DOUBTFUL = re.compile(r"torchao/titan-(h100|b200)|litgpt/(llama-3.2-.B|phi-3)-full")
 
 
 class Score(NamedTuple):
@@ -79,8 +81,8 @@ def summary(scores: list[Score]) -> list[float | None]:
     return [error(time), _mean(inside), error(allocated), error(reserved), _mean(fits_right)]
 
 
-def show_scores(scores: list[Score]) -> None:
-    shown = table("Project", ">Runs", ">Time", ">Inside", ">Allocated", ">Reserved", ">Fits right")
+def show_scores(scores: list[Score], title: str) -> None:
+    shown = table("Project", ">Runs", ">Time", ">Inside", ">Allocated", ">Reserved", ">Fits right", title=title)
 
     def add(name: str, count: int, shares: list[float | None]) -> None:
         shown.add_row(name, str(count), *("-" if each is None else f"{each:.1%}" for each in shares))
@@ -126,7 +128,9 @@ def main() -> int:
         scores.append(score(row, profile))
         show_row(scores[-1])
     if scores:
-        show_scores(scores)
+        show_scores(scores, "All runs")
+    if 0 < len(sound := [each for each in scores if not _DOUBTFUL.match(each.row["id"])]) < len(scores):
+        show_scores(sound, "Without doubtful runs")
     return 0 if len(scores) == len(rows) else 1
 
 

@@ -139,8 +139,10 @@ def _attention(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
         if not target.cpu and call.name.startswith("attention") and len(query.shape) != 4:
             yield from _plain_attention(part, query, masked, target)
             continue
+        queries = part.keys if call.args.get("balanced") else part.queries
         yield Attention(
-            requests=call.args.get("sequences") or ((part.batch, part.queries, part.keys),),
+            requests=call.args.get("sequences") or ((part.batch, queries, part.keys),),
+            share=part.queries / queries if queries else 1.0,
             heads=part.heads,
             kv_heads=part.kv_heads,
             head_dim=(part.head_dim + part.value_dim) // 2,

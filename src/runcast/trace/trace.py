@@ -63,6 +63,7 @@ class Call:
       the model's query heads per key head, where it has evened them out: by copying the keys and values or, in
       decoding, by folding those query heads into the token axis. If they are there, `kernel` names the library
       that runs it (flash2, flash3 or flex), and `sequences` has (how many, queries, keys) of those packed into one row.
+      `balanced` says that the queries are one rank's even share of a causal sequence.
     - recurrent(input, state, weights, cell, layers, bidirectional, steps, dropout): `cell` is lstm, gru or rnn.
     - dropout(input, p)
     - rms_norm(input, normalized_shape, weight)

@@ -107,8 +107,11 @@ def _escaping(graph: Graph, is_compiled: Callable[[Node], bool]) -> set[int]:
     last_use = {index: node for node in nodes for index in node.reads + node.op.writes}
     escaping = set()
     for index, user in last_use.items():
-        holder = nodes[min(graph.buffers[index].freed, len(nodes) - 1)]
-        if holder is not user and not (is_compiled(holder) and holder.op.phase == user.op.phase):
+        freed = min(graph.buffers[index].freed, len(nodes) - 1)
+        holder, following = nodes[freed], nodes[min(freed + 1, len(nodes) - 1)]
+        # What is let go in the middle of a compiled backward pass was held by a checkpoint.
+        by_torch = holder.op.phase == user.op.phase or (following.op.phase == "backward" and is_compiled(following))
+        if holder is not user and not (is_compiled(holder) and by_torch):
             escaping.add(index)
     return escaping
 

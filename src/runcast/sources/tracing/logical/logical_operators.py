@@ -136,6 +136,8 @@ def _scaled_dot_product_attention(operator: Any, *positional: Any, **keywords: A
         return operator(*positional, **keywords)
     args = {name: given[name] for name in ("query", "key", "value")}
     args |= {"mask": given["attn_mask"], "causal": given["is_causal"], "dropout": given["dropout_p"]}
+    if given["is_causal"] and 1 < given["query"].shape[-2] < given["key"].shape[-2]:
+        args["balanced"] = True  # only context parallelism asks for that
     if not switches.cudnn_sdp_enabled():
         args["kernel"] = "flash2"
 

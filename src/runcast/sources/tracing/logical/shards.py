@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from runcast.sources.tracing.recorder.dispatch_mode import current_recorder
-from runcast.sources.tracing.recorder.storages import local_part
 from runcast.sources.workloads.tensors import map_arguments
 
 Kernel = Callable[..., torch.Tensor]
@@ -19,7 +18,7 @@ def on_shards(*, whole_axes: int, shared_axes: int) -> Callable[[Kernel], Kernel
     def decorate(kernel: Kernel) -> Kernel:
         @wraps(kernel)
         def locally(operator: Any, first: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-            if local_part(first) is first or current_recorder() is None:
+            if not hasattr(first, "_local_tensor") or current_recorder() is None:
                 return kernel(operator, first, *args, **kwargs)
             from torch.distributed.tensor import DTensor, Partial, Replicate
 
