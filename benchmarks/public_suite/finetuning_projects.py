@@ -127,7 +127,7 @@ SCRIPTS = [
         uses="Qwen3 4B with QLoRA, Triton kernels, 8-bit AdamW",
         repository="unslothai/unsloth",
         commit="015bdef0d94a241bcd94eec7a405b1700632180d",
-        command="""python unsloth-cli.py --model_name Qwen/Qwen3-4B-Instruct-2507 --dataset instructions
+        command="""python unsloth-cli.py --model_name ./Qwen/Qwen3-4B-Instruct-2507 --dataset instructions
             --load_in_4bit --r 16 --max_steps 400 --report_to none""",
         prepare=_qwen_and_instructions,
         environment="unsloth",

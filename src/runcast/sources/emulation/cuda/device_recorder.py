@@ -1,6 +1,5 @@
 """The recorder that sees the script's every operator, and records those that its GPU would run."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -19,6 +18,7 @@ from runcast.sources.emulation.cuda.places import (
     META,
     NOWHERE,
     THREAD,
+    in_main_thread,
     is_pinned,
     is_stand_in,
     pinned,
@@ -160,7 +160,8 @@ class DeviceRecorder(Recorder):
             result.copy_(self.plausible(source))
         elif place == GPU:
             self._arrive(source, values, result, fresh=target is None)
-        if GPU in (origin, place) and NOWHERE not in (origin, place) and not self.muted:
+        is_logged = place == HOST and not in_main_thread()  # the step does not wait for a thread that plots or logs
+        if GPU in (origin, place) and NOWHERE not in (origin, place) and not self.muted and not is_logged:
             is_data = place == GPU and not self.modules.stack and not in_backward()
             if is_stand_in(source) and is_stand_in(result) and not is_data:
                 held, made = ([source], []) if origin == GPU else ([], [result])
@@ -177,7 +178,7 @@ class DeviceRecorder(Recorder):
         if isinstance(source, nn.Parameter) or where.compiled or not result.nbytes:
             return
         is_asynchronous = non_blocking and (is_pinned(source) or result.nbytes <= _STAGED_BYTES)
-        if is_asynchronous or where.stream or threading.current_thread() is not threading.main_thread():
+        if is_asynchronous or where.stream or not in_main_thread():
             self.overlapped_bytes += result.nbytes
         else:
             self.record_logical("copy_from_host", {}, [result])

@@ -27,6 +27,10 @@ class _Thread(threading.local):
 THREAD = _Thread()
 
 
+def in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 @contextmanager
 def switched_on(flag: str) -> Iterator[None]:
     before = getattr(THREAD, flag)

@@ -18,6 +18,7 @@ from runcast.sources.emulation.cuda.places import (
     META,
     NOWHERE,
     THREAD,
+    in_main_thread,
     is_stand_in,
     natively,
     pinned,
@@ -221,10 +222,10 @@ def _read(gpu: EmulatedGpu) -> None:
     def real(tensor: torch.Tensor) -> torch.Tensor:
         if not is_stand_in(tensor):
             return tensor
-        if threading.current_thread() is threading.main_thread():  # one that plots or logs cannot end the run
+        if in_main_thread():  # one that plots or logs neither holds the step up nor ends the run
             gpu.on_read(tensor.numel())
-        if place_of(tensor) == GPU and not recorder.muted:
-            recorder.record_logical("read_on_host", {"input": local_part(tensor)}, [])
+            if place_of(tensor) == GPU and not recorder.muted:
+                recorder.record_logical("read_on_host", {"input": local_part(tensor)}, [])
         with natively():
             return recorder.plausible(local_part(tensor)).clone(memory_format=torch.contiguous_format)
 
