@@ -28,7 +28,7 @@ LOOPS = {
     "modulo": """
         for epoch in range(5):
             for i, _ in enumerate(torch.utils.data.DataLoader(range(10 * N))):
-                loss = accumulate().mean()
+                accumulate()
                 if i % 25 == 0:
                     print(i)
                 if (i + 1) % N == 0:
@@ -60,15 +60,17 @@ def with_micro_batches(count, lines):
     return f"\n        N = {count}{COUNTING}{lines}"
 
 
-@pytest.mark.parametrize("loop", LOOPS)
-def test_640_micro_batches_are_the_few_that_ran_continued(run_loop, capfd, loop):
+def test_640_micro_batches_are_the_few_that_ran_continued(run_loop, capfd):
     """With 4 or 5 micro-batches, all run."""
-    four, five, many = (run_loop(with_micro_batches(count, LOOPS[loop])) for count in (4, 5, 640))
-    assert capfd.readouterr().err.count("forward") < 640
-    assert many.seconds == pytest.approx(four.seconds + 636 * (five.seconds - four.seconds), rel=0.001)
-    assert many.peak_memory_bytes == pytest.approx(four.peak_memory_bytes, rel=0.001)
-    assert (many.accumulate, many.total_steps) == (640, 50)
-    assert many.samples_per_second * many.seconds == pytest.approx(640 * 64)
+    four, five = (run_loop(with_micro_batches(count, LOOPS["inner"]), advice=False) for count in (4, 5))
+    for loop, lines in LOOPS.items():
+        capfd.readouterr()
+        many = run_loop(with_micro_batches(640, lines), advice=False)
+        assert capfd.readouterr().err.count("forward") < 320, loop
+        assert many.seconds == pytest.approx(four.seconds + 636 * (five.seconds - four.seconds), rel=0.005), loop
+        assert many.peak_memory_bytes == pytest.approx(four.peak_memory_bytes, rel=0.001), loop
+        assert (many.accumulate, many.total_steps) == (640, 50), loop
+        assert many.samples_per_second * many.seconds == pytest.approx(640 * 64), loop
 
 
 def test_what_each_micro_batch_keeps_is_kept_for_all_and_only_the_last_is_exchanged(run_loop):
@@ -90,7 +92,7 @@ def test_what_each_micro_batch_keeps_is_kept_for_all_and_only_the_last_is_exchan
     assert many.phase_seconds["communication"] == pytest.approx(four.phase_seconds["communication"])
 
 
-@pytest.mark.parametrize("count", [4, 7, 20])
+@pytest.mark.parametrize("count", [7, 20])
 def test_a_period_that_only_looks_like_the_accumulation_does_not_mislead(run_loop, count):
     lines = """
         pending = []

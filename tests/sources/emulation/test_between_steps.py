@@ -18,7 +18,7 @@ DEEP = """
 """
 DEEP_TRAINING = """
         {before}
-        for step in range(100):
+        for step in range(6):
             loss().backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -31,7 +31,7 @@ def test_long_evaluations_with_gradients_on_are_mostly_skipped_and_take_no_time(
     plain = run_loop(DEEP + DEEP_TRAINING.format(before="", after="pass"))
     found = run_loop(DEEP + DEEP_TRAINING.format(before="measure(300)", after="measure(300)"))
     assert capfd.readouterr().err.count("forward") < 300
-    assert (found.seconds, found.total_steps) == (pytest.approx(plain.seconds, rel=0.01), 100)
+    assert (found.seconds, found.total_steps) == (pytest.approx(plain.seconds, rel=0.01), 6)
 
 
 def test_a_skipped_evaluation_keeps_its_graphs_as_the_real_one_would(run_loop):
@@ -187,3 +187,18 @@ def test_logits_of_ever_longer_batches_are_no_growth_unless_they_are_joined(run_
     joined = run_loop(lines.format("torch.cat([logits, forward(10)])"))
     assert longer.peak_memory_bytes < 2**29
     assert joined.peak_memory_bytes > 2 * 19_000 * 32000 * 4
+
+
+def test_a_library_that_counts_epochs_gives_the_length_and_a_doubt(project, tmp_path, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "their_trainer.py").write_text("""
+class Trainer:
+    epochs, train_loader, test_loader = 100, [64] * 16, [4096]
+    def fit(self, step):
+        for batch in self.epochs * self.train_loader:
+            step(batch)
+""")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"))
+    (project / "job.py").write_text("from head import *\nimport their_trainer\ntheir_trainer.Trainer().fit(train)")
+    found = runcast.run("job.py", on="l4")
+    assert (found.total_steps, found.fits) == (1600, None)

@@ -11,6 +11,7 @@ from runcast.cli.flags import flags_of
 from runcast.cli.output_flags import Json, Overwrite
 from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.run import SETTLED, run_script
+from runcast.jobs.script_check import ScriptLimits
 from runcast.sources.script import ScriptLaunch
 from runcast.views.report import Report
 from runcast.views.terminal.console import note
@@ -20,7 +21,7 @@ CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 _DEFAULT_DEVICE = "h100-sxm"
 
 
-@flags_of("asked", ScriptLaunch, *STEP_OPTIONS, without=SETTLED)
+@flags_of("asked", ScriptLaunch, ScriptLimits, *STEP_OPTIONS, without=SETTLED)
 def command(
     words: Annotated[
         list[str],
@@ -31,6 +32,12 @@ def command(
         list[str] | None, running.devices_option(f"Devices from `runcast devices`. Default: {_DEFAULT_DEVICE}.")
     ] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="COMMAND is a module, as for python -m.")] = False,
+    advice: Annotated[
+        bool | None,
+        typer.Option(
+            "--advice/--no-advice", help="Advice for every device, or none. Default: one.", show_default=False
+        ),
+    ] = None,
     price: running.Price = None,
     prices: running.PriceFile = None,
     output: Annotated[
@@ -51,20 +58,23 @@ def command(
       runcast run --on h100-sxm --gpus 64 --price h100-sxm=2.50 -m my.trainer
       runcast run accelerate launch --config_file fsdp.yaml train.py
       runcast run --python .venv/bin/python job.sbatch
+      runcast run --must-fit --deadline 2d --against main.json --max-increase 5% train.py
     """
     from runcast.jobs.profile import Profile
-    from runcast.views.reports.prediction import prediction_report
+    from runcast.views.reports.script import script_report
 
     asked["prices"] = running.prices_of(prices, price)
 
     def report() -> Report:
         script, *arguments = words
-        results = run_script(script, arguments, on or _DEFAULT_DEVICE, asked, module=module, output_to_stderr=as_json)
+        results = run_script(
+            script, arguments, on or _DEFAULT_DEVICE, asked, module=module, output_to_stderr=as_json, advice=advice
+        )
         if output:
             first = next((each for each in results if not each.prediction.error), results[0])
             Profile(first.job.trace).save(output)
             note(f"Wrote {output}")
-        made = prediction_report(results)
+        made = script_report(results, asked.get("against"))
         if not (as_json or made.refusal):
             print()  # after the script's own output
         return made

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
+import numpy as np
+
 from runcast.base.errors import RuncastError
 from runcast.jobs.planning.advice_search import AdviceSearch, ChangedOptions, Tried, change_of
 from runcast.jobs.prediction.result import Prediction
@@ -14,7 +16,7 @@ from runcast.runtimes.caching_allocator import ALLOCATOR
 from runcast.runtimes.passes.what_if.attention_fusing import lines_of_unfused_attention, with_fused_attention
 from runcast.runtimes.passes.what_if.autocasting import with_autocast
 from runcast.runtimes.passes.what_if.dividing import as_one_replica, with_more_micro_batches, with_more_shards
-from runcast.runtimes.passes.what_if.editing import without_ops
+from runcast.runtimes.passes.what_if.editing import without_growth, without_ops
 from runcast.runtimes.peak import peak_of
 from runcast.step.job import Job
 from runcast.step.step import Step
@@ -36,16 +38,18 @@ _NOTICEABLE_SHARE = 0.01
 _MOSTLY_FP32 = 0.1  # of the MACs
 _DEVICE_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256, 512)
 _TRIES = 3
+_HUGE_BATCH = 2**20  # memory is then no limit worth naming
 
 
 class ScriptAdviceSearch(AdviceSearch):
-    """Its changes have the keywords of `predict`, and `without`, which names waits."""
+    """Its changes have the keywords of `predict`, and `without`, which names waits or growth."""
 
     def __init__(self, step: Step, prediction: Prediction) -> None:
         super().__init__(step, prediction, may_trace=False)
         self.trace = step.trace
         self.timed = [each for each in self.trace.segments if not each.aside]
         self.replicas = prediction.dp
+        self.growth_line = self.trace.loop.memory_outlook.growth_line if self.trace.loop else ""
         self._with_kernels = cache(self._rewritten)
 
     def count(self, is_wanted: Callable[[Op], object]) -> dict[str, float]:
@@ -70,6 +74,10 @@ class ScriptAdviceSearch(AdviceSearch):
                 if own := work(call).macs:
                     macs[call.inputs[0].dtype == "fp32", line] += own * count * segment.steps
         return macs
+
+    @property
+    def costliest_lines(self) -> list[str]:
+        return [line for (_, line), _ in self._macs.most_common(1)]
 
     @cached_property
     def fp32_lines(self) -> list[str]:
@@ -98,11 +106,12 @@ class ScriptAdviceSearch(AdviceSearch):
             count = sum(self.waits(title).values())
             is_notable = {"no syncs": count >= _MANY_SYNCS * prediction.accumulate, "no empty_cache()": count > 0}
             if count and (may_gain or is_notable.get(title)) and (tried := self._try(change_of(title, without=title))):
-                yield tried, is_notable.get(title, False)
+                gains = (tried.prediction.seconds or 0) < (prediction.seconds or 0) or title == "no empty_cache()"
+                yield tried, gains and is_notable.get(title, False)
 
     def largest_batch(self) -> int | None:
         """That fits as the script is, if its trace tells."""
-        if not self.varies_batch or not (largest := self._largest_batch(self.unchanged)):
+        if not self.varies_batch or not 0 < (largest := self._largest_batch(self.unchanged)) < _HUGE_BATCH:
             return None
         with suppress(RuncastError):
             at_batch(self.trace, largest)
@@ -122,6 +131,8 @@ class ScriptAdviceSearch(AdviceSearch):
 
     def ways_to_fit(self) -> list[Tried]:
         found = super().ways_to_fit()
+        if self.growth_line and (freed := self._first_to_fit([change_of("freeing what is kept", without="growth")])):
+            found.append(freed)
         if any(each.change.options.keys() - {"on", "dp", "shard"} for each in found):
             return found
         # No mild change does alone. The one that saves most may with the help of the others.
@@ -152,7 +163,9 @@ class ScriptAdviceSearch(AdviceSearch):
     def _job_with(self, options: Mapping[str, Any]) -> Job:
         rest = dict(options)
         trace = self._with_kernels(rest.pop("dtype", None), rest.pop("attention", None))
-        if names := WAITS.get(rest.pop("without", "")):
+        if (dropped := rest.pop("without", "")) == "growth":
+            trace = without_growth(trace)
+        elif names := WAITS.get(dropped):
             trace = without_ops(trace, lambda op: op.call.name in names)
         if "recompute" in rest:
             trace = self._without_setting_up(trace)
@@ -190,7 +203,8 @@ class ScriptAdviceSearch(AdviceSearch):
 def _most_lost_to_waits(step: Step) -> float:
     """The time that a step would save without any wait or copy, at most. It needs no new lowering."""
     path, timeline = step.path, step.timeline
-    on_device, on_host = critical_path(path.launch, path.device, timeline.starts[1:][timeline.starts[1:] > 0] - 1)
+    ends = timeline.starts[1:][np.diff(timeline.starts) > 0] - 1  # of the schedules that launch anything
+    on_device, on_host = critical_path(path.launch, path.device, ends)
     now = path.on_device * path.device + path.on_host * path.launch
     lost = (now - on_device * path.device - on_host * path.launch) @ path.repeats[timeline.schedule_of]
     return float(lost) + (step.by_limit()["link"] - step.by_phase()["communication"])

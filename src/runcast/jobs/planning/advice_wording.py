@@ -37,9 +37,11 @@ def _edits(tried: Tried, search: ScriptAdviceSearch) -> Iterator[tuple[str, list
         elif title == "fused attention":
             yield _FUSED_ATTENTION, search.attention_lines
         elif title == "checkpointing":
-            yield _CHECKPOINTING, _first_line(search, is_in_a_block=True)
+            yield _CHECKPOINTING, _block_line(search)
         elif title == "compiling":
-            yield "Wrap the model in torch.compile.", _first_line(search, is_in_a_block=False)
+            yield "Wrap the model in torch.compile.", search.costliest_lines
+        elif title == "freeing what is kept":
+            yield "Keep only numbers from it, with .item(), or detach it and move it to the CPU.", [search.growth_line]
         elif title == "offloading":
             yield 'Set "offload_optimizer" in DeepSpeed\'s config.', []
         elif title == "a larger GPU":
@@ -84,9 +86,9 @@ def _on_more_gpus(tried: Tried) -> str:
     return f"{how}, and run with {gpus}." if gpus else f"{how}."
 
 
-def _first_line(search: ScriptAdviceSearch, *, is_in_a_block: bool) -> list[str]:
+def _block_line(search: ScriptAdviceSearch) -> list[str]:
     ops = (op for segment in search.timed for op in segment.ops)
-    return next(([op.line] for op in ops if (block_of(op.module) if is_in_a_block else op.module)), [])
+    return next(([op.line] for op in ops if block_of(op.module)), [])
 
 
 def _data_line(search: ScriptAdviceSearch) -> list[str]:

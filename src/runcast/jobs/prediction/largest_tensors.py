@@ -3,13 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from runcast.runtimes.passes.what_if.editing import untouched_activations
 from runcast.step.step import Step
 from runcast.trace.blocks import across_blocks
 from runcast.trace.lifetimes import live_bytes
 from runcast.trace.trace import Segment
 
 _LISTED = 6
-_HELD_AS = {"weight": "weight", "gradient": "gradient of", "optimizer": "optimizer state of"}
+_HELD_AS = {"weight": "parameter", "gradient": "gradient of", "optimizer": "optimizer state of"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +37,18 @@ def largest_tensors(step: Step) -> tuple[HeldTensors, ...]:
         peak = totals.index(max(totals))
     shapes = {each.name: each.shape for each in step.trace.parameters}
     counts: Counter[HeldTensors] = Counter()
+    growth_line = step.trace.loop.memory_outlook.growth_line if step.trace.loop else ""
+    leftovers, kept_bytes = untouched_activations(segment) if growth_line else set(), 0
     for index, storage in enumerate(segment.storages):
         if storage.born <= peak <= max(storage.freed, 0) and storage.size_bytes and sizes[storage.size_bytes]:
             sizes[storage.size_bytes] -= 1
-            counts[_described(segment, index, shapes.get(storage.name))] += 1
+            if index in leftovers:
+                kept_bytes += storage.size_bytes
+            else:
+                counts[_described(segment, index, shapes.get(storage.name))] += 1
     held = [replace(one, size_bytes=one.size_bytes * count, count=count) for one, count in counts.items()]
+    if kept_bytes:
+        held.append(HeldTensors(kept_bytes, 1, None, "", "kept from earlier iterations", line=growth_line))
     return tuple(sorted(held, key=lambda each: -each.size_bytes)[:_LISTED])
 
 
@@ -52,6 +60,8 @@ def _described(segment: Segment, index: int, parameter_shape: tuple[int, ...] | 
     if not 0 <= storage.born < len(segment.ops):
         return one
     maker = segment.ops[storage.born]
+    if len(segment.ops) == 1 and storage.role == "weight":
+        return replace(one, dtype="", what="all that the setting up holds", line=maker.line or None)
     if index not in maker.writes:
         return replace(one, line=maker.line or None)
     return replace(

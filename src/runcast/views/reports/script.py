@@ -67,24 +67,29 @@ def _tensors_table(prediction: ScriptPrediction) -> Table:
         ]
         for each in prediction.largest_tensors
     )
-    columns: list[str | Column] = [Column("Size", numeric=True, unbroken=True), "Tensors", "What", "Line"]
+    columns: list[str | Column] = [
+        Column("Size", numeric=True, unbroken=True),
+        "Tensors",
+        "What",
+        Column("Line", unbroken=True),
+    ]
     return table(columns, rows, title=f"The largest tensors at the peak on {prediction.device}")
 
 
 def _advice_table(advice: ScriptAdvice, before: ScriptPrediction) -> Table:
     changes = [each for each in advice.changes if isinstance(each, ScriptSuggestion)]
     cells: Cells[ScriptSuggestion] = {"Change": lambda each: each.title}
-    cells |= filled({"Line": _first_lines}, changes)
+    cells |= filled({Column("Line", unbroken=True): _first_lines}, changes)
     cells |= {
         ">Time": lambda each: time_text(each.prediction.seconds),
         ">Memory": lambda each: bytes_text(each.prediction.peak_memory_bytes),
     }
     unit = rate_unit(before)
     if advice.fits:
-        cells[">Saves"] = lambda each: format_seconds(max(each.saved_seconds, 0))
+        cells[">Saves"] = lambda each: format_seconds(each.saved_seconds) if each.saved_seconds > 0 else "-"
         cells[f">{unit.title()}/s"] = lambda each: f"{each.speedup:.2f}x"
     else:
-        cells[">Saves"] = lambda each: format_bytes(max(each.saved_bytes, 0))
+        cells[">Saves"] = lambda each: format_bytes(each.saved_bytes) if each.saved_bytes > 0 else "-"
         cells |= filled({f">Cost/M {unit}": lambda each: unit_cost_text(each.prediction)}, changes)
     return table_of(changes, cells, title=advice_title(advice), notes=list(_advice_notes(advice, changes)))
 

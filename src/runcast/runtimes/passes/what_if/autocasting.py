@@ -73,6 +73,8 @@ class _Casting:
 
     def _forced_type(self, op: Op, *, is_forward: bool) -> str | None:
         """The type that its inputs are cast to, if any."""
+        if op.call.name == "_grouped_mm":  # the policy leaves it out, so the experts' weights decide
+            return "fp32"
         if self._calls.family(op.call) in _PRODUCTS:
             return self._half
         if op.call.name.startswith(_WIDE) or (is_forward and op.call.name in _WIDE_FORWARD):

@@ -66,3 +66,21 @@ def without_ops(trace: Trace, is_dropped: Callable[[Op], bool]) -> Trace:
         return edit.edited() if any(edit.ops_at) and not all(edit.ops_at) else segment
 
     return each_segment(trace, thinned)
+
+
+def untouched_activations(segment: Segment) -> set[int]:
+    """The storages that earlier iterations left behind, and that none of its ops uses."""
+    used = {index for op in segment.ops for index in op.reads + op.writes}
+    return {index for index, each in enumerate(segment.storages) if each.role in _PASSING and index not in used}
+
+
+def without_growth(trace: Trace) -> Trace:
+    """As if the script kept no tensors from one iteration to the next."""
+
+    def freed(segment: Segment) -> Segment:
+        kept = untouched_activations(segment)
+        storages = (each._replace(size_bytes=0) if at in kept else each for at, each in enumerate(segment.storages))
+        return replace(segment, storages=tuple(storages))
+
+    loop = trace.loop and replace(trace.loop, memory_outlook=replace(trace.loop.memory_outlook, growth_bytes=0.0))
+    return replace(each_segment(trace, freed), loop=loop)

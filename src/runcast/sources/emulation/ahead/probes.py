@@ -3,12 +3,11 @@
 Workers of the script import this module with its functions, so it needs no torch and works with no one listening.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, NamedTuple
-
-import numpy as np
 
 _MOST_MEMBERS = 64
 
@@ -86,7 +85,8 @@ def iterations(number: int) -> Iterable[Any]:
 def _number(value: Any) -> int | float | None:
     if type(value) in (int, float):
         return value
-    return value.item() if isinstance(value, np.integer | np.floating) else None
+    numpy = sys.modules.get("numpy")  # the script's environment may lack it
+    return value.item() if numpy and isinstance(value, numpy.integer | numpy.floating) else None
 
 
 def left(number: int, value: Any) -> Any:

@@ -50,6 +50,8 @@ class JobFindings:
         counted = rest.log.taken_by(steady.end_position) if self._has_trained else ahead.projected
         if counted:
             return StepCount(max(1, round(counted / steady.logged_per_step)), source)
+        if rest.epochs is not None and not ahead.nest:
+            return StepCount(max(1, round(rest.epochs.batches / steady.micro_batches)), "the trainer's epochs")
         return None if ahead.nest else rest.setting
 
     def outcome(self) -> ScriptOutcome:
@@ -88,7 +90,7 @@ class JobFindings:
         return self._rest.log.sizes[: self._rest.log.first_steps]
 
     def _place(self, site: LoopSite) -> str:
-        return f"{self._code.name_of(site.file)}:{site.line}"
+        return self._code.place(site.file, site.line)
 
     def _why_no_length(self) -> str:
         if (site := self._ahead.endless) is not None:
@@ -106,6 +108,7 @@ class JobFindings:
             return "its later training was not seen"
         ran_through = self._ending.why == "ended" and not ahead.is_winding_down
         evaluates = (trainer is not None and trainer.evaluates) or ahead.has_hints
+        evaluates = evaluates or (self._rest.epochs is not None and self._rest.epochs.evaluates)
         was_stopped = ahead.is_winding_down and self._ending.why == "ended" and trainer is not None
         if evaluates and not steady.evaluated and not ran_through and not was_stopped:
             return "its evaluation was not reached"

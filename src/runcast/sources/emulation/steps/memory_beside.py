@@ -6,7 +6,7 @@ from runcast.sources.emulation.steps.watch import Watch
 from runcast.sources.tracing.step_finding import FoundStep, ModelCall
 from runcast.trace.lifetimes import live_bytes
 from runcast.trace.selecting import selected
-from runcast.trace.trace import Call, Op, Segment, Storage
+from runcast.trace.trace import Call, Op, Segment, Storage, Tensor
 
 
 def _totals(segment: Segment) -> list[int]:
@@ -29,7 +29,7 @@ def beside_first_steps(
 ) -> Iterator[tuple[str, Segment]]:
     if watch.setup_highs:
         size_bytes, line = watch.setup_highs[-1]
-        op = Op(Call("empty", {}, ()), "", "forward", (), (), line=line)
+        op = Op(Call("empty", {}, (Tensor((size_bytes,), "uint8"),)), "", "forward", (), (0,), line=line)
         yield f"the setting up, at {line}", Segment((op,), (Storage(size_bytes, "uint8", "weight", 0, 1),), aside=True)
     if first is not None:
         yield "the first step", selected(segment, first.positions, aside=True)

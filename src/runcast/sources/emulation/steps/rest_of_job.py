@@ -12,7 +12,14 @@ from runcast.sources.emulation.ahead.probes import LoopSite
 from runcast.sources.emulation.ahead.step_log import StepLog, varies_by_chance
 from runcast.sources.emulation.cuda.device_recorder import DeviceRecorder
 from runcast.sources.emulation.patching import around
-from runcast.sources.emulation.steps.trainers import RunningTrainer, StepCount, length_in_settings, running_trainer
+from runcast.sources.emulation.steps.trainers import (
+    Epochs,
+    RunningTrainer,
+    StepCount,
+    length_in_settings,
+    running_epochs,
+    running_trainer,
+)
 from runcast.sources.emulation.user_code import UserCode
 from runcast.sources.tracing.live import LiveRecording
 
@@ -41,6 +48,7 @@ class RestOfJob:
         self.ahead.reset()
         self.trainer: RunningTrainer | None = None
         self.setting: StepCount | None = None
+        self.epochs: Epochs | None = None
         self.has_an_answer = False  # so whatever goes wrong from now on is no error
         self.batches_vary = False
         self.largest_batch = LargestBatch()
@@ -76,6 +84,7 @@ class RestOfJob:
         log.kept.append(Holding(len(log.sizes), self.recorder.position(), self.ahead.memory.since(0, self)))
         if len(log.sizes) <= 2 or not self.ahead.nest:
             self.trainer, self.setting = running_trainer(), length_in_settings(self._code)
+            self.epochs = None if self.trainer else running_epochs()
 
     def needs_more_steps(self) -> bool:
         """Whether more steps must run to tell a leak from a value that is kept once."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 from math import ceil
-from statistics import median, median_low
+from statistics import fmean, median, median_low
 
 import torch
 
@@ -83,6 +83,11 @@ class SteadyStep:
     @property
     def evaluated(self) -> bool:
         return bool(self._evaluation())
+
+    @property
+    def micro_batches(self) -> float:
+        """In the mean step."""
+        return fmean(step.num_micro_batches for step in self._chosen)
 
     def _evaluation(self) -> list[ModelCall]:
         spans = self._watch.rest.ahead.rollouts.spans_of(self._rollouts)

@@ -7,6 +7,7 @@ from itertools import chain
 from types import FrameType
 from typing import Any, NamedTuple
 
+from runcast.sources.emulation.ahead.iterators import length_of
 from runcast.sources.emulation.user_code import UserCode, frames, module_of, running_modules, variables_of
 
 UNFREEZES = re.compile(r"unfreez|requires_grad", re.IGNORECASE)
@@ -35,12 +36,18 @@ _NAMES = (
     *("max_train_steps", "max_iters", "max_steps", "num_training_steps", "total_steps", "train_steps"),
     *("num_train_steps", "num_iterations", "num_iters", "total_iters", "max_iter"),
 )
+_EVALUATION_LOADERS = ("val_loader", "test_loader")
 _SETTINGS = ("args", "config", "cfg", "opt", "hparams", "training_args")
 
 
 class StepCount(NamedTuple):
     steps: int
     source: str
+
+
+class Epochs(NamedTuple):
+    batches: int  # in all of them
+    evaluates: bool
 
 
 class RunningTrainer(NamedTuple):
@@ -109,12 +116,25 @@ def running_trainer() -> RunningTrainer | None:
     return next(_trainers(), None)
 
 
-def _trainers() -> Iterator[RunningTrainer]:
+def running_epochs() -> Epochs | None:
+    """Of a trainer that counts no steps, such as that of ultralytics."""
+    for owner in _owners():
+        epochs, batches = _count(_follow(owner, "epochs")), length_of(_follow(owner, "train_loader"), None)
+        if epochs and batches:
+            return Epochs(epochs * batches, any(_follow(owner, name) is not None for name in _EVALUATION_LOADERS))
+    return None
+
+
+def _owners() -> Iterator[Any]:
+    """The objects whose methods are running, where they may be trainers."""
     for frame in frames():
         may_be_one = "train" in frame.f_code.co_filename.lower() or "lightning" in module_of(frame)
-        owner = variables_of(frame).get("self") if may_be_one else None
-        if owner is None:
-            continue
+        if may_be_one and (owner := variables_of(frame).get("self")) is not None:
+            yield owner
+
+
+def _trainers() -> Iterator[RunningTrainer]:
+    for owner in _owners():
         for path in _TRAINERS:
             if steps := _count(_follow(owner, path)):
                 yield RunningTrainer(owner, path, steps)
