@@ -202,3 +202,18 @@ class Trainer:
     (project / "job.py").write_text("from head import *\nimport their_trainer\ntheir_trainer.Trainer().fit(train)")
     found = runcast.run("job.py", on="l4")
     assert (found.total_steps, found.fits) == (1600, None)
+
+
+def test_a_forked_worker_can_tokenise(run_loop):
+    found = run_loop("""
+        import multiprocessing, tokenizers, transformers
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+        tokeniser = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+        worker = multiprocessing.get_context("fork").Process(target=tokeniser, args=(["a"] * 2000,))
+        worker.start()
+        worker.join(20)
+        assert worker.exitcode == 0
+        for step in range(9):
+            train(64)
+        """)
+    assert found.total_steps == 9

@@ -30,7 +30,8 @@ def beside_first_steps(
     if watch.setup_highs:
         size_bytes, line = watch.setup_highs[-1]
         op = Op(Call("empty", {}, (Tensor((size_bytes,), "uint8"),)), "", "forward", (), (0,), line=line)
-        yield f"the setting up, at {line}", Segment((op,), (Storage(size_bytes, "uint8", "weight", 0, 1),), aside=True)
+        where = f"the setting up, at {line}" if line else "the setting up"
+        yield where, Segment((op,), (Storage(size_bytes, "uint8", "weight", 0, 1),), aside=True)
     if first is not None:
         yield "the first step", selected(segment, first.positions, aside=True)
     spans = (range(call.start, call.end) for call in idle)
@@ -58,6 +59,6 @@ def later_peak(
     since = max((step.positions[-1] for step in steps if step.positions[-1] < peak), default=start - 1)
     call = next((call for call in reversed(watch.live.calls) if since < call.start <= peak), None)
     if call is None:
-        return [(f"what runs at {segment.ops[peak].line}", selected(segment, [peak], aside=True))]
+        return [(f"what runs at {segment.ops[peak].line or 'a later point'}", selected(segment, [peak], aside=True))]
     where = "evaluation" if watch.pass_ends else "a later batch"
     return [(where, selected(segment, range(call.start, max(call.end, peak + 1)), aside=True))]

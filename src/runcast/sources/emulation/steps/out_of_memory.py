@@ -47,7 +47,8 @@ class MemoryLimit:
         if not self.error_lines:
             return []
         times = "once" if len(self.error_lines) == 1 else f"{len(self.error_lines)} times"
-        return [f"The script ran out of memory {times}, at {self.error_lines[-1]}. This is what it then went on with."]
+        where = f", at {self.error_lines[-1]}" if self.error_lines[-1] else ""
+        return [f"The script ran out of memory {times}{where}. This is what it then went on with."]
 
 
 def _catches_out_of_memory(code: UserCode) -> bool:

@@ -101,7 +101,8 @@ class SteadyStep:
             notes.append("Each step also calls a model whose result no gradient depends on. That is not in its time.")
         elif evaluation:
             line = watch.recorder.line_at(evaluation[0].start)
-            notes.append(f"Not in the time: evaluation or rollouts, whose model calls feed no gradient ({line}).")
+            where = f" ({line})" if line else ""
+            notes.append(f"Not in the time: evaluation or rollouts, whose model calls feed no gradient{where}.")
         notes += (_rollout_note(each, watch.recorder.line_at(each.sample.start)) for each in self._rollouts)
         if self.trains and len(self._steps) == 1 and watch.repeats.first_skip is not None:
             notes.append("The script takes one step only. Model calls that it repeats many times may be left out.")

@@ -1,6 +1,7 @@
 """The time limit. It is for a script that is stuck, and waits for one that tokenises, encodes or evaluates."""
 
 import faulthandler
+import os
 import resource
 import signal
 import sys
@@ -18,6 +19,7 @@ _MOST_LIMITS = 30  # that a script may take in all, while it gets on
 _CHECKS = 4  # within one limit
 _LEAST_GROWTH = 1024  # of the process, in getrusage's units
 _MANY_TEXTS = 1000
+_LONG_TEXT = 10**6  # characters
 
 Progress = dict[Hashable, tuple[int, int]]  # by a piece of work: how much of it is done, and how much there is
 
@@ -31,6 +33,7 @@ class TimeLimit:
         self._has_tokenised = self._has_told = False
         self._seconds = self._began = self._deadline = self._checked = 0.0
         self._size = self._ops = 0
+        self._process = os.getpid()
 
     def install(self) -> None:
         @around(dataloader._BaseDataLoaderIter, "__next__")
@@ -56,8 +59,8 @@ class TimeLimit:
     def _tokenise(self, original: Any, tokeniser: Any, *args: Any, **kwargs: Any) -> Any:
         """A whole data set is tokenised in one native call, during which no check can run."""
         self._has_tokenised = True
-        if any(isinstance(texts, Sized) and len(texts) >= _MANY_TEXTS for texts in (*args[:1], kwargs.get("text"))):
-            _kill_after(_MOST_LIMITS * self._seconds)
+        if any(map(_is_much_text, (*args[:1], kwargs.get("text")))):
+            self._kill_after(_MOST_LIMITS * self._seconds)
         return original(tokeniser, *args, **kwargs)
 
     def restart(self, seconds: float) -> None:
@@ -68,7 +71,11 @@ class TimeLimit:
     def _wait(self) -> None:
         left = max(self._deadline - perf_counter(), 0.01)
         signal.setitimer(signal.ITIMER_REAL, min(left, self._seconds / _CHECKS))
-        _kill_after(left)
+        self._kill_after(left)
+
+    def _kill_after(self, seconds: float) -> None:
+        if os.getpid() == self._process:  # a forked worker would wait for a watchdog thread that it does not have
+            faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True, file=2)
 
     def has_run_out(self, *, is_patient: bool) -> bool:
         """Call it at each alarm. If there is time left, it sets the next one."""
@@ -99,5 +106,5 @@ def _will_end(before: Progress, now: Progress, checks_left: float) -> Iterable[b
         yield done > done_before and (total - done) / (done - done_before) < checks_left
 
 
-def _kill_after(seconds: float) -> None:
-    faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True, file=2)
+def _is_much_text(texts: object) -> bool:
+    return isinstance(texts, Sized) and len(texts) >= (_LONG_TEXT if isinstance(texts, str) else _MANY_TEXTS)
