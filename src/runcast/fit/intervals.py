@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runcast.base.quantiles import weighted_quantile
 from runcast.step.costs.cost_model import Array
 
 COVERAGE = 0.8
@@ -52,7 +53,7 @@ def interval(errors: Sequence[LeftOutError], kind: str | None = None, *, symmetr
     # The rows of a group err together. As in conformal prediction, a new group ranks among n known ones and itself.
     groups = len({each.group for each in errors})
     tail = (1 - min(COVERAGE * (groups + 1) / groups, _MOST_SPANNED)) / 2
-    low, high = np.quantile(ratios, (tail, 1 - tail), weights=weights, method="inverted_cdf").tolist()
+    low, high = (weighted_quantile(ratios, weights, share) for share in (tail, 1 - tail))
     return Interval(min(low, 1 / _LEAST_MARGIN), max(high, _LEAST_MARGIN))
 
 

@@ -10,9 +10,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from runcast.base.errors import RuncastError, describe
 from runcast.base.files.documents import check_format, open_bytes
 from runcast.base.files.tables import parse_number, read_table, write_table
@@ -20,6 +17,12 @@ from runcast.base.files.writing import StrPath, atomic_path
 from runcast.base.timing.samples import median_interval
 from runcast.runtimes.kernels import Kernel
 from runcast.step.costs.calibrated.stored import DAMAGE, decode_kernel, encode_kernels
+
+try:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+except ImportError as error:  # from its release 26 it needs NumPy 2, and does not tell pip so
+    raise RuncastError(f'recordings need pyarrow ({error}). Beside NumPy 1, run: pip install "pyarrow<26"') from error
 
 FORMAT, VERSION = "runcast-recording", 1
 MAX_ROWS = 2_000_000

@@ -77,20 +77,20 @@ _Lengths = Annotated[int | tuple[int, ...], checked(_lengths), Typed("N[,N...]",
 class Options:
     """None leaves the choice to the model or its inputs. `seq` may hold one prompt length per request."""
 
-    mode: Annotated[str, *one_of("forward", "train", "generate")] = option("forward", "")
+    mode: Annotated[(str, *one_of("forward", "train", "generate"))] = option("forward", "")
     batch: Whole | None = option(None, "Samples or requests per step. Default: 1.")
     seq: _Lengths | None = option(None, "Tokens per sample, or each request's length. Default: 128.")
     new_tokens: Whole | None = option(None, "Tokens to generate. Default: 32.")
     image_size: Whole | None = option(None, "Height and width in pixels. Default: the model's own.")
-    dtype: Annotated[str, *one_of(*PRECISIONS)] | None = option(None, "Default: the model's own.")
-    quantize: Annotated[str, *one_of("none", "fp8", "int8", "int4", "mxfp4", "nvfp4")] | None = option(
+    dtype: Annotated[(str, *one_of(*PRECISIONS))] | None = option(None, "Default: the model's own.")
+    quantize: Annotated[(str, *one_of("none", "fp8", "int8", "int4", "mxfp4", "nvfp4"))] | None = option(
         None, "How linear layers' weights are stored. Default: as in the checkpoint."
     )
     lora_rank: Whole | None = option(None, "Train adapters of this rank on a frozen model.")
     lora_targets: _Names | None = option(None, "The layers to adapt, such as q_proj,v_proj. Default: all linear ones.")
     lora_dropout: _Share | None = option(None, "Dropout before each adapter, such as 0.05.")
-    attention: Annotated[str, *one_of("sdpa", "eager")] | None = option(None, "Default: the model's own.")
-    optimizer: Annotated[str, *one_of(*OPTIMIZER_KINDS, "none")] = option("adamw", "")
+    attention: Annotated[(str, *one_of("sdpa", "eager"))] | None = option(None, "Default: the model's own.")
+    optimizer: Annotated[(str, *one_of(*OPTIMIZER_KINDS, "none"))] = option("adamw", "")
     channels_last: bool = option(False, "Use the channels-last memory layout.")
     checkpointing: bool = option(False, "Recompute activations in the backward pass.")
     task: Annotated[str, Typed("NAME")] | None = option(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runcast.base.quantiles import weighted_quantile
 from runcast.jobs.serving.deployment import devices_of
 from runcast.jobs.serving.fleet import (
     CLIENT_DRIFT,
@@ -228,7 +229,7 @@ def _latencies(served: Served, targets: Targets, intervals: Intervals, rate: flo
     if decode_steps := [steps for each in served.schedulers for steps in each.log if steps.decoding]:
         seconds = [(each.end - each.start) / each.steps for each in decode_steps]
         tokens = [each.steps * each.decoding for each in decode_steps]
-        figures["itl_median_seconds"] = float(np.quantile(seconds, 0.5, weights=tokens, method="inverted_cdf"))
+        figures["itl_median_seconds"] = weighted_quantile(seconds, tokens, 0.5)
     limits = (targets.max_prefill_seconds, targets.max_decode_step_seconds, targets.max_latency_seconds)
     if met := [values <= limit for values, limit in zip((ttft, tpot, e2el), limits, strict=True) if limit]:
         figures["goodput_requests_per_second"] = rate * float(np.all(met, axis=0).mean())

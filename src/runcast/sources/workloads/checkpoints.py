@@ -73,7 +73,8 @@ def stored_formats(scheme: Mapping[str, Any], module: nn.Module) -> dict[nn.Para
     formats = {}
     for names, part, weight in _linear_weights(module):
         stored = next((stored for matches, stored in matchers if matches(names)), None)
-        if stored and part is not head and (weight.ndim == 3 or scheme.get("quant_method") != "mxfp4"):
+        is_an_expert = weight.ndim == 3 or re.search(r"experts\.\d+\.", names[0])  # in transformers 5, and in 4
+        if stored and part is not head and (is_an_expert or scheme.get("quant_method") != "mxfp4"):
             formats[weight] = stored
     return formats
 
@@ -240,7 +241,13 @@ def _linear_weights(module: nn.Module) -> Iterator[tuple[list[str], nn.Module, n
     for path, part in module.named_modules():
         is_linear = isinstance(part, nn.Linear) or type(part).__name__ == "Conv1D"  # the latter is GPT-2's linear layer
         for name, weight in part.named_parameters(recurse=False):
-            if is_linear and weight.ndim == 2:
+            if is_linear and weight.ndim == 2 and not _is_router(module, path):
                 yield [path], part, weight
             elif weight.ndim == 3 and "expert" in f"{path} {type(part).__name__}".lower():
                 yield [f"{path}.{name}", f"{path}.0.{name.replace('gate_up', 'up')}"], part, weight
+
+
+def _is_router(module: nn.Module, path: str) -> bool:
+    """No checkpoint quantises one. In transformers 4 it is an ordinary linear layer."""
+    parent, _, name = path.rpartition(".")
+    return name in ("gate", "router") and hasattr(module.get_submodule(parent), "experts")

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -81,7 +82,8 @@ def _adapt_parallel_libraries(gpu: EmulatedGpu) -> None:
 
     @on_import("torch.distributed.tensor._random")
     def draw_locally(module: Any) -> None:
-        assign(module, _rng_tracker=SimpleNamespace(distribute_region_enabled=False), manual_seed=nothing)
+        tracker = SimpleNamespace(distribute_region_enabled=False, _distribute_region=always(nullcontext()))
+        assign(module, _rng_tracker=tracker, manual_seed=nothing)
 
     @on_import("torch.distributed.pipelining.stage")
     def refuse_pipelines(module: Any) -> None:

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from runcast.sources.emulation.cluster.recorded_layout import ObservedSharding, RankGroup
 from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.cuda.places import GPU, is_stand_in, place_of, put
+from runcast.sources.emulation.user_code import frames, module_of, variables_of
 from runcast.sources.tracing.weightless.meta_execution import give_shadow_values, is_small
 from runcast.sources.workloads.tensors import tensors_in
 
@@ -55,7 +56,7 @@ class Collectives:
         if names and (kind := _kind_of(operator)):
             group = dist.ProcessGroup.unbox(args["process_group"])
             inputs, outputs = tensors_in(args[names[-1]]), tensors_in(args[names[0]])
-            sums = "reduce_op" in args and args["reduce_op"].op() == dist.ReduceOp.SUM.value
+            sums = "reduce_op" in args and _is_a_sum(args["reduce_op"])
             self._fill(kind, group.size(), inputs, outputs, sums)
             self.record(kind, group, inputs, outputs, blocking=not args.get("async_op", False))
         work, returned = FakeWork().boxed(), len(operator._schema.returns)
@@ -96,6 +97,15 @@ class Collectives:
                 self._recorder.plausible(output).copy_(values)
             elif output.nbytes == block.size_bytes:
                 give_shadow_values(block, output, values, copy=True)
+
+
+def _is_a_sum(reduction: Any) -> bool:
+    if hasattr(reduction, "op"):
+        return bool(reduction.op() == dist.ReduceOp.SUM.value)
+    # In torch 2.9 the operator's argument cannot be read, so the function that was called is asked.
+    callers = (frame for frame in frames() if module_of(frame) == dist.distributed_c10d.__name__)
+    asked = variables_of(caller).get("op") if (caller := next(callers, None)) else None
+    return asked is None or bool(asked == dist.ReduceOp.SUM)
 
 
 def _kind_of(operator: OpOverload) -> str | None:
