@@ -41,6 +41,7 @@ class ProcessRecord:
     node_gpus: int
     is_snippet: bool  # as of `python -c`, whose failure is often just the answer to a question
     state: str = "running"
+    failure: str = ""  # of one that had no GPU, and so has no outcome
     pid: int = field(default_factory=os.getpid)
     started_seconds: float = field(default_factory=monotonic)
 

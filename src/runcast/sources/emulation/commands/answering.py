@@ -53,6 +53,8 @@ def _is_before(journal: Journal, earlier: ProcessRecord, chosen: ProcessRecord) 
 
 
 def _outcome_of(record: ProcessRecord, scratch: Path) -> ScriptOutcome | None:
+    if record.failure:
+        return ScriptOutcome(error=record.failure)
     path = record.folder(scratch) / OUTCOME_FILE
     return outcome_in(path) if path.exists() else None
 

@@ -56,9 +56,15 @@ def find_interpreter(given: str) -> Interpreter:
         raise RuncastError(f"{given} is Python {_dotted(version)}. A script needs {_dotted(_OLDEST_PYTHON)} or newer.")
     if torch_file is None:
         raise RuncastError(f"{given} has no torch. Install the script's libraries there; torch's CPU build will do.")
-    if (release := _torch_release(Path(torch_file))) and release < _OLDEST_TORCH:
-        raise RuncastError(f"{given} has torch {_dotted(release)}. A script needs {_dotted(_OLDEST_TORCH)} or newer.")
+    if reason := why_torch_is_too_old(given, torch_file):
+        raise RuncastError(reason)
     return Interpreter(executable, site_packages, torch_file)
+
+
+def why_torch_is_too_old(python: str, torch_file: str) -> str | None:
+    if (release := _torch_release(Path(torch_file))) and release < _OLDEST_TORCH:
+        return f"{python} has torch {_dotted(release)}. A script needs {_dotted(_OLDEST_TORCH)} or newer."
+    return None
 
 
 def _torch_release(torch_file: Path) -> tuple[int, ...]:

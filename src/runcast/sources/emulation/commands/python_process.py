@@ -18,6 +18,7 @@ from runcast.base.errors import RuncastError
 from runcast.sources.emulation.commands import launchers
 from runcast.sources.emulation.commands.gpu_counts import Launch
 from runcast.sources.emulation.commands.interception import keep_on_python_path
+from runcast.sources.emulation.commands.interpreter import why_torch_is_too_old
 from runcast.sources.emulation.commands.nvml import NVML_PACKAGES, fill_nvml
 from runcast.sources.emulation.commands.python_program import PythonProgram
 from runcast.sources.emulation.isolation.inside import adapt_to_isolation
@@ -25,7 +26,7 @@ from runcast.sources.emulation.libraries.loggers import LOGGERS
 from runcast.sources.emulation.patching import around, before_import, on_import
 from runcast.sources.emulation.process_records import ProcessRecord
 from runcast.sources.emulation.script_errors import failure_of, print_traceback, status_of
-from runcast.sources.emulation.script_job import FIRST_VARIABLE, OUTCOME_FILE, save
+from runcast.sources.emulation.script_job import FIRST_VARIABLE
 from runcast.sources.emulation.user_code import UserCode
 
 if TYPE_CHECKING:
@@ -96,11 +97,11 @@ class PythonProcess:
             sys.exit(2)
         launchers.follow_elastic_launches(self._launch)
         before_import(*NVML_PACKAGES)(self._replace_nvml)
-        if self._is_first or _MAY_TRAIN.search(source):
-            self._wake()
-        else:
-            self._wake_on_demand()
         try:
+            if self._is_first or _MAY_TRAIN.search(source):
+                self._wake()
+            else:
+                self._wake_on_demand()
             self._program.run()
         except BaseException as error:
             sys.exit(self._end(error))
@@ -121,8 +122,10 @@ class PythonProcess:
         if self._has_woken or threading.current_thread() is not threading.main_thread():
             return
         self._has_woken = True
-        if find_spec("torch") is None:
+        if (torch_file := getattr(find_spec("torch"), "origin", None)) is None:
             return
+        if reason := why_torch_is_too_old(sys.executable, torch_file):
+            self._launch.refuse(reason)
         record, program = self._record, self._program
         record.pid = os.getpid()
         record.save(self._launch.scratch, "running")
@@ -135,8 +138,9 @@ class PythonProcess:
         gc.disable()  # importing torch makes no garbage, and looking for some would take a tenth of its time
         from runcast.sources.emulation.script_process import Emulation
 
-        self._emulation = Emulation(self._launch.scratch, job, self._code, record, is_whole_command=self._is_first)
-        self._emulation.install()
+        emulation = Emulation(self._launch.scratch, job, self._code, record, is_whole_command=self._is_first)
+        emulation.install()
+        self._emulation = emulation
         sys.path[:] = [*own_path, *(each for each in sys.path if each not in own_path)]
         gc.freeze()
         gc.set_threshold(_YOUNG_OBJECTS)
@@ -162,7 +166,5 @@ class PythonProcess:
         return 0
 
     def _record_failure(self, message: str) -> None:
-        from runcast.sources.emulation.script_outcome import ScriptOutcome
-
+        self._record.failure = message
         self._record.save(self._launch.scratch, "failed")
-        save(ScriptOutcome(error=message), self._record.folder(self._launch.scratch) / OUTCOME_FILE)
