@@ -101,3 +101,22 @@ def test_kept_tensors_are_named_as_the_cause(run_loop):
     freed = by_title(found)["Freeing what is kept"]
     assert (freed.lines, freed.prediction.fits) == (("head.py:10",), True)
     assert freed.prediction.peak_memory_bytes < 2 * 2**30
+
+
+def test_under_deepspeed_the_state_is_listed_as_it_is_divided(run_loop):
+    lines = """
+        import deepspeed
+        wide = torch.nn.Sequential(*(torch.nn.Linear(16384, 16384) for _ in range(16)))
+        config = {
+            "train_micro_batch_size_per_gpu": 8, "bf16": {"enabled": True}, "zero_optimization": {"stage": 1},
+            "optimizer": {"type": "AdamW"},
+        }
+        engine, *_ = deepspeed.initialize(model=wide, model_parameters=wide.parameters(), config=config)
+        for step in range(100):
+            engine.backward(engine(torch.ones(8, 16384, device="cuda", dtype=torch.bfloat16)).mean())
+            engine.step()
+    """
+    found = run_loop(lines, gpus=4)
+    largest = found.largest_tensors[0]
+    assert (largest.what, largest.size_bytes) == ("optimizer state", pytest.approx(16 * 16384**2 * 12 / 4, rel=0.01))
+    assert "ZeRO 3" in by_title(found)

@@ -145,7 +145,7 @@ class ScriptAdviceSearch(AdviceSearch):
         if not self.trains or prediction.tp > 1 or prediction.shard_group or prediction.memory is None:
             return
         if self.trace.job_options:
-            yield [change_of("sharding", shard="zero3")] if prediction.shard != "zero3" and self.replicas > 1 else []
+            yield [change_of("ZeRO 3", shard="zero3")] if prediction.shard != "zero3" and self.replicas > 1 else []
             offloads = prediction.recipe.offload != "none" or prediction.shard == "none"
             yield [] if offloads else [change_of("offloading", offload="optimizer")]
         elif prediction.shard not in ("none", "fsdp"):

@@ -39,7 +39,10 @@ def largest_tensors(step: Step) -> tuple[HeldTensors, ...]:
     counts: Counter[HeldTensors] = Counter()
     growth_line = step.trace.loop.memory_outlook.growth_line if step.trace.loop else ""
     leftovers, kept_bytes = untouched_activations(segment) if growth_line else set(), 0
+    is_engines = bool(step.trace.job_options)  # it keeps the state in partitions of its own, which the trace lacks
     for index, storage in enumerate(segment.storages):
+        if is_engines and storage.role in _HELD_AS:
+            continue
         if storage.born <= peak <= max(storage.freed, 0) and storage.size_bytes and sizes[storage.size_bytes]:
             sizes[storage.size_bytes] -= 1
             if index in leftovers:
@@ -47,6 +50,14 @@ def largest_tensors(step: Step) -> tuple[HeldTensors, ...]:
             else:
                 counts[_described(segment, index, shapes.get(storage.name))] += 1
     held = [replace(one, size_bytes=one.size_bytes * count, count=count) for one, count in counts.items()]
+    if is_engines:
+        memory = step.memory
+        state = {
+            "weights": memory.weights_bytes,
+            "gradients": memory.gradients_bytes,
+            "optimizer state": memory.optimizer_bytes,
+        }
+        held += [HeldTensors(size_bytes, 1, None, "", what) for what, size_bytes in state.items() if size_bytes]
     if kept_bytes:
         held.append(HeldTensors(kept_bytes, 1, None, "", "kept from earlier iterations", line=growth_line))
     return tuple(sorted(held, key=lambda each: -each.size_bytes)[:_LISTED])
