@@ -86,8 +86,9 @@ class Weightless:
 
     def _output_shapes(self, invocation: Invocation) -> Any:
         """The operator's results as operands, or `_UNKNOWABLE` if they cannot be told from its inputs' shapes."""
-        # 1 and 1.0 are equal as keys, but promote an integer tensor differently.
-        key = (invocation.key, *map(type, invocation.args))
+        # 1 and 1.0 are equal as keys, but promote an integer tensor differently. The default type is that of
+        # a new tensor, and of a quotient of integers.
+        key = (invocation.key, torch.get_default_dtype(), *map(type, invocation.args))
         if (shapes := self._shapes.get(key)) is None:
             try:
                 shapes = infer(invocation)
