@@ -107,6 +107,19 @@ def test_a_period_that_only_looks_like_the_accumulation_does_not_mislead(run_loo
     assert (found.accumulate, found.total_steps) == (count, pytest.approx(1000, abs=2))
 
 
+def test_loading_counts_for_the_skipped_micro_batches_too(run_loop):
+    lines = """
+        import time
+        class Slow(torch.utils.data.Dataset):
+            __len__, __getitem__ = lambda self: 50 * N, lambda self, at: time.sleep(0.005) or at
+        for i, _ in enumerate(torch.utils.data.DataLoader(Slow())):
+            accumulate()
+            if (i + 1) % N == 0:
+                update()
+    """
+    assert run_loop(with_micro_batches(640, lines)).loading_seconds >= 640 * 0.005
+
+
 def test_the_trainer_skips_micro_batches_and_counts_their_tokens(project, capfd):
     (project / "job.py").write_text("""
 import sys, torch, transformers as tf

@@ -5,7 +5,6 @@ import json
 import pytest
 import transformers
 
-import runcast
 from runcast.trace.summary import trace_of
 
 CONFIG = {

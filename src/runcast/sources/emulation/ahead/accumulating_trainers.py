@@ -52,6 +52,7 @@ def _skip_in_transformers(passes: PassLog, generations: Sequence[range]) -> None
         @around(module.Trainer, "get_batch_samples")
         def fetch(original: Any, *args: Any, **kwargs: Any) -> Any:
             batches, *rest = original(*args, **kwargs)
+            passes.loads_all = True
             return StepBatches(batches), *rest
 
 

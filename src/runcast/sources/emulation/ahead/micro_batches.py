@@ -1,6 +1,7 @@
 """The micro-batches of one step. A few of them run, and stand for those that are skipped."""
 
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from runcast.sources.emulation.ahead.growth import CarriedMemory, Holding, growths_in
@@ -24,6 +25,8 @@ class PassLog:
 
     def __init__(self, recorder: DeviceRecorder, memory: CarriedMemory) -> None:
         self.recorder, self.memory = recorder, memory
+        self.loads_all = False  # the data of skipped micro-batches is loaded all the same
+        self.skipped_seconds = 0.0  # the clock at the end of the latest skip
         self.clear()
 
     def clear(self) -> None:
@@ -90,6 +93,7 @@ class MicroBatches:
         self._count_as(self.skipped + count)
         for growth in growths_in(self._log.recorder, self._history, shapes_change=self._log.vary):
             self._log.memory.carry(growth, self._history[-1].kept, self, self.run + self.skipped)
+        self._log.skipped_seconds = perf_counter()
 
     def take_back(self) -> None:
         """The skipped ones turn out not to belong to this step."""

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
+from statistics import fmean
 from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakSet
@@ -198,7 +199,8 @@ class Watch:
 
     def _on_record(self, call: Any) -> None:
         recorder = self.recorder
-        pause, self._last_seconds = recorder.began_seconds - self._last_seconds, perf_counter()
+        pause = recorder.began_seconds - max(self._last_seconds, self.rest.ahead.passes.skipped_seconds)
+        self._last_seconds = perf_counter()
         if pause > _PAUSE_SECONDS and not recorder.modules.stack and recorder.phase == "forward" and not in_backward():
             self.loading_seconds[-1] += pause
         if self.closed or recorder.muted:
@@ -338,6 +340,14 @@ class Watch:
         self._pending_shapes.clear()
         self._pending_passes.clear()
 
+    def _log_loading(self) -> None:
+        """The micro-batches that were skipped would have loaded as much as those that ran."""
+        factor = 1.0 if self.rest.ahead.passes.loads_all else fmean(each.times for each in self._pending_passes)
+        copied_bytes, self.recorder.overlapped_bytes = self.recorder.overlapped_bytes, 0
+        self.uploaded_bytes.append(sum(self.uploaded_bytes[-1:]) + round(factor * copied_bytes))
+        self.loading_seconds[-1] *= factor
+        self.loading_seconds.append(0.0)
+
     def _on_update(self) -> None:
         updates, job = self.live.updates, self.gpu.job
         if self._on_host and not self._pending_shapes and not self._has_used_gpu():
@@ -358,8 +368,7 @@ class Watch:
         self._shapes.append(frozenset(self._pending_shapes))
         if not self.pass_ends or self.pass_ends[-1] <= ends[max(0, len(ends) - 2)] < ends[-1]:
             self.pass_ends.append(ends[-1])  # the gradients came from autograd.grad
-        self.uploaded_bytes.append(self.recorder.overlapped_bytes)
-        self.loading_seconds.append(0.0)
+        self._log_loading()
         self.allow(job.timeout_seconds)
         gc.collect()
         self._log_step()
