@@ -154,7 +154,8 @@ class Emulation:
             outcome = self._save(self._trace(ending.why), ending)
         except RuncastError as error:
             limit = f" within the limit of {self.job.timeout_seconds:g} s" if timed_out else ""
-            hint = f" It was at {line}. Raise --timeout if it needs longer." if timed_out else ""
+            hint = " Raise --timeout if it needs longer." if timed_out else ""
+            hint = f" It was at {line}.{hint}" if timed_out and line else hint
             self.fail(ending.failure or f"took no step{limit}: {str(error).removesuffix('.')}.{hint}")
         except Exception as error:  # the script must not get to catch it
             traceback.print_exc()
@@ -210,9 +211,8 @@ class Emulation:
         if why == "timeout" and len(watch.loading_seconds) == 2:
             raise RuncastError("it got no further than its first, which is a warm-up")
         if why == "timeout":
-            self.gpu.note(
-                f"The script was stopped at the limit of {self.job.timeout_seconds:g} s, at {self.code.line()}."
-            )
+            where = f", at {line}" if (line := self.code.line()) else ""
+            self.gpu.note(f"The script was stopped at the limit of {self.job.timeout_seconds:g} s{where}.")
         if self.generations.requests and not watch.pass_ends:
             with suppress(Exception):  # a mode of the script's own may lie above the recorder
                 self._recording.close()
