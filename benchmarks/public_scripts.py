@@ -10,6 +10,7 @@ The status is 1 unless every row ran as its entry says.
 import argparse
 import importlib
 import json
+import os
 import pkgutil
 import shlex
 import subprocess
@@ -59,10 +60,13 @@ def rerun(script: PublicScript, checkouts: Path) -> tuple[bool, str]:
 
 
 def copy_commit(clone: Path, commit: str, folder: str) -> bool:
-    archive = subprocess.run(["git", "-C", clone, "archive", commit], capture_output=True)
-    if archive.returncode == 0:
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return archive.returncode == 0
+    """Large files that a partial clone lacks are left out."""
+    git = ["git", "-C", clone, f"--work-tree={folder}"]
+    own_index = os.environ | {"GIT_INDEX_FILE": f"{folder}/.index"}
+    if subprocess.run([*git, "read-tree", commit], env=own_index, capture_output=True).returncode:
+        return False
+    subprocess.run([*git, "checkout-index", "--all"], env=own_index, capture_output=True)
+    return True
 
 
 def describe(prediction: dict) -> str:

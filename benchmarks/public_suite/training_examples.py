@@ -38,12 +38,20 @@ def _pets(folder: Path) -> None:
     _pictures([folder / f"images/breed{at % 37}_{at}.jpg" for at in range(4096)])
 
 
+def _articles(folder: Path) -> None:
+    """They have as many different words as WikiText-2."""
+    for part, count in (("train", 200_000), ("valid", 20_000), ("test", 20_000)):
+        projects.write(folder / f"data/wikitext-2/{part}.txt", " ".join(str(at % 33_277) for at in range(count)))
+
+
 def _llama_and_texts(folder: Path) -> None:
     from runcast.sources.workloads.presets import PRESETS
 
     projects.torchtitan(folder, {})
     projects.write(folder / "assets/hf/Llama-3.1-8B/config.json", json.dumps(PRESETS["llama-3.1-8b"]))
-    projects.write(folder / "texts/train.jsonl", "\n".join([json.dumps({"text": "word " * 1024})] * 512))
+    for name in ("texts", "allenai/c4"):  # the second lies under its name on the hub, where torchtitan looks for it
+        projects.write(folder / name / "train.jsonl", "\n".join([json.dumps({"text": "word " * 1024})] * 512))
+    projects.write(folder / "allenai/c4/README.md", "---\nconfigs: [{config_name: en, data_files: train.jsonl}]\n---\n")
 
 
 _EXAMPLES = {"repository": "pytorch/examples", "commit": "77f55b912142e11fcfdf5b530231fb9c52f181e8"}
@@ -127,6 +135,7 @@ SCRIPTS = [
         uses="An LSTM, an update by hand",
         folder="word_language_model",
         command="python main.py --accel --epochs 6",
+        prepare=_articles,
         **_EXAMPLES,
     ),
     PublicScript(
