@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 MEASURED = ROOT / "tests/measured/h100-sxm/scripts.jsonl"
 
 
-@pytest.mark.parametrize("model", ["llama", "gemma2", "resnet18"])
+@pytest.mark.parametrize("model", ["llama", "gemma2", "resnet18", "efficientnet_b0"])
 def test_a_compiled_step_keeps_what_torchs_partitioner_keeps(model):
     benchmark = run_path(str(ROOT / "benchmarks/partitioner.py"))
 

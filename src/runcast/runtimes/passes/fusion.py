@@ -8,6 +8,7 @@ from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import Convolution, Kernel
 from runcast.runtimes.passes.common_results import share_common_results
+from runcast.runtimes.passes.functionalizing import functionalize
 from runcast.runtimes.passes.fused_groups import FUSABLE, GATHERS, Group, Remade, emit_groups, grouped, is_fusable
 from runcast.runtimes.passes.inlining import inline_cheap_results
 from runcast.runtimes.passes.partitioning import recomputed_by_min_cut
@@ -52,6 +53,7 @@ def _fuse_norms(graph: Graph, *, fused_already: bool) -> None:
 
 def fuse_compiled(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
     """As torch.compile does. What the other operators make or still hold keeps its traced lifetime."""
+    functionalize(graph, is_compiled)
     escaping = _escaping(graph, is_compiled)
     share_common_results(graph, is_compiled)
     _narrow_pooling_indices(graph, is_compiled)
