@@ -59,6 +59,14 @@ def keep_on_python_path(scratch: Path, environment: MutableMapping[str, str]) ->
 
 def catch_without_python_path(scratch: Path, site_packages: str) -> None:
     """For a command that sets PYTHONPATH itself. Call it under the overlay only, where the file does not last."""
-    line = f"import sys; exec(open({str(start_file(scratch))!r}, 'rb').read(), {{'__name__': 'runcast_start'}})\n"
-    with suppress(OSError):
-        Path(site_packages, "0-runcast.pth").write_text(line, encoding=sys.getfilesystemencoding())
+    line = f"import sys; exec(open({str(start_file(scratch))!a}, 'rb').read(), {{'__name__': 'runcast_start'}})\n"
+    for folder in (site_packages, *_nearby_site_packages()):
+        with suppress(OSError):
+            Path(folder, "0-runcast.pth").write_text(line, encoding="utf-8")
+
+
+def _nearby_site_packages() -> list[Path]:
+    """Those of the environments that a shell file is likely to activate."""
+    active = [Path(os.environ[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if name in os.environ]
+    own = [each for each in (Path(".venv"), Path("venv"), Path("env")) if (each / "pyvenv.cfg").exists()]
+    return [folder for each in (*active, *own) for folder in each.glob("lib/python3*/site-packages")]
