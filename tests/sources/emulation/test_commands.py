@@ -159,6 +159,20 @@ def test_an_accelerate_config_takes_effect(files):
     assert not any("kept from reaching" in note for note in ran.notes)
 
 
+def test_a_step_that_encodes_the_data_runs_in_full_for_the_one_that_trains(files):
+    files(
+        encode_py="""
+            import torch
+            model = torch.nn.Linear(8, 8).cuda().requires_grad_(False)
+            print(len([model(torch.ones(4, 8).cuda()) for _ in range(99)]), file=open("count.txt", "w"))
+        """,
+        main_py="import os; os.mkdir('once'); assert open('count.txt').read() == '99\\n'; import worker",
+        go_sh="python encode.py && python main.py",
+    )
+    ran = run("sh go.sh")
+    assert (ran.profile.params, ran.total_steps) == (64 * 64, 4)
+
+
 def test_the_other_ranks_that_a_script_starts_do_not_run(files, capfd):
     files(go_sh="for rank in 3 2 1 0; do RANK=$rank WORLD_SIZE=4 python reporter.py & done")
     with pytest.raises(runcast.RuncastError, match="took no step"):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.hardware.device import Device
-from runcast.sources.emulation.commands.answering import answer_in
+from runcast.sources.emulation.commands.answering import answer_in, may_lack_a_steps_files
 from runcast.sources.emulation.commands.command_line import Command, find_command, leading_variables
 from runcast.sources.emulation.commands.gpu_counts import COUNT_VARIABLE
 from runcast.sources.emulation.commands.interception import write_start_files
@@ -67,6 +67,7 @@ class Launched(NamedTuple):
     trace: Trace | None
     outcome: ScriptOutcome
     gpus: GpuCount  # that the process which answered was given
+    may_lack_files: bool
 
 
 def launch(job: ScriptJob, *, output_to_stderr: bool) -> tuple[Trace, ScriptOutcome, GpuCount]:
@@ -75,9 +76,14 @@ def launch(job: ScriptJob, *, output_to_stderr: bool) -> tuple[Trace, ScriptOutc
         raise RuncastError("running a script needs Linux or macOS. On Windows, use WSL.")
     python = find_interpreter(job.python) if job.python else own_interpreter()
     _compile_imports(python)
-    trace, outcome, count = _attempt(job, python, None, output_to_stderr)
-    if outcome.needs_torchrun:
-        trace, outcome, count = _attempt(job, python, count, output_to_stderr)
+    launched = _attempt(job, python, None, output_to_stderr)
+    if launched.may_lack_files:
+        print("runcast: starting again, to let the steps before the training run in full.", file=sys.stderr)
+        job = replace(job, runs_steps_in_full=True)
+        launched = _attempt(job, python, None, output_to_stderr)
+    if launched.outcome.needs_torchrun:
+        launched = _attempt(job, python, launched.gpus, output_to_stderr)
+    trace, outcome, count, _ = launched
     if trace is None and outcome.gave_up_on_memory:
         raise GaveUpOnMemory(outcome.error)
     if trace is None:
@@ -105,14 +111,16 @@ def _attempt(job: ScriptJob, python: Interpreter, ranks: GpuCount | None, output
         count = GpuCount(record.gpus, record.node_gpus) if record else count
         notes = [*own_notes, *_isolation_notes(ending)]
         if trace_file is None or (outcome.error and not ending.refused_hosts):
-            return Launched(None, replace(outcome, error=" ".join([_sentence(outcome.error or ""), *notes])), count)
+            error = " ".join([_sentence(outcome.error or ""), *notes])
+            return Launched(None, replace(outcome, error=error), count, may_lack_a_steps_files(scratch))
         if outcome.error:
             notes.append(f"{_sentence(outcome.error)} The answer is from the steps before that.")
         if record and not command.is_python and record.state == "final" and _runs_a_shell_file(command, scratch):
             notes.append(f"The answer is for {record.name}, the command's first step that trains. No later one ran.")
         trace = read_trace(trace_file)
         loop = trace.loop and replace(trace.loop, memory_outlook=outcome.memory_outlook)
-        return Launched(replace(trace, loop=loop, notes=(*notes, *trace.notes)), replace(outcome, error=None), count)
+        trace = replace(trace, loop=loop, notes=(*notes, *trace.notes))
+        return Launched(trace, replace(outcome, error=None), count, may_lack_a_steps_files(scratch))
 
 
 def _runs_a_shell_file(command: Command, scratch: Path) -> bool:

@@ -42,6 +42,7 @@ class ProcessRecord:
     is_snippet: bool  # as of `python -c`, whose failure is often just the answer to a question
     state: str = "running"
     failure: str = ""  # of one that had no GPU, and so has no outcome
+    is_cut_short: bool = False  # before the script's own end, or by skipping through its loops
     pid: int = field(default_factory=os.getpid)
     started_seconds: float = field(default_factory=monotonic)
 

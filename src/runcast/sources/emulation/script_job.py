@@ -51,6 +51,7 @@ class ScriptJob:
     given_nodes: int | None = None
     given_node_gpus: int | None = None
     most_gpus: int = 2**31
+    runs_steps_in_full: bool = False  # those that only run a model, and whose files a later step needs
 
     @property
     def name(self) -> str:

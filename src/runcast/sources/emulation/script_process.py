@@ -25,6 +25,7 @@ from runcast.sources.emulation.cuda.places import THREAD, switched_on
 from runcast.sources.emulation.cuda.tensor_methods import patch_tensors
 from runcast.sources.emulation.libraries.deferred_generation import Generations
 from runcast.sources.emulation.libraries.installing import stand_in_for_libraries
+from runcast.sources.emulation.patching import always, assign
 from runcast.sources.emulation.process_records import ProcessRecord, end_command, is_emulation_running
 from runcast.sources.emulation.script_errors import failure_of, places_of, print_traceback, status_of
 from runcast.sources.emulation.script_job import (
@@ -89,6 +90,8 @@ class Emulation:
             stand_in_for_libraries(gpu, self.watch, self.code, self.scratch)
             self.watch.install()
         self._wait_for_children()
+        if self.job.runs_steps_in_full:
+            assign(self.watch, may_train=always(True))  # the watch then waits for the training to come
         recorder.script_place = lambda: ScriptPlace(
             compiled=regions.covers_now(), stream=gpu.streams.current.stream_id, line=self.code.line()
         )
@@ -233,6 +236,7 @@ class Emulation:
             os._exit(0)
         state = self._state_after(outcome)
         save(replace(outcome, asked=sorted({*outcome.asked, *self.gpu.asked})), self._folder / OUTCOME_FILE)
+        self._record.is_cut_short = self._exit_status is None or self.watch.rest.is_looking
         self._record.save(self.scratch, state)
         if state == "final":
             signal.signal(signal.SIGALRM, signal.SIG_IGN)

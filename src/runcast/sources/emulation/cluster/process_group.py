@@ -40,7 +40,7 @@ def _fake_groups(gpu: EmulatedGpu) -> None:
     @around(distributed_c10d, "init_process_group")
     def init_process_group(original: Any, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        size = max(given.get("world_size") or -1, 0) or int(os.environ.get("WORLD_SIZE", 1))
+        size = max(given.get("world_size") or -1, 0) or int(os.environ.get("WORLD_SIZE", gpu.job.gpus))
         if size > gpu.job.gpus:
             gpu.refuse(f"{size:,} processes. Give --gpus {size}")
         if given.get("backend") == "gloo" and size > 1:

@@ -38,12 +38,23 @@ def answer_in(scratch: Path, job: ScriptJob, seconds: float) -> Answer:
     outcome = outcomes[chosen.pid] or ScriptOutcome(error=_sudden_end(chosen.name, job, status, seconds))
     asked = {*journal.values("asked"), *(name for each in outcomes.values() if each for name in each.asked)}
     notes = journal.values("note")
+    if chosen.state == "answered" and status:
+        notes.append(f"The answer is for {chosen.name}, which trains nothing. The command then {_ending(status)}.")
     for earlier in failed:
         has_ended_first = earlier.pid in journal.values("failed") and _is_before(journal, earlier, chosen)
         if has_ended_first and (failure := outcomes[earlier.pid]) and failure.error:
             notes.append(f"Before that, {failure.error.removesuffix('.')}.")
     trace_file = chosen.folder(scratch) / TRACE_FILE
     return Answer(replace(outcome, asked=sorted(asked)), chosen, trace_file if trace_file.exists() else None, (*notes,))
+
+
+def may_lack_a_steps_files(scratch: Path) -> bool:
+    """Whether the command failed after a step that only ran a model, and that was cut short."""
+    records = records_in(scratch)
+    if not any(each.state == "answered" and each.is_cut_short for each in records):
+        return False
+    has_failed = any(Journal(scratch).values("status")) or any(each.state == "failed" for each in records)
+    return has_failed and not any(each.state == "final" for each in records)
 
 
 def _is_before(journal: Journal, earlier: ProcessRecord, chosen: ProcessRecord) -> bool:

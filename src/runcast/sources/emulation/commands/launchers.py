@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from runcast.sources.emulation.commands.gpu_counts import Launch
 from runcast.sources.emulation.commands.options import split_options
-from runcast.sources.emulation.patching import always, assign, on_import
+from runcast.sources.emulation.patching import always, around, assign, on_import
 from runcast.sources.emulation.script_job import rank_variables
 
 _TORCHRUN_SWITCHES = ("standalone", "module", "no-python", "run-path", "use-env", "virtual-local-rank", "help")
@@ -77,6 +77,15 @@ def prepare_accelerate(launch: Launch, words: list[str]) -> None:
         launch.settle("accelerate", max(1, processes // (machines or 1)), machines)
     if launch.job.given_gpus and launch.job.gpus > 1:  # for a config of one process, which would start no torchrun
         os.environ.update(rank_variables(launch.count()))
+
+    @on_import("accelerate.commands.config.config_args")
+    def fill_in_processes(module: Any) -> None:
+        @around(module, "load_config_from_file")
+        def load(original: Any, *args: Any, **kwargs: Any) -> Any:
+            config = original(*args, **kwargs)
+            if getattr(config, "num_processes", None) == -1:  # the config does not say
+                config.num_processes = launch.count().gpus
+            return config
 
 
 def follow_elastic_launches(launch: Launch) -> None:
