@@ -5,9 +5,7 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 
 from runcast.sources.emulation.steps.data_axes import with_batched_data
-from runcast.sources.tracing.step_finding import (
-    FoundStep,
-)
+from runcast.sources.tracing.step_finding import FoundStep
 from runcast.trace.selecting import selected
 from runcast.trace.trace import Segment
 

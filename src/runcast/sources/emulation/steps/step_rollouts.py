@@ -5,12 +5,9 @@ from itertools import pairwise
 from statistics import median_low
 
 from runcast.sources.emulation.ahead.rollouts import Rollout
-from runcast.sources.tracing.step_finding import (
-    FoundStep,
-)
+from runcast.sources.tracing.step_finding import FoundStep
 
 GENERATES = "Every step calls generate(), so that is in its time. It is taken to run to its limit."
-
 ACTS = "The script steps an environment, so all its model calls are in the time. The environment's own time is not."
 
 
