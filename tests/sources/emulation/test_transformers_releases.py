@@ -46,3 +46,20 @@ def test_the_trainer_trains_on_several_gpus(model_folder, run_loop, arguments, s
     ran = run_loop(lines, gpus=4)
     layout = trace_of(ran.profile).loop.layout
     assert (ran.profile.params, ran.total_steps, layout.dp, layout.shard) == (PARAMS, 50, 4, shard)
+
+
+def test_fsdp_1_with_its_original_parameters_reports_the_whole_model(run_loop):
+    lines = """
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        torch.distributed.init_process_group("nccl")
+        sharded = FullyShardedDataParallel(torch.nn.Linear(64, 64, bias=False).cuda(), use_orig_params=True)
+        optimizer = torch.optim.AdamW(sharded.parameters())
+        for step in range(4):
+            sharded(torch.ones(8, 64, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert list(sharded.state_dict()) == ["weight"]
+    """
+    ran = run_loop(lines, gpus=4)
+    assert ran.profile.params == 64 * 64
+    assert not any("failed" in note for note in ran.notes)

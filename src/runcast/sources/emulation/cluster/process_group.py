@@ -85,6 +85,16 @@ def _adapt_parallel_libraries(gpu: EmulatedGpu) -> None:
         tracker = SimpleNamespace(distribute_region_enabled=False, _distribute_region=always(nullcontext()))
         assign(module, _rng_tracker=tracker, manual_seed=nothing)
 
+    @on_import("torch.distributed.fsdp._flat_param")
+    def keep_flat_parameters_in_reach(module: Any) -> None:
+        """They remember the whole shapes. With use_orig_params, FSDP 1 leaves them out of its modules."""
+
+        @around(module.FlatParamHandle, "__init__")
+        def flatten(original: Any, handle: Any, *args: Any, **kwargs: Any) -> None:
+            original(handle, *args, **kwargs)
+            if handle._use_orig_params:
+                vars(handle._fully_sharded_module)["_flat_param"] = handle.flat_param
+
     @on_import("torch.distributed.pipelining.stage")
     def refuse_pipelines(module: Any) -> None:
         def refuse(*args: Any, **kwargs: Any) -> NoReturn:
