@@ -212,3 +212,18 @@ def test_a_checkpoint_can_be_saved_over_the_file_that_it_came_from(run_loop):
             train(8)
     """)
     assert ran.total_steps == 30
+
+
+def test_a_model_that_stays_on_the_cpu_and_a_thread_that_plots_are_no_part_of_the_step(run_loop):
+    ran = run_loop("""
+        import threading
+        probe = torch.nn.Linear(8, 8)
+        probe(torch.ones(1, 8))
+        for _ in range(30):
+            plotter = threading.Thread(target=lambda logits: logits.cpu().numpy(), args=(train(8),))
+            plotter.start()
+            plotter.join()
+    """)
+    names = {op.call.name for segment in trace_of(ran.profile).segments for op in segment.ops}
+    assert ran.profile.params == 513 * 32000
+    assert names.isdisjoint({"collective", "read_on_host"})

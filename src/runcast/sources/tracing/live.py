@@ -39,6 +39,7 @@ class LiveRecording:
         # Lowering divides every weight under ZeRO 3, so one that its engine never had is recorded as a buffer.
         self.stays_whole: Callable[[torch.Tensor], bool] = lambda weight: False
         self.other_optimizers: dict[str, None] = {}  # the classes of those that are of no known kind, in order
+        self._recorded_models: set[str] = set()  # the paths of those that have been given an input on the device
         self._loose: dict[str, torch.Tensor] = {}  # trained, but part of no model that was called
         self._stepping: list[torch.optim.Optimizer] = []  # one optimizer may wrap another
         self._wrappers: set[int] = set()  # those that do, by id
@@ -123,11 +124,20 @@ class LiveRecording:
     def parameters(self) -> dict[str, torch.Tensor]:
         found: dict[int, tuple[str, torch.Tensor]] = {}
         for path, model in self.recorder.modules.models.items():
+            if self._stayed_on_host(path, model):
+                continue
             for name, parameter in model.named_parameters(path):
                 found.setdefault(id(parameter), (name, parameter))
         for name, loose in self._loose.items():
             found.setdefault(id(loose), (name, loose))
         return {name: each for name, each in found.values() if not nn.parameter.is_lazy(each)}
+
+    def _stayed_on_host(self, path: str, model: nn.Module) -> bool:
+        """A script may call a model on the CPU to learn its shapes, and train another."""
+        if not self._recorded_models or path in self._recorded_models:
+            return False
+        weights = (each for each in model.parameters() if not nn.parameter.is_lazy(each))
+        return not any(self.recorder.storages.find(local_part(each)).size_bytes for each in weights)
 
     def claim_weights(self) -> dict[int, str]:
         """Returns the parameters' names, by id."""
@@ -153,6 +163,8 @@ class LiveRecording:
             call.texts.append(TokenIds(self.recorder.storages.find(first), int(first.storage_offset()), first.numel()))
         if call.input is None and isinstance(first, torch.Tensor) and not first.is_nested and first.ndim >= axes:
             call.input = self.recorder.storages.find(first)
+            if call.input.size_bytes:
+                self._recorded_models.add(call.path.partition(".")[0])
             call.offset = int(first.storage_offset()) if first.layout is torch.strided else 0
             call.batch = len(first) or None
             call.seq = first.shape[1] or None if first.ndim == 2 and not first.is_floating_point() else None

@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import sys
 from collections.abc import MutableMapping
 from contextlib import suppress
 from pathlib import Path
