@@ -87,13 +87,10 @@ def fuse_written(graph: Graph, *, apart: Iterable[str] = ()) -> None:
 
 
 def _narrow_pooling_indices(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
-    """Max pooling keeps one byte for each window, and its backward pass needs nothing of its input but the shape."""
+    """Max pooling keeps one byte for each window."""
     for node in filter(is_compiled, graph.nodes):
         if node.facts.call.name == "max_pool2d_with_indices":
             graph.buffers[node.op.writes[1]].size_bytes /= 8
-        elif node.facts.call.name == "max_pool2d_with_indices_backward" and len(node.reads) == 3:
-            gradient, _, indices = node.reads
-            node.reads = (gradient, indices, indices)
 
 
 def _is_made_in_forward(graph: Graph, index: int) -> bool:

@@ -27,7 +27,7 @@ def recomputed_by_min_cut(graph: Graph, fuses: Callable[[Node], bool]) -> dict[i
     for node in graph.nodes:
         if node.op.phase == "backward" and (node.kernels or node.family != "allocate"):
             needed.update(forward.tensors.intersection(node.reads))
-            if not fuses(node):  # its kernel needs them in memory
+            if not fuses(node) or node.family == "pool":  # its kernel needs them in memory
                 for index in node.reads:
                     forward.recipes.pop(index, None)
     distances = _distances(needed, forward.recipes)
