@@ -21,8 +21,6 @@ from pathlib import Path
 import public_suite
 from public_suite.entry import PublicScript
 
-from runcast.base.units import format_bytes, format_seconds
-
 DEVICE = "h100-sxm"
 
 
@@ -51,7 +49,7 @@ def rerun(script: PublicScript, checkouts: Path) -> tuple[bool, str]:
         command = [sys.executable, "-P", "-m", "runcast", "run", *options, *shlex.split(script.command)]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if done.returncode == 0:
-        return script.refusal is None, describe(json.loads(done.stdout)[0])
+        return script.refusal is None, f"yes: {json.loads(done.stdout)[0]['params']:,} parameters"
     message = " ".join(done.stderr.rpartition("error: ")[2].split())
     if script.refusal and script.refusal in message:
         return True, f"refused: {script.refusal}"
@@ -69,11 +67,6 @@ def copy_commit(clone: Path, commit: str, folder: str) -> bool:
     return True
 
 
-def describe(prediction: dict) -> str:
-    step, memory = format_seconds(prediction["seconds"]), format_bytes(prediction["peak_memory_bytes"])
-    return f"{prediction['params']:,} parameters, {step}, {memory}"
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkouts", type=Path)
@@ -82,7 +75,7 @@ def main() -> int:
     chosen = [each for each in all_scripts() if any(word.lower() in each.title.lower() for word in given.words or [""])]
     if not chosen:
         parser.error("no title has any of these words")
-    print(f"| Script | At | With | On `{DEVICE}` |\n|---|---|---|---|")
+    print("| Script | At | With | Runs |\n|---|---|---|---|")
     successes = []
     for script in chosen:
         succeeded, result = rerun(script, given.checkouts.resolve())

@@ -148,7 +148,7 @@ class Emulation:
         watch, line, timed_out = self.watch, self.code.line(), ending.why == "timeout"
         watch.closed = THREAD.candid = True
         watch.allow(self.job.timeout_seconds)
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_REAL, 0)  # only the watchdog for native code is left
         if os.getpid() != self._process or ending.why == "memory":
             self._give_up_on_memory()
         if watch.rest.is_looking and self._steady is not None:
@@ -239,7 +239,7 @@ class Emulation:
         self._record.is_cut_short = self._exit_status is None or self.watch.rest.is_looking
         self._record.save(self.scratch, state)
         if state == "final":
-            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            signal.setitimer(signal.ITIMER_REAL, 0)
             end_command(self.scratch)
         elif self._exit_status is not None and not self._is_whole_command:
             raise _CommandGoesOn
