@@ -6,7 +6,9 @@ import deepspeed
 import torch
 from transformers import AutoModelForCausalLM
 
-args = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args()
+parser = argparse.ArgumentParser()
+parser.add_argument("--local_rank", type=int)
+args = deepspeed.add_config_arguments(parser).parse_args()
 with deepspeed.zero.Init(config_dict_or_path=args.deepspeed_config, enabled="zero3" in args.deepspeed_config):
     model = AutoModelForCausalLM.from_pretrained("llama", dtype=torch.float32)
 samples = torch.randint(1000, (6400, 512))
