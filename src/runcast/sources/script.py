@@ -75,12 +75,14 @@ class Script:
     def launch_on(self, device: Device, wiring: Wiring) -> ScriptJob:
         """How it is started there. Raises RuncastError for a device that it cannot be told that it has."""
         asked = self.asked
+        if asked.nodes and wiring.gpus_per_node and not asked.gpus:
+            asked = replace(asked, gpus=asked.nodes * wiring.gpus_per_node)
         return ScriptJob(
             self.path,
             self._module,
             self.args,
             asked.gpus or asked.nodes or 1,
-            self._node_gpus(device, wiring),
+            _node_gpus(asked, device, wiring),
             facts_of(device),
             asked.steps,
             asked.timeout,
@@ -127,12 +129,13 @@ class Script:
             outcome = replace(outcome, total_steps_source="", saw_last_step=False)
         return ScriptRun(trace, launched, outcome, count)
 
-    def _node_gpus(self, device: Device, wiring: Wiring) -> int:
-        gpus, nodes, given = self.asked.gpus, self.asked.nodes, wiring.gpus_per_node
-        if gpus is None:
-            return 1
-        if not nodes:
-            return min(gpus, given or device.node_devices)
-        if given and given * nodes != gpus:
-            raise RuncastError(f"{nodes:,} nodes of {given:,} GPUs are not {gpus:,}. Leave out gpus_per_node.")
-        return gpus // nodes
+
+def _node_gpus(asked: ScriptLaunch, device: Device, wiring: Wiring) -> int:
+    gpus, nodes, given = asked.gpus, asked.nodes, wiring.gpus_per_node
+    if gpus is None:
+        return 1
+    if not nodes:
+        return min(gpus, given or device.node_devices)
+    if given and given * nodes != gpus:
+        raise RuncastError(f"{nodes:,} nodes of {given:,} GPUs are not {gpus:,}. Leave out gpus_per_node.")
+    return gpus // nodes

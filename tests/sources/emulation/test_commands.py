@@ -65,6 +65,7 @@ def layout(prediction):
         ("torchrun --standalone --nproc_per_node=4 reporter.py --nnodes 9", {}, (4, 4, ["--nnodes", "9"])),
         ("torchrun --nnodes 1:2 --nproc-per-node 8 --rdzv_backend c10d -m reporter", {}, (16, 8, [])),
         ("torchrun --nproc_per_node 8 reporter.py", {"nodes": 4}, (32, 8, [])),
+        ("torchrun reporter.py", {"nodes": 2, "gpus_per_node": 4}, (8, 4, [])),
         ("torchrun --nproc_per_node 2 reporter.py", {"gpus": 16}, (16, 8, [])),
         ("CUDA_VISIBLE_DEVICES=0,1,5 torchrun --nproc_per_node gpu reporter.py", {}, (3, 3, [])),
         ("python -um torch.distributed.launch --nproc 2 reporter.py x", {}, (2, 2, ["--local-rank=0", "x"])),

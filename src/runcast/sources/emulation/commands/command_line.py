@@ -4,6 +4,7 @@ import ast
 import os
 import re
 import shutil
+from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -50,28 +51,38 @@ def find_command(
     name = os.path.basename(path)
     if _PYTHON.fullmatch(name):
         return Command([os.path.abspath(path), *args], is_python=True)
-    if name in _SHELLS and args and os.path.isfile(args[0]) and _BATCH_LINE.search(_head_of(args[0])):
-        return Command(["sbatch", *args], is_python=False)
+    if name in _SHELLS and args and os.path.isfile(args[0]):
+        return _shell_file([os.path.abspath(path)], args[0], args[1:])
     if name.endswith((".py", ".ipynb")):
         return Command([python, path, *args], is_python=True)
     head = _head_of(path)
     if b"\0" in head and not name.endswith((".pyc", ".pyz", ".zip")):
         return Command([os.path.abspath(path), *args], is_python=False)
-    if _BATCH_LINE.search(head) and not name.startswith("sbatch"):
-        return Command(["sbatch", path, *args], is_python=False)
     interpreter = interpreter_of(path)
-    if not interpreter and (name.endswith(_SHELL_SUFFIXES) or not _reads_as_python(head)):
+    if not interpreter and (name.endswith(_SHELL_SUFFIXES) or _BATCH_LINE.search(head) or not _reads_as_python(head)):
         interpreter = ["bash"]
     if interpreter and not any(_PYTHON.fullmatch(os.path.basename(word)) for word in interpreter):
-        return Command([*interpreter, path, *args], is_python=False)
+        return _shell_file(interpreter, path, args)
     if is_local or keeps_to_python or not interpreter:
         interpreter = [python]
     return Command([*interpreter, path, *args], is_python=True)
 
 
+def _shell_file(shell: list[str], path: str, args: list[str]) -> Command:
+    if reason := why_no_shell_reads(path):
+        raise RuncastError(reason)
+    return Command([*(["sbatch"] if _BATCH_LINE.search(_head_of(path)) else shell), path, *args], is_python=False)
+
+
+def why_no_shell_reads(path: str) -> str | None:
+    if b"\r" in _head_of(path).partition(b"\n")[0] or b"\r\n" in _head_of(path):
+        return f"{path} has Windows line ends, which neither a shell nor Slurm reads. Save it with Unix ones."
+    return None
+
+
 def interpreter_of(path: str) -> list[str]:
     """The words of a file's #! line. A login shell would start with another PATH, so -l is left out."""
-    line = _head_of(path).partition(b"\n")[0].removeprefix(b"\xef\xbb\xbf")
+    line = _head_of(path).partition(b"\n")[0].removeprefix(BOM_UTF8)
     words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
     return [word for word in words if word not in ("-l", "--login")]
 

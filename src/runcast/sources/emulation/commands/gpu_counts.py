@@ -26,8 +26,6 @@ class Launch:
 
     def settle(self, launcher: str, node_gpus: int | None, nodes: int | None) -> GpuCount:
         """Fixes the count for all that this process starts. None stands for what the launcher leaves open."""
-        if min(node_gpus or 1, nodes or 1) < 1 or 0 in (node_gpus, nodes):
-            self.refuse(f"{launcher} is asked for no GPUs or no nodes.")
         had = self.count()
         if node_gpus is None and (nodes is None or self.job.given_gpus):
             count = had
@@ -45,8 +43,6 @@ class Launch:
             count = stated if stated.gpus == job.gpus and not has_own_nodes else GpuCount(job.gpus, job.node_gpus)
         else:
             gpus = node_gpus * (job.given_nodes or nodes)
-            if job.given_nodes and job.given_node_gpus:
-                gpus = job.given_nodes * job.given_node_gpus
             count = GpuCount(gpus, min(gpus, job.given_node_gpus or node_gpus))
         if count.gpus > job.most_gpus:
             self.refuse(f"{source} asks for {count.gpus:,} GPUs, over the limit of {job.most_gpus:,} devices.")

@@ -3,10 +3,11 @@
 import os
 import shlex
 import sys
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import NoReturn
 
-from runcast.sources.emulation.commands.command_line import interpreter_of
+from runcast.sources.emulation.commands.command_line import interpreter_of, why_no_shell_reads
 from runcast.sources.emulation.commands.gpu_counts import Launch
 from runcast.sources.emulation.commands.launchers import start, whole_number
 from runcast.sources.emulation.commands.options import split_options
@@ -41,10 +42,10 @@ def sbatch(launch: Launch, words: list[str]) -> NoReturn:
 
 def _directives(launch: Launch, path: Path) -> dict[str, str]:
     """As in Slurm, they end at the first command."""
-    text = path.read_bytes().decode("utf-8-sig", "replace")
+    if reason := why_no_shell_reads(str(path)):
+        launch.refuse(reason)
+    text = os.fsdecode(path.read_bytes().removeprefix(BOM_UTF8))
     options: dict[str, str] = {}
-    if "\r\n" in text:
-        launch.refuse(f"{path} has Windows line ends, which neither Slurm nor a shell reads. Save it with Unix ones.")
     for number, line in enumerate(text.splitlines(), 1):
         if line.startswith("#SBATCH"):
             try:
