@@ -39,12 +39,17 @@ def _check_out(row: Row, repository: Path, folder: Path) -> None:
     def git(*arguments: str) -> bytes:
         return subprocess.run(["git", "-C", repository, *arguments], capture_output=True, check=True).stdout
 
-    if row["script_lines"]:  # a log that holds its own script
-        first, last = map(int, row["script_lines"].split("-"))
-        lines = git("show", f"{row['commit']}:{row['script']}").split(b"\n")
-        write(folder / "train.py", b"\n".join(lines[first - 1 : last]))
+    def extract(tree: str) -> None:
+        paths = git("ls-tree", "-r", "--name-only", tree).decode().splitlines()
+        if sources := [path for path in paths if path.endswith(_SOURCE_FILES)]:
+            with tarfile.open(fileobj=io.BytesIO(git("archive", tree, *sources))) as files:
+                files.extractall(folder, filter="data")
+
+    if not row["script_lines"]:
+        extract(row["commit"])
         return
-    paths = git("ls-tree", "-r", "--name-only", row["commit"]).decode().splitlines()
-    archive = git("archive", row["commit"], *(path for path in paths if path.endswith(_SOURCE_FILES)))
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    # A log that holds its own script, with any modules that it imports beside it.
+    extract(f"{row['commit']}:{Path(row['script']).parent}")
+    first, last = map(int, row["script_lines"].split("-"))
+    lines = git("show", f"{row['commit']}:{row['script']}").split(b"\n")
+    write(folder / "train.py", b"\n".join(lines[first - 1 : last]))

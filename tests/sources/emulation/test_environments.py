@@ -49,7 +49,6 @@ def only_torch(tmp_path):
     if named := os.environ.get("RUNCAST_TEST_PYTHON"):
         return Path(named)
     link_distribution("torch", environment(tmp_path / "env"))
-    link_distribution("numpy", next(tmp_path.glob("env/lib/python*/site-packages")))
     return tmp_path / "env/bin/python"
 
 

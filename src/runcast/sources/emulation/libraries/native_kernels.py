@@ -2,9 +2,10 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from math import log2
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +18,16 @@ from runcast.sources.tracing.recorder.storages import local_part
 
 _LOOK_BACK_OPS = 16
 _MULTIPLIES = re.compile(r"\.dot(_scaled)?\(|mma\b|mma_|cutlass|cublas")
+
+
+class _Shares(NamedTuple):
+    """What a launch does, in proportion to its tensors. They go by their number among the arguments."""
+
+    read: dict[int, float]
+    written: dict[int, float]
+    macs_per_element: float  # of the largest that it touches
+    dtype: str
+    follows_unknown_indices: bool
 
 
 def stand_in_for_kernels(gpu: EmulatedGpu) -> None:
@@ -35,7 +46,23 @@ def stand_in_for_kernels(gpu: EmulatedGpu) -> None:
 
 def _stand_in_for_triton(gpu: EmulatedGpu) -> None:
     recorder = gpu.recorder
-    launches: dict[tuple[Any, str], Launch | str] = {}  # or why the kernel could not be followed
+    # By a kernel and its constants, and by the rough sizes too where it multiplies. Text says why it was not followed.
+    launches: dict[Hashable, _Shares | str] = {}
+
+    def shares_of(kernel: Any, arguments: dict[str, Any], grid: Any) -> _Shares | str:
+        """Batches vary in length, and the shares hardly do. So a kernel is not sampled for each of them."""
+        constants = [arguments[each.name] for each in kernel.params if each.is_constexpr]
+        tensors = list(tensors_of(arguments.values()))
+        key = kernel, repr(constants), *((each.dtype, each.ndim) for each in tensors)
+        sized_key = key, *(round(4 * log2(size or 1)) for each in tensors for size in each.shape)
+        if (found := launches.get(key) or launches.get(sized_key)) is None:
+            try:
+                with recorder.unseen():
+                    found = _shares(sample(kernel, arguments, grid, recorder.values_of), tensors)
+            except Exception as error:  # the interpreter lacks some instructions, and the kernel may fail in any way
+                found = f" ({describe(error)[:80]})"
+            launches[sized_key if isinstance(found, _Shares) and found.macs_per_element else key] = found
+        return found
 
     def run(kernel: Any, *args: Any, grid: Any = None, warmup: bool = False, **kwargs: Any) -> Any:
         if warmup or recorder.muted:
@@ -44,18 +71,11 @@ def _stand_in_for_triton(gpu: EmulatedGpu) -> None:
         bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() & signature.parameters.keys()})
         bound.apply_defaults()
         arguments = {name: with_tensors(value, local_part) for name, value in bound.arguments.items()}
-        key = kernel, repr([*map(_described, arguments.values()), None if callable(grid) else grid])
-        if key not in launches:
-            try:
-                with recorder.unseen():
-                    launches[key] = sample(kernel, arguments, grid, recorder.values_of)
-            except Exception as error:  # the interpreter lacks some instructions, and the kernel may fail in any way
-                launches[key] = f" ({describe(error)[:80]})"
         name = f"triton::{kernel.__module__.partition('.')[0].strip('_')}_{kernel.__name__.strip('_')}"
-        launch, tensors = launches[key], list(tensors_of(arguments.values()))
+        launch, tensors = shares_of(kernel, arguments, grid), list(tensors_of(arguments.values()))
         if isinstance(launch, str):
             _record_by_traffic(gpu, name, tensors, kernel.src, launch)
-        elif not launch.stored_bytes:
+        elif not launch.written:
             _record_by_traffic(gpu, name, tensors, kernel.src, "")
         else:
             _record_launch(gpu, name, tensors, launch)
@@ -102,27 +122,21 @@ class _Driver(Inert):
     get_current_device = get_current_stream = always(0)
 
 
-def _described(value: Any) -> Any:
-    """All of an argument that can change a kernel's work. Floats, such as a learning rate, do not."""
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype
-    if isinstance(value, tuple):
-        return [*map(_described, value)]
-    if hasattr(value, "block_shape"):
-        return _described(value.base), value.shape, value.block_shape
-    return None if isinstance(value, float) else value
+def _shares(launch: Launch, tensors: list[torch.Tensor]) -> _Shares:
+    def shares(totals: dict[int, int]) -> dict[int, float]:
+        return {number: round(min(1.0, size / max(1, tensors[number].nbytes)), 3) for number, size in totals.items()}
+
+    read, written = shares(launch.loaded_bytes), shares(launch.stored_bytes)
+    elements = max((tensors[number].numel() for number in (*read, *written)), default=1)
+    return _Shares(read, written, launch.macs / elements, launch.dtype, launch.follows_unknown_indices)
 
 
-def _record_launch(gpu: EmulatedGpu, name: str, tensors: list[torch.Tensor], launch: Launch) -> None:
-    def shares(totals: dict[int, int]) -> tuple[float, ...]:
-        return tuple(round(min(1.0, size / max(1, tensors[number].nbytes)), 3) for number, size in totals.items())
-
-    read, written = ([tensors[number] for number in each] for each in (launch.loaded_bytes, launch.stored_bytes))
+def _record_launch(gpu: EmulatedGpu, name: str, tensors: list[torch.Tensor], launch: _Shares) -> None:
+    read, written = ([tensors[number] for number in each] for each in (launch.read, launch.written))
     args: dict[str, Any] = {"tensors": read}
-    args |= {"read_shares": shares(launch.loaded_bytes), "written_shares": shares(launch.stored_bytes)}
-    if launch.macs:
-        elements = max(each.numel() for each in (*read, *written))
-        args |= {"macs_per_element": launch.macs / elements, "compute_dtype": launch.dtype}
+    args |= {"read_shares": tuple(launch.read.values()), "written_shares": tuple(launch.written.values())}
+    if launch.macs_per_element:
+        args |= {"macs_per_element": launch.macs_per_element, "compute_dtype": launch.dtype}
     if launch.follows_unknown_indices:
         gpu.note(f"{name} reads indices that depend on the weights. They were taken as 0, which may hide some work.")
     _record(gpu, name, args, written)

@@ -8,15 +8,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
+from importlib.util import find_spec
 from math import prod
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
+
+if find_spec("numpy"):  # without it, Triton's interpreter cannot be imported either, and `sample` raises
+    import numpy as np
 
 _ADDRESS_BITS = 44  # of each tensor's range
 _MOST_PROGRAMS = 24
+_PLAIN_PROGRAMS = 6  # are enough where they multiply nothing
 _ENOUGH_ACCESSES = 1_000  # no further program is started after so many loads and stores
 _MOST_ACCESSES = 20_000
 # Multiples of these spread evenly over the three axes of a grid.
@@ -171,7 +175,8 @@ def sample(kernel: Any, arguments: Mapping[str, Any], grid: Any, values_of: Valu
                 builder.set_grid_idx(*place)
                 call(kernel, **given)
                 programs += 1
-                if meter.accesses > _ENOUGH_ACCESSES:
+                is_plain = programs >= _PLAIN_PROGRAMS and meter.launch.stored_bytes and not meter.launch.macs
+                if is_plain or meter.accesses > _ENOUGH_ACCESSES:
                     break
     finally:
         for scope in filter(None, reversed(scopes.values())):  # older releases put nothing back
