@@ -59,7 +59,7 @@ def keep_on_python_path(scratch: Path, environment: MutableMapping[str, str]) ->
 def catch_without_python_path(scratch: Path, site_packages: str) -> None:
     """For a command that sets PYTHONPATH itself. Call it under the overlay only, where the file does not last."""
     line = f"import sys; exec(open({str(start_file(scratch))!a}, 'rb').read(), {{'__name__': 'runcast_start'}})\n"
-    for folder in (site_packages, *_nearby_site_packages()):
+    for folder in (Path(site_packages), *_nearby_site_packages()):
         with suppress(OSError):
             Path(folder, "0-runcast.pth").write_text(line, encoding="utf-8")
 
