@@ -8,9 +8,8 @@ from runcast.runtimes.kernels import Attention
 
 
 def prefer_cudnn(graph: Graph, context: Context) -> None:
-    """A framework has fitted figures for its own kernels, so this is for plain PyTorch and for scripts."""
-    target = context.target
-    if context.trace.options.mode != "train" or target.cpu or target.runtime.framework != "pytorch":
+    """A framework that brings kernels of its own has fitted figures for those."""
+    if context.trace.options.mode != "train" or context.target.cpu or context.training.flash_attention:
         return
     for node in graph.nodes:
         kernel = node.kernels[-1] if node.family == "attention" and node.kernels else None
