@@ -68,5 +68,5 @@ def is_asked_by(code: UserCode) -> bool:
 
 
 def asking_frame() -> FrameType:
-    machinery = ("importlib", "_frozen_importlib", "wrapt", "runcast.")
+    machinery = ("importlib", "_frozen_importlib", "runcast.")
     return next(frame for frame in frames() if not module_of(frame).startswith(machinery))

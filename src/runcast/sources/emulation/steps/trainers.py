@@ -24,7 +24,7 @@ _FRAMEWORKS_BY_IMPORT = {
     **dict.fromkeys(("torchtitan.config", "torchtitan.config_manager"), "torchtitan"),
     "torchtune.recipe_interfaces": "torchtune",
 }
-_PLAIN_TRAINING = ("torch", "runcast", "accelerate", "wrapt")
+_PLAIN_TRAINING = ("torch", "runcast", "accelerate")
 # What frameworks' own `self` knows.
 _TRAINERS = (
     "state.max_steps",
