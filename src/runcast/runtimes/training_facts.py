@@ -11,7 +11,6 @@ class TrainingFacts:
     fp32_gradients: bool | None = None  # None: in the type of the weights
     fused_kernels: bool = False
     flash_attention: bool = False
-    cudnn_attention: bool = False  # with `flash_attention`: it asks for cuDNN's kernel first, as torch itself does
     loss_kernel: str = "plain"
     sequence_parallel: bool = False
     sync_each_batch: bool = True

@@ -17,7 +17,6 @@ TORCHTITAN = Runtime(
         master_weights=True,
         fp32_gradients=True,
         flash_attention=True,
-        cudnn_attention=True,
         loss_kernel="chunked",
         sequence_parallel=True,
         fused_optimizer=True,

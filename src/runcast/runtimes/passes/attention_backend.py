@@ -9,8 +9,7 @@ from runcast.runtimes.kernels import Attention
 
 def prefer_cudnn(graph: Graph, context: Context) -> None:
     """A framework that brings kernels of its own has fitted figures for those."""
-    has_own_kernels = context.training.flash_attention and not context.training.cudnn_attention
-    if context.trace.options.mode != "train" or context.target.cpu or has_own_kernels:
+    if context.trace.options.mode != "train" or context.target.cpu or context.training.flash_attention:
         return
     for node in graph.nodes:
         kernel = node.kernels[-1] if node.family == "attention" and node.kernels else None
