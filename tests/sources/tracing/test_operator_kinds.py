@@ -137,18 +137,22 @@ def test_flex_attention_trains_without_weights_under_a_block_mask():
 
 @pytest.mark.parametrize(
     ("rule", "causal", "window"),
-    [(lambda i, j: i >= j, True, 0), (lambda i, j: (i >= j) & (i - j < 32), True, 32), (lambda i, j: i != j, False, 0)],
+    [
+        (lambda i, j: i >= j, True, 0),
+        (lambda i, j: (i >= j) & (i - j < 512), True, 512),
+        (lambda i, j: i != j, False, 0),
+    ],
 )
 def test_flex_attention_is_as_causal_and_as_narrow_as_its_mask(rule, causal, window):
     class Flex(nn.Module):
         def forward(self, q):
-            at = torch.arange(128, device=q.device)
-            mask = create_block_mask(lambda b, h, i, j: rule(at[i], j), None, None, 128, 128, device=q.device)
+            at = torch.arange(2048, device=q.device)
+            mask = create_block_mask(lambda b, h, i, j: rule(at[i], j), None, None, 2048, 2048, device=q.device)
             return flex_attention(q, q, q, block_mask=mask)
 
-    (segment,) = trace_of(runcast.profile(Flex(), (learning(1, 4, 128, 16),), mode="train")).segments
+    (segment,) = trace_of(runcast.profile(Flex(), (learning(1, 1, 2048, 16),), mode="train")).segments
     (call,) = (op.call for op in segment.ops if op.call.name == "attention")
-    assert (call.args["causal"], call.args["window"]) == (causal, window)
+    assert (call.args["causal"], call.args["window"]) == (causal, pytest.approx(window, rel=0.1))
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def command(
       runcast run --on h100-sxm --gpus 64 --price h100-sxm=2.50 -m my.trainer
       runcast run accelerate launch --config_file fsdp.yaml train.py
       runcast run --python .venv/bin/python job.sbatch
-      runcast run --must-fit --deadline 2d --against main.json --max-increase 5% train.py
+      runcast run --must-fit --against main.json --max-increase 5% train.py
     """
     from runcast.jobs.profile import Profile
     from runcast.views.reports.script import script_report

@@ -33,6 +33,7 @@ _MICRO_BATCHES_WITH_TOKENS, _MICRO_BATCHES_WITHOUT = 5, 11
 MEMORY_SLACK = 1.03  # a layout whose estimate is so little over a limit may still turn out to fit
 _SURELY_FITS = 0.7  # of a device's memory, by an estimate
 _BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
+_UPDATE_WEIGHT = 0.25  # a folded step has two micro-batches for its update, and a usual one has more
 
 
 class Proposal(NamedTuple):
@@ -139,7 +140,10 @@ class Screen:
         self._in_update = np.concatenate([each.part for each in schedules]) == PARTS.index("optimizer")
         line = self._timeline
         self._step_of_launch = line.step_of[line.schedule_of]
-        self._computes = np.array([not isinstance(each, Collective) for each in line.kernels])[line.kernel]
+        computes = np.array([not isinstance(each, Collective) for each in line.kernels])[line.kernel]
+        # Under FSDP, the update stands in for the copies of the weights, which a folded step lacks.
+        update_weights = np.array([1 if step.framework.always_fsdp else _UPDATE_WEIGHT for step in numbers])
+        self._counts = computes * np.where(self._in_update, update_weights[self._step_of_launch // 2], 1)
         self._multiplies = np.array([*map(multiplies, line.kernels)])[line.kernel]
         # The first schedule of each lowering ends in the update, and its second is a micro-batch alone.
         first_schedules = np.searchsorted(self._timeline.step_of, np.arange(2 * len(numbers)))
@@ -196,7 +200,7 @@ class Screen:
         if not isinstance(model, DatasheetModel):
             return None
         line = self._timeline
-        totals = np.bincount(self._step_of_launch, seconds[line.kernel] * self._computes, len(line.steps))
+        totals = np.bincount(self._step_of_launch, seconds[line.kernel] * self._counts, len(line.steps))
         products = np.bincount(self._step_of_launch, seconds[line.kernel] * self._multiplies, len(line.steps))
         shares = (products / totals)[1::2]  # of the larger of each pair of folded models
         costs = np.array([model.at_matrix_share(share).gpu.sustained_cost() for share in shares])
