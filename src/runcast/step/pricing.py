@@ -37,8 +37,9 @@ def price(job: Job, shapes: Sequence[StepShape] | None = None, *, op_factors: Se
     lowered, serving = _lowered(job, model, shapes)
     timeline, costs = _timeline(lowered), _kernel_costs(job, model, lowered)
     if job.trace.options.mode == "train" and isinstance(model, DatasheetModel):
-        model = model.at_matrix_share(matrix_share_of(lowered, costs.seconds))
-        costs = _kernel_costs(job, model, lowered)
+        usual, model = model, model.at_matrix_share(matrix_share_of(lowered, costs.seconds))
+        if model.gpu.sustained_cost() != usual.gpu.sustained_cost():
+            costs = _kernel_costs(job, model, lowered)
     is_served = any(schedule.engine_step for schedule in lowered.schedules)
     factors = None
     if is_served:
@@ -99,13 +100,7 @@ def _kernel_costs(job: Job, model: CostModel, lowered: Lowered) -> Costs:
         raise RuncastError(f"{job.runtime.name} runs a part of the model on the host, and the job names none.")
     own = model.price([kernel for number, kernel in enumerate(kernels) if number not in on_host])
     hosts = cost_model_for(job.host, parameters=job.parameters).price([kernels[number] for number in on_host])
-    places = np.array(on_host) - np.arange(len(on_host))
-    return Costs(
-        seconds=np.insert(own.seconds, places, hosts.seconds),
-        bound=np.insert(own.bound, places, hosts.bound),
-        host_seconds=np.insert(own.host_seconds, places, hosts.host_seconds),
-        notes=(*own.notes, *hosts.notes),
-    )
+    return own.with_others(on_host, hosts)
 
 
 def _engine_factors(job: Job, timeline: Timeline, costs: Costs) -> Array:

@@ -67,9 +67,7 @@ def fuse_compiled(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
         group.stored.update(index for at in group.members for index in escaping.intersection(graph.nodes[at].op.writes))
     emit_groups(graph, groups, remade, escaping)
     _reuse_inputs(graph, groups, escaping)
-    for node in filter(is_compiled, graph.nodes):
-        if node.family == "convolution":
-            node.kernels = _compiled_convolution(node.kernels)
+    _compile_convolutions(filter(is_compiled, graph.nodes))
 
 
 def fuse_written(graph: Graph, *, apart: Iterable[str] = ()) -> None:
@@ -81,9 +79,7 @@ def fuse_written(graph: Graph, *, apart: Iterable[str] = ()) -> None:
         graph, lambda node: node.op.module not in unfused and is_fusable(node), Remade({}, {}), by_hand=True
     )
     emit_groups(graph, groups, Remade(_recomputed_in_backward(graph, groups), {}), set())
-    for node in graph.nodes:
-        if node.family == "convolution":
-            node.kernels = _compiled_convolution(node.kernels)
+    _compile_convolutions(graph.nodes)
 
 
 def _narrow_pooling_indices(graph: Graph, is_compiled: Callable[[Node], bool]) -> None:
@@ -126,6 +122,12 @@ def _reuse_inputs(graph: Graph, groups: list[Group], escaping: set[int]) -> None
             if result.born == at and (reused := next((b for b in spare if b.held_bytes == result.held_bytes), None)):
                 spare.remove(reused)
                 reused.freed = at - 1
+
+
+def _compile_convolutions(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        if node.family == "convolution":
+            node.kernels = _compiled_convolution(node.kernels)
 
 
 @lru_cache(maxsize=4096)

@@ -27,6 +27,16 @@ class Costs:
     host_seconds: Array  # for eager PyTorch to dispatch and launch it
     notes: tuple[str, ...] = ()  # what no measurement backs
 
+    def with_others(self, positions: Sequence[int], others: "Costs") -> "Costs":
+        """With kernels that were priced apart. `positions` are theirs among all the kernels, in order."""
+        places = np.array(positions) - np.arange(len(positions))
+        return Costs(
+            seconds=np.insert(self.seconds, places, others.seconds),
+            bound=np.insert(self.bound, places, others.bound),
+            host_seconds=np.insert(self.host_seconds, places, others.host_seconds),
+            notes=(*self.notes, *others.notes),
+        )
+
 
 class HostCosts(NamedTuple):
     """Seconds of host time besides `Costs.host_seconds`."""

@@ -73,13 +73,14 @@ class CalibratedModel:
     def _with_copies(self, kernels: Sequence[Kernel], copies: Mapping[int, Collective]) -> Costs:
         """No calibration times the link to the host, so copies get the rate of the device's slot."""
         own = self.price([kernel for at, kernel in enumerate(kernels) if at not in copies])
-        places, rate = np.array([*copies]) - np.arange(len(copies)), cluster_of(self.device).slot_bytes_per_second
-        return Costs(
-            seconds=np.insert(own.seconds, places, [each.size_bytes / rate for each in copies.values()]),
-            bound=np.insert(own.bound, places, LINK),
-            host_seconds=np.insert(own.host_seconds, places, _calibration(self.device).launch_seconds),
-            notes=(*own.notes, f"Copies to or from the host were not timed. They are priced at {rate / 1e9:g} GB/s."),
+        rate = cluster_of(self.device).slot_bytes_per_second
+        of_copies = Costs(
+            seconds=np.array([each.size_bytes / rate for each in copies.values()]),
+            bound=np.full(len(copies), LINK),
+            host_seconds=np.full(len(copies), _calibration(self.device).launch_seconds),
+            notes=(f"Copies to or from the host were not timed. They are priced at {rate / 1e9:g} GB/s.",),
         )
+        return own.with_others([*copies], of_copies)
 
     def host_costs(self) -> HostCosts:
         """All host time is in `between_seconds` on a CPU, and in the time per launch on an accelerator."""
