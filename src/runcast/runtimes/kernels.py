@@ -18,6 +18,11 @@ Pass: TypeAlias = Literal["forward", "input_gradient", "weight_gradient"]
 Exchange: TypeAlias = Literal[
     "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "offload", "host_update"
 ]
+# Which weights of a narrow type share a scale: a whole tensor or row; a block of 128 by 128, as in DeepSeek's fp8,
+# whose kernel applies the scales between its products; or 32 in a row, as in MXFP8, whose matrix cores apply them.
+Scaling: TypeAlias = Literal["tensor", "block", "micro"]
+# How a token changes a recurrent state. "mamba" has no matrix form. "kda" is the delta rule with a gate per channel.
+ScanRule: TypeAlias = Literal["mamba", "mamba2", "gated_delta", "kda"]
 MemoryBoundKind: TypeAlias = Literal[
     "elementwise",  # same shape and layout throughout, so loads are vectorised; also casts, fills and plain copies
     "strided",  # elementwise with broadcasting, mixed types or gaps, whose innermost axis is still dense
@@ -51,10 +56,46 @@ class Matmul:
     shared: bool = False  # on a GPU: the whole batch has one [k, n] operand
     weight_size: float = 1.0  # against the usual size of their format, where the weights have more scales or fewer
     narrow_input: bool = False  # the activations come in a type of 8 bits, so no kernel has to narrow them first
+    scaling: Scaling = "tensor"
+    grouped: bool = False  # the batch is experts, whose tokens one kernel multiplies; m is their mean number
 
     @property
     def macs(self) -> int:
         return self.batch * self.m * self.n * self.k
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """The routed part of one layer on one device, as a serving engine's fused kernels run it.
+
+    It chooses each token's experts from given logits, sorts and narrows the tokens, runs both products and the
+    activation between them, and adds up the weighted results. The router's product and shared experts are not in it.
+    """
+
+    tokens: int  # that are routed, wherever their experts are
+    rows: float  # pairs of a token and an expert on this device
+    reached: float  # this device's experts that get a token
+    hidden: int
+    width: int  # this device's share of an expert's inner size
+    dtype: str
+    gated: bool = True  # the first product is twice as wide
+    weight_dtype: str | None = None
+    weight_size: float = 1.0
+    scaling: Scaling = "tensor"
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertExchange:
+    """Tokens on their way to the devices that hold their experts, or back, in a library made for that, as DeepEP is."""
+
+    direction: Literal["dispatch", "combine"]
+    tokens: int  # that each device sends
+    chosen: int  # experts, for each token
+    hidden: int
+    dtype: str
+    devices: int
+    stride: int = 1
+    low_latency: bool = False  # an engine's kernels for decoding
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +137,38 @@ class Attention:
     share: float = 1.0  # of its blocks, that this device runs
     key_bytes: float = 0  # of one cached token for one key head; 0: a key and a value in `dtype`
     library: str = ""  # flash2, flash3 or flex, where a script names it; cudnn, which torch prefers on some GPUs
+    selected: int = 0  # sparse attention: each query gathers at most so many keys, which an `Indexer` chose
+
+
+@dataclass(frozen=True, slots=True)
+class Indexer:
+    """For sparse attention: scores every earlier key for each query with a few small heads, and keeps the best."""
+
+    requests: tuple[tuple[int, int, int], ...]  # as in `Attention`; keys are counted after any compression
+    heads: int
+    head_dim: int
+    selected: int
+    dtype: str
+    backward: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """Linear attention or a state-space layer, without its projections and its short convolution.
+
+    Each head keeps a state of `key_dim` by `value_dim`. One token updates it in place, and more go in chunks.
+    """
+
+    rule: ScanRule
+    sequences: int
+    tokens: int  # of each
+    heads: int
+    key_heads: int  # Mamba-2's groups
+    key_dim: int  # Mamba's state size
+    value_dim: int
+    dtype: str
+    state_dtype: str = "fp32"
+    backward: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,8 @@ import numpy as np
 from runcast.runtimes.kernels import Attention, Matmul
 from runcast.runtimes.lower import Lowered, lower_ends, sampled_steps
 from runcast.runtimes.schedule import EngineStep, KernelIndex, Schedule
-from runcast.runtimes.served_steps import KINDS, Serving, dense_kind, lower_steps, with_rows
+from runcast.runtimes.served_replica import Serving
+from runcast.runtimes.served_steps import KINDS, dense_kind, lower_steps, with_rows
 from runcast.runtimes.serving_facts import ServingFacts
 from runcast.runtimes.step_shape import StepShape, decodes_of, prefills_of
 from runcast.runtimes.target import Target

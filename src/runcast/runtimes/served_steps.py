@@ -1,24 +1,22 @@
 """Lower a serving engine's steps of any shape."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
-from runcast.base.errors import RuncastError
 from runcast.runtimes.graph import scaled_traffic
-from runcast.runtimes.kernels import Attention, Collective, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
-from runcast.runtimes.layout import Layout
+from runcast.runtimes.kernels import Collective, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
 from runcast.runtimes.lower import Lowered
-from runcast.runtimes.passes.engine_attention import Requests, attending
 from runcast.runtimes.routed_experts import routed_product
 from runcast.runtimes.schedule import EngineStep, HostWork, KernelIndex, Schedule
-from runcast.runtimes.served_model import AttentionLayer, ServedKernel, ServedModel
-from runcast.runtimes.step_shape import KV_TRANSFER, MODEL_PARTS, Drafting, StepShape, dense_work, sizes_around
-from runcast.trace.trace import Window
+from runcast.runtimes.served_attention import attention_launches
+from runcast.runtimes.served_model import ServedKernel
+from runcast.runtimes.served_replica import Serving
+from runcast.runtimes.step_shape import KV_TRANSFER, MODEL_PARTS, StepShape, dense_work, sizes_around
 
 # An engine's own kernels differ from PyTorch's by a fitted factor for each of these kinds.
 DENSE_KINDS = (
@@ -26,30 +24,6 @@ DENSE_KINDS = (
     *("unpacking", "stream", "link"),
 )
 KINDS = (*DENSE_KINDS, "attention.decode", "attention.padded", "attention.prefill", "attention.sinks", KV_TRANSFER)
-
-_QUERY_BLOCK = 64
-
-
-@dataclass(frozen=True)
-class Serving:
-    """A model, with all else that decides the kernels of its steps."""
-
-    model: ServedModel
-    layout: Layout  # of the replicas that step together
-    cache_share: float = 1.0  # the size of the cache's type against the model's
-    drafts: int = 0
-    pads_decodes: bool = False  # in a step with prompts, each head of each request takes a whole block of queries
-
-    def __post_init__(self) -> None:
-        model, layout = self.model, self.layout
-        if model.experts % layout.ep:
-            raise RuncastError(f"ep={layout.ep} does not divide the {model.experts} experts of {model.name}.")
-        if layout.pp > len(model.blocks):
-            raise RuncastError(f"pp={layout.pp} is more than the {len(model.blocks)} attention layers of {model.name}.")
-
-    @property
-    def drafting(self) -> Drafting:
-        return Drafting(self.drafts, len(self.model.blocks))
 
 
 class _Launch(NamedTuple):
@@ -142,10 +116,9 @@ class _StepLowering:
                 for size, share in sizes_around(rows):
                     yield from (each._replace(runs=each.runs * count * share) for each in self._dense(part, size))
         if "attention" in shape.parts:
-            for layer, modules in self.model.attention.items():
-                for kernel, kind, count in self._attention(layer, shape):
-                    number = self.index.number(kernel)
-                    yield _Launch(number, number, KINDS.index(kind), count, modules)
+            for kernel, kind, count, modules in attention_launches(self.serving, shape):
+                number = self.index.number(kernel)
+                yield _Launch(number, number, KINDS.index(kind), count, modules)
         if KV_TRANSFER in shape.parts:
             number = self.index.number(self._kv_transfer(shape.prefill_tokens))
             yield _Launch(number, number, KINDS.index(KV_TRANSFER), 1, [""])
@@ -166,25 +139,6 @@ class _StepLowering:
                 number = self.index.number(with_rows(launch.kernel, rows / self.model.rows))
                 launches.append(_Launch(number, self._one_row(launch.kernel), kind, 1, modules))
         return launches
-
-    def _attention(self, layer: AttentionLayer, shape: StepShape) -> Iterator[tuple[Attention, str, float]]:
-        """One layer's kernels, each with its kind and how often it runs."""
-        if shape.decodes:
-            is_padded = self.serving.pads_decodes and bool(shape.prefills)
-            queries = _QUERY_BLOCK if is_padded and not layer.is_latent else 1
-            requests = tuple((each.requests, queries, each.context) for each in shape.decodes)
-            window = layer.window
-            if window.chunked and max(each.context for each in shape.decodes) > window.tokens:
-                window = Window(window.tokens // 2)  # it sees half a chunk on average
-            kind = "attention.padded" if is_padded else "attention.decode"
-            yield self._over(layer.decode, requests, window), kind, self.serving.drafting.attention_runs
-        if shape.prefill_tokens:
-            requests = tuple((each.requests, each.tokens, each.computed + each.tokens) for each in shape.prefills)
-            kind = "attention.sinks" if self.model.sinks else "attention.prefill"
-            yield self._over(layer.prefill, requests, layer.window), kind, shape.prefill_share
-
-    def _over(self, kernel: Attention, requests: Requests, window: Window) -> Attention:
-        return attending(replace(kernel, key_bytes=kernel.key_bytes * self.serving.cache_share), requests, window)
 
     def _kv_transfer(self, tokens: float) -> Collective:
         layout = self.serving.layout

@@ -7,7 +7,7 @@ from math import ceil
 from typing import NamedTuple
 
 from runcast.runtimes.served_model import HeldBlock, ServedModel
-from runcast.runtimes.served_steps import Serving
+from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.serving_facts import GIB, MemoryNeeds
 from runcast.step.job import Job
 

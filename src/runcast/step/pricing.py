@@ -11,7 +11,8 @@ from runcast.base.errors import RuncastError
 from runcast.runtimes.lower import Lowered, lower
 from runcast.runtimes.served_generation import as_engine_steps, lower_generation
 from runcast.runtimes.served_model import NotServable
-from runcast.runtimes.served_steps import Serving, eager_launches, lower_steps
+from runcast.runtimes.served_replica import Serving
+from runcast.runtimes.served_steps import eager_launches, lower_steps
 from runcast.runtimes.step_shape import StepShape
 from runcast.runtimes.target import Target
 from runcast.step.costs.choosing import cost_model_for

@@ -5,7 +5,7 @@ from runcast.runtimes.layout import Layout
 from runcast.runtimes.parallel.expert_parallel import check_ep
 from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
 from runcast.runtimes.served_model import NotServable, ServedModel, served_model
-from runcast.runtimes.served_steps import Serving
+from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.serving_fit import Intervals
 from runcast.runtimes.target import Target
 from runcast.step.costs.choosing import cost_model_for

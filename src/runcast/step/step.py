@@ -8,7 +8,7 @@ from runcast.runtimes.kernels import Collective, Kernel
 from runcast.runtimes.lower import Lowered
 from runcast.runtimes.peak import Memory, peak_of
 from runcast.runtimes.schedule import PARTS
-from runcast.runtimes.served_steps import Serving
+from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.target import Target
 from runcast.step.costs.cost_model import BOUNDS, LINK, Array, CostModel, Costs, HostCosts
 from runcast.step.engine_costs import EngineHost

@@ -11,7 +11,7 @@ from runcast.jobs.serving.deployment import devices_of
 from runcast.jobs.serving.scheduler import Policy, StepSeconds
 from runcast.jobs.serving.step_table import StepTable
 from runcast.runtimes.served_model import ServedModel
-from runcast.runtimes.served_steps import Serving
+from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.server_settings import ServerSettings
 from runcast.runtimes.server_start import ServeCommands, ServedCheckpoint, ServerStart
 from runcast.runtimes.serving_facts import ServingFacts

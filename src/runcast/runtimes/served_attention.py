@@ -1,0 +1,47 @@
+"""The kernels of an engine's step that go by each request's own context, and not by the step's rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from runcast.runtimes.kernels import Attention, Kernel
+from runcast.runtimes.passes.engine_attention import Requests, attending
+from runcast.runtimes.served_model import AttentionLayer
+from runcast.runtimes.served_replica import Serving
+from runcast.runtimes.step_shape import StepShape
+from runcast.trace.trace import Window
+
+_QUERY_BLOCK = 64
+
+
+class AttentionLaunch(NamedTuple):
+    kernel: Kernel
+    kind: str  # one of `served_steps.KINDS`
+    runs: float  # in each of its modules
+    modules: Sequence[str]
+
+
+def attention_launches(serving: Serving, shape: StepShape) -> Iterator[AttentionLaunch]:
+    for layer, modules in serving.model.attention.items():
+        for kernel, kind, runs in _layer_kernels(serving, layer, shape):
+            yield AttentionLaunch(kernel, kind, runs, modules)
+
+
+def _layer_kernels(serving: Serving, layer: AttentionLayer, shape: StepShape) -> Iterator[tuple[Attention, str, float]]:
+    if shape.decodes:
+        is_padded = serving.pads_decodes and bool(shape.prefills)
+        queries = _QUERY_BLOCK if is_padded and not layer.is_latent else 1
+        requests = tuple((each.requests, queries, each.context) for each in shape.decodes)
+        window = layer.window
+        if window.chunked and max(each.context for each in shape.decodes) > window.tokens:
+            window = Window(window.tokens // 2)  # it sees half a chunk on average
+        kind = "attention.padded" if is_padded else "attention.decode"
+        yield _over(serving, layer.decode, requests, window), kind, serving.drafting.attention_runs
+    if shape.prefill_tokens:
+        requests = tuple((each.requests, each.tokens, each.computed + each.tokens) for each in shape.prefills)
+        kind = "attention.sinks" if serving.model.sinks else "attention.prefill"
+        yield _over(serving, layer.prefill, requests, layer.window), kind, shape.prefill_share
+
+
+def _over(serving: Serving, kernel: Attention, requests: Requests, window: Window) -> Attention:
+    return attending(replace(kernel, key_bytes=kernel.key_bytes * serving.cache_share), requests, window)
