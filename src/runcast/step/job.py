@@ -23,7 +23,7 @@ from runcast.runtimes.serving_fit import ServingFit, shipped_fit
 from runcast.step.costs.datasheet.parameters import Parameters
 from runcast.trace.source import OneTrace, Source
 from runcast.trace.trace import Trace
-from runcast.trace.workload_options import Options
+from runcast.trace.workload_options import FP8_FORMATS, Options
 
 _FOR_TRAINING = ("accumulate", "shard", "virtual_stages")
 
@@ -170,7 +170,7 @@ class Job:
         if options.mode == "train":
             if runtime_for(self.choice.engine).server:
                 raise RuncastError('a serving engine does not train. Choose the engine "eager" or "compiled".')
-            if options.quantize not in (None, "none", "fp8") and not options.lora_rank:
+            if options.quantize not in (None, "none", *FP8_FORMATS) and not options.lora_rank:
                 raise RuncastError(f"{options.quantize} weights cannot be trained. Add lora_rank to train adapters.")
         else:
             chosen = self.recipe.words()

@@ -171,6 +171,7 @@ class Checkpoint:
 
     bytes_per_weight: Mapping[str, float] = field(default_factory=dict)  # with scales; by format, where it is stated
     weight_only: tuple[str, ...] = ()  # formats whose weights are widened, even where there is arithmetic for them
+    fp8_format: str = "fp8"  # one of `FP8_FORMATS`: how its fp8 weights are scaled
     kv_cache_dtype: str | None = None  # that it asks a serving engine for
     has_draft_layers: bool = False  # for multi-token prediction
     is_multimodal: bool = False

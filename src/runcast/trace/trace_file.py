@@ -36,7 +36,7 @@ from runcast.trace.trace import (
     Window,
 )
 from runcast.trace.trace_writing import FORMAT, VERSION, Row
-from runcast.trace.workload_options import Options
+from runcast.trace.workload_options import FP8_FORMATS, Options
 
 _Index = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -221,6 +221,7 @@ def _check(trace: Trace) -> None:
     for window in trace.windows.values():
         _expect(window.tokens > 0 if window.chunked else window.tokens >= 0, "window")
     _expect(all(0 < size <= 8 for size in trace.checkpoint.bytes_per_weight.values()), "size of a weight")
+    _expect(trace.checkpoint.fp8_format in FP8_FORMATS, "format of fp8 weights")
     _expect(trace.checkpoint.kv_cache_dtype in (None, "fp8", "nvfp4"), "type of the cache")
     if trace.loop:
         _check_loop(trace.loop)

@@ -21,6 +21,8 @@ from runcast.base.options import (
 )
 from runcast.trace.optimizer_kinds import OPTIMIZER_KINDS
 
+# With the weights that share a scale: a tensor or a row, a block of 128 by 128, or 32 in a row.
+FP8_FORMATS = {"fp8": "tensor", "fp8-block": "block", "mxfp8": "micro"}
 # Shorthand -> (storage type, compute type).
 PRECISIONS = {
     "fp32": ("fp32", "fp32"),
@@ -83,7 +85,7 @@ class Options:
     new_tokens: Whole | None = option(None, "Tokens to generate. Default: 32.")
     image_size: Whole | None = option(None, "Height and width in pixels. Default: the model's own.")
     dtype: Annotated[(str, *one_of(*PRECISIONS))] | None = option(None, "Default: the model's own.")
-    quantize: Annotated[(str, *one_of("none", "fp8", "int8", "int4", "mxfp4", "nvfp4"))] | None = option(
+    quantize: Annotated[(str, *one_of("none", *FP8_FORMATS, "int8", "int4", "mxfp4", "nvfp4"))] | None = option(
         None, "How linear layers' weights are stored. Default: as in the checkpoint."
     )
     lora_rank: Whole | None = option(None, "Train adapters of this rank on a frozen model.")

@@ -11,6 +11,7 @@ from runcast.jobs.prediction.predictor import predict_job
 from runcast.jobs.prediction.result import Prediction
 from runcast.step.job import Job
 from runcast.step.step import Step
+from runcast.trace.workload_options import FP8_FORMATS
 
 _LORA_RANK = 16
 _BATCH_FACTORS = (8, 4, 2)
@@ -94,7 +95,7 @@ class AdviceSearch:
                 yield [change_of("QLoRA", lora_rank=lora_rank or _LORA_RANK, quantize="int4")]
         elif may_fit_quantized and quantize is None:
             yield [change_of("quantisation", quantize="int8"), change_of("quantisation", quantize="int4")]
-        elif may_fit_quantized and quantize in ("int8", "fp8"):
+        elif may_fit_quantized and quantize in ("int8", *FP8_FORMATS):
             yield [change_of("quantisation", quantize="int4")]
         yield self._more_devices()
 

@@ -5,15 +5,18 @@ In a what-if, as in the usual libraries, embeddings, a language model's output h
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import cast
 
 from runcast.base.errors import RuncastError
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import FORWARD_PHASES, Graph
-from runcast.runtimes.kernels import DTYPE_BYTES, Kernel, Matmul
+from runcast.runtimes.kernels import DTYPE_BYTES, Kernel, Matmul, Scaling
 from runcast.trace.trace import ITEM_BYTES, Checkpoint, Trace
+from runcast.trace.workload_options import FP8_FORMATS
 
 # With the scales: int4 keeps a 16-bit scale and a 4-bit zero point for every 128 weights.
 _BYTES_PER_WEIGHT = DTYPE_BYTES | {"int4": 0.5 + 2.5 / 128}
+_MXFP8_BYTES = 1 + 1 / 32
 # The matrix cores that a format needs, and the type that its products then run in. Otherwise it is weight-only.
 _NATIVE = {"fp8": ("fp8", "fp8"), "mxfp4": ("fp4", "fp8"), "nvfp4": ("fp4", "fp4")}
 
@@ -21,7 +24,11 @@ _NATIVE = {"fp8": ("fp8", "fp8"), "mxfp4": ("fp4", "fp8"), "nvfp4": ("fp4", "fp4
 def is_as_stored(trace: Trace) -> bool:
     """Whether the weights are taken as the checkpoint has them, and not as a what-if."""
     stored = {each.quantized for each in trace.parameters if each.quantized}
-    return trace.options.quantize in stored if stored else trace.options.quantize is None
+    if not stored:
+        return trace.options.quantize is None
+    return trace.options.quantize in stored or (
+        "fp8" in stored and trace.options.quantize == trace.checkpoint.fp8_format
+    )
 
 
 def checkpoint_cache_dtype(trace: Trace) -> str | None:
@@ -33,6 +40,8 @@ def store_weights(graph: Graph, context: Context) -> None:
     trace = context.trace
     if (kind := trace.options.quantize) is None:
         return
+    if kind in FP8_FORMATS:
+        kind = "fp8"
     if "formats" not in context.memo:
         stored = {each.name: each.quantized for each in trace.parameters if each.quantized}
         context.memo["formats"] = stored if is_as_stored(trace) else dict.fromkeys(_linear(graph, trace), kind)
@@ -45,6 +54,15 @@ def store_weights(graph: Graph, context: Context) -> None:
         if _NATIVE[each][0] in lacks:
             graph.notes.append(f"With no {_NATIVE[each][0]} arithmetic, {each} weights are widened as they are read.")
     _quantize(graph, trace, formats, trained, lacks)
+
+
+def _as_checkpoint(trace: Trace) -> Checkpoint:
+    """The model's own, or the one that a what-if stands for."""
+    if is_as_stored(trace):
+        return trace.checkpoint
+    if trace.options.quantize == "mxfp8":
+        return Checkpoint(bytes_per_weight={"fp8": _MXFP8_BYTES}, fp8_format="mxfp8")
+    return Checkpoint(fp8_format="fp8-block" if trace.options.quantize == "fp8-block" else "fp8")
 
 
 def _linear(graph: Graph, trace: Trace) -> set[str]:
@@ -70,7 +88,8 @@ def _linear(graph: Graph, trace: Trace) -> set[str]:
 def _quantize(graph: Graph, trace: Trace, formats: dict[str, str], trained: set[str], lacks: frozenset[str]) -> None:
     """`formats` goes by the weights' names."""
     chosen = {index: name for index, source in graph.weights.items() if (name := graph.buffers[source].name) in formats}
-    checkpoint = trace.checkpoint if is_as_stored(trace) else Checkpoint()
+    checkpoint = _as_checkpoint(trace)
+    fp8_scaling = cast(Scaling, FP8_FORMATS[checkpoint.fp8_format])
     bytes_per_weight = {**_BYTES_PER_WEIGHT, **checkpoint.bytes_per_weight}
     frozen = {index: bytes_per_weight[formats[name]] for index, name in chosen.items() if name not in trained}
     _shrink_weights(graph, trace, frozen)
@@ -80,11 +99,12 @@ def _quantize(graph: Graph, trace: Trace, formats: dict[str, str], trained: set[
             continue
         if kind := next((formats[chosen[index]] for index in node.reads if index in chosen), None):
             widened = lacks | {_NATIVE[kind][0]} if kind in checkpoint.weight_only else lacks
-            node.kernels = _quantized(node.kernels, kind, widened, bytes_per_weight[kind] / _BYTES_PER_WEIGHT[kind])
+            weight_size = bytes_per_weight[kind] / _BYTES_PER_WEIGHT[kind]
+            node.kernels = _quantized(node.kernels, kind, widened, weight_size, fp8_scaling)
             if kind == "fp8" and "fp8" not in widened:
                 in_fp8.add(node.op.module)
         elif node.op.phase == "backward" and node.op.module in in_fp8:
-            node.kernels = _quantized(node.kernels, "fp8", lacks, 1.0)
+            node.kernels = _quantized(node.kernels, "fp8", lacks, 1.0, fp8_scaling)
 
 
 def _shrink_weights(graph: Graph, trace: Trace, bytes_per_weight: dict[int, float]) -> None:
@@ -100,10 +120,13 @@ def _shrink_weights(graph: Graph, trace: Trace, bytes_per_weight: dict[int, floa
 
 
 @lru_cache(maxsize=1024)
-def _quantized(kernels: tuple[Kernel, ...], kind: str, lacks: frozenset[str], weight_size: float) -> tuple[Kernel, ...]:
+def _quantized(
+    kernels: tuple[Kernel, ...], kind: str, lacks: frozenset[str], weight_size: float, fp8_scaling: Scaling
+) -> tuple[Kernel, ...]:
     def stored(kernel: Matmul) -> Matmul:
         dtype = _NATIVE[kind][1] if kind in _NATIVE and _NATIVE[kind][0] not in lacks else kernel.dtype
         weight_dtype = None if dtype == kind.removeprefix("nv") else kind
-        return replace(kernel, dtype=dtype, weight_dtype=weight_dtype, weight_size=weight_size)
+        scaling = fp8_scaling if kind == dtype == "fp8" else "tensor"
+        return replace(kernel, dtype=dtype, weight_dtype=weight_dtype, weight_size=weight_size, scaling=scaling)
 
     return tuple(stored(kernel) if isinstance(kernel, Matmul) else kernel for kernel in kernels)

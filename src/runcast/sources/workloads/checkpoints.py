@@ -96,10 +96,20 @@ def checkpoint_of(
     return Checkpoint(
         bytes_per_weight=bytes_per_weight,
         weight_only=tuple(weight_only),
+        fp8_format=_fp8_format(scheme, bytes_per_weight.get("fp8")),
         kv_cache_dtype=cache_format(scheme),
         has_draft_layers=bool(stated(figures, *_DRAFT_LAYER_KEYS)),
         is_multimodal=bool(stated(figures, "vision_config", "audio_config")),
     )
+
+
+def _fp8_format(scheme: Mapping[str, Any], bytes_per_weight: float | None) -> str:
+    entries = (scheme, *_layer_entries(scheme))
+    if any(each.get("weight_block_size") or each.get("strategy") == "block" for each in entries):
+        return "mxfp8" if scheme.get("weight_block_size") == [1, 32] else "fp8-block"
+    if any("fp8_pb" in str(each.get("quant_algo")).lower() for each in entries):  # Model Optimizer's "per block"
+        return "fp8-block"
+    return "mxfp8" if bytes_per_weight else "fp8"  # only MXFP8's scales add to its size
 
 
 def has_unknown_formats(scheme: Mapping[str, Any]) -> bool:
