@@ -12,7 +12,7 @@ from runcast.hardware.cluster import Cluster
 from runcast.hardware.device import Device
 from runcast.step.costs.datasheet.datasheet_model import KernelTable
 from runcast.step.costs.datasheet.gpu import USUAL_MATRIX_SHARE, Array, Gpu
-from runcast.step.costs.datasheet.parameters import Parameters, traits_of
+from runcast.step.costs.datasheet.parameters import Parameters, all_traits
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class Observations:
 
     @property
     def all_traits(self) -> tuple[str, ...]:
-        return traits_of(self.device) + self.traits
+        return all_traits(self.device, self.traits)
 
 
 class _Reads(dict[str, float]):

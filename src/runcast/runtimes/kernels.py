@@ -82,6 +82,15 @@ class Experts:
     weight_dtype: str | None = None
     weight_size: float = 1.0
     scaling: Scaling = "tensor"
+    chosen: int = 0  # experts for each token, wherever they are; 0: all of them are on this device
+
+    @property
+    def expert_weights(self) -> int:
+        return (3 if self.gated else 2) * self.hidden * self.width
+
+    @property
+    def macs(self) -> float:
+        return self.rows * self.expert_weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +147,7 @@ class Attention:
     key_bytes: float = 0  # of one cached token for one key head; 0: a key and a value in `dtype`
     library: str = ""  # flash2, flash3 or flex, where a script names it; cudnn, which torch prefers on some GPUs
     selected: int = 0  # sparse attention: each query gathers at most so many keys, which an `Indexer` chose
+    compression: int = 1  # tokens that one key stands for; `requests` counts the keys after compression
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +160,18 @@ class Indexer:
     selected: int
     dtype: str
     backward: bool = False
+    compression: int = 1  # tokens that one key stands for
+
+    @property
+    def pairs(self) -> float:
+        """Of a query and a key that it scores."""
+        return sum(
+            count * queries * keys_seen(queries, keys, self.compression) for count, queries, keys in self.requests
+        )
+
+    @property
+    def macs(self) -> float:
+        return self.pairs * self.heads * self.head_dim
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,6 +191,20 @@ class Scan:
     dtype: str
     state_dtype: str = "fp32"
     backward: bool = False
+
+    @property
+    def state_elements(self) -> int:
+        return self.sequences * self.heads * self.key_dim * self.value_dim
+
+    @property
+    def token_elements(self) -> int:
+        """Of the queries, keys, values and results of all tokens."""
+        return self.sequences * self.tokens * 2 * (self.key_heads * self.key_dim + self.heads * self.value_dim)
+
+    @property
+    def macs(self) -> int:
+        """Each token writes the state and reads it. The delta rule also looks up what the state already holds."""
+        return self.tokens * self.state_elements * (3 if self.rule in ("gated_delta", "kda") else 2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,7 +248,21 @@ class Collective:
     stride: int = 1  # ranks from one of its devices to the next, which decides the links that it crosses
 
 
-Kernel: TypeAlias = Matmul | Convolution | Attention | Recurrent | MemoryBoundKernel | Collective
+# What takes its time on the links between devices.
+Transfer: TypeAlias = Collective | ExpertExchange
+Kernel: TypeAlias = (
+    Matmul | Experts | Convolution | Attention | Indexer | Scan | Recurrent | MemoryBoundKernel | Transfer
+)
+
+
+def keys_seen(queries: int, keys: int, compression: int = 1, most: int = 0) -> float:
+    """The mean over causal queries, which are the last positions, if each sees at `most` so many keys."""
+    reach = min(most or keys, keys)
+    span = min((queries - 1) / compression, keys - 1)  # the first query sees so many fewer than the last
+    if span <= 0:
+        return reach
+    short = max(0, reach - (keys - span))
+    return reach - short * short / 2 / span
 
 
 def is_own_kernel(kernel: Convolution) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from runcast.jobs.prediction.predictor import PricedJob
 from runcast.jobs.prediction.result import Prediction
-from runcast.runtimes.kernels import Collective, Convolution, Kernel, Matmul, MemoryBoundKernel
+from runcast.runtimes.kernels import Convolution, Kernel, Matmul, MemoryBoundKernel, Transfer
 from runcast.step.costs.calibrated.features import features_of
 from runcast.step.step import Step
 from runcast.trace.summary import Summary
@@ -99,7 +99,7 @@ def _points(step: Step) -> Iterator[Point]:
     counts = np.bincount(line.kernel, step.launch_counts(), len(kernels))
     seconds = np.bincount(line.kernel, step.launch_seconds(), len(kernels))
     for kernel, count, time in zip(kernels, counts.tolist(), seconds.tolist(), strict=True):
-        if count and not isinstance(kernel, Collective):
+        if count and not isinstance(kernel, Transfer):
             work, family = features_of(kernel), type(kernel).__name__.lower()
             yield Point(_describe(kernel), family, count * work.flops, count * work.moved_bytes, time)
 

@@ -12,7 +12,7 @@ from cachetools import LRUCache, cached
 from runcast.base.errors import RuncastError
 from runcast.hardware.cluster import cluster_of
 from runcast.hardware.device import Device
-from runcast.runtimes.kernels import Collective, Kernel
+from runcast.runtimes.kernels import Collective, Kernel, Transfer
 from runcast.runtimes.target import Target
 from runcast.step.costs.calibrated.between import between_counts
 from runcast.step.costs.calibrated.features import Features, features_of
@@ -54,7 +54,7 @@ class CalibratedModel:
         copies = {at: each for at, each in enumerate(kernels) if isinstance(each, Collective)}
         if copies and all(each.kind == "offload" for each in copies.values()):
             return self._with_copies(kernels, copies)
-        if copies:
+        if any(isinstance(each, Transfer) for each in kernels):
             raise RuncastError(f"{device.name} was calibrated alone, so it has no measured link between devices.")
         calibration, times = _calibration(self.device), _kernel_times(device)
         if calibration.torch_device == "cpu":

@@ -8,10 +8,14 @@ from runcast.runtimes.kernels import (
     Attention,
     Collective,
     Convolution,
+    ExpertExchange,
+    Experts,
+    Indexer,
     Kernel,
     Matmul,
     MemoryBoundKernel,
     Recurrent,
+    Scan,
 )
 
 # Time per byte rises as operands outgrow a core's own cache, then the shared one. The fit finds by how much.
@@ -40,7 +44,19 @@ def features_of(kernel: Kernel) -> Features:
             return _recurrent(kernel)
         case MemoryBoundKernel():
             return _memory_bound(kernel)
-        case Collective():
+        case Experts():
+            weight_bytes = kernel.reached * kernel.expert_weights * _item_bytes(kernel.weight_dtype or kernel.dtype)
+            row_bytes = 2 * kernel.rows * (kernel.hidden + kernel.width) * _item_bytes(kernel.dtype)
+            return _by_roofline(("experts", kernel.dtype, "fused"), kernel.macs, weight_bytes + row_bytes)
+        case Indexer():
+            keys = sum(count * keys for count, _, keys in kernel.requests)
+            moved = keys * kernel.head_dim * _item_bytes(kernel.dtype) + 2 * kernel.pairs * _item_bytes("fp32")
+            return _by_roofline(("indexer", kernel.dtype, "top-k"), kernel.macs, moved, kernel.backward)
+        case Scan():
+            moved = kernel.token_elements * _item_bytes(kernel.dtype)
+            moved += 2 * kernel.state_elements * _item_bytes(kernel.state_dtype)
+            return _by_roofline(("scan", kernel.dtype, kernel.rule), kernel.macs, moved, kernel.backward)
+        case Collective() | ExpertExchange():
             raise TypeError("a collective's cost is that of a link, which is not measured")
 
 
@@ -55,6 +71,13 @@ def _doublings(*sizes: float) -> tuple[float, ...]:
 
 def _item_bytes(dtype: str) -> float:
     return DTYPE_BYTES.get(dtype, 4)
+
+
+def _by_roofline(path: tuple[str, ...], macs: float, moved_bytes: float, backward: bool = False) -> Features:
+    """For a kernel that PyTorch lacks: its arithmetic and its bytes are all that a calibration knows of it."""
+    passes = 3 if backward else 1
+    flops, moved = 2 * macs * passes, moved_bytes * passes
+    return Features(path, (1, flops, moved), _doublings(flops, moved), flops, moved)
 
 
 def _matmul(kernel: Matmul) -> Features:
@@ -114,7 +137,9 @@ def _attention(kernel: Attention) -> Features:
     requests = sum(count for count, _, _ in kernel.requests)
     queries = sum(count * query for count, query, _ in kernel.requests)
     keys = sum(count * key for count, _, key in kernel.requests)
-    scores = kernel.heads * sum(count * query * key for count, query, key in kernel.requests)
+    scores = kernel.heads * sum(
+        count * query * min(key, kernel.selected or key) for count, query, key in kernel.requests
+    )
     skips = kernel.causal and not kernel.masked
     # A causal kernel skips whole blocks of scores, so short sequences gain nothing.
     skipped = scores * beyond(queries / max(requests, 1), 512) / 2 if skips else 0

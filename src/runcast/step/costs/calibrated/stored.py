@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, FiniteFloat, PositiveFloat, TypeAdapter, 
 
 from runcast.base.errors import RuncastError, describe
 from runcast.hardware.device import Device
-from runcast.runtimes.kernels import Attention, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
+from runcast.runtimes.kernels import Attention, Convolution, Indexer, Kernel, Matmul, MemoryBoundKernel, Recurrent, Scan
 from runcast.step.costs.calibrated.features import features_of
 
 # By the name that stored files give each.
@@ -24,6 +24,8 @@ _TYPES: dict[str, Any] = {
     "Convolution": Convolution,
     "Attention": Attention,
     "Recurrent": Recurrent,
+    "Scan": Scan,
+    "Indexer": Indexer,
     "Stream": MemoryBoundKernel,
 }
 _TYPE_NAMES = {kind: name for name, kind in _TYPES.items()}

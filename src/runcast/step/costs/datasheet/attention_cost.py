@@ -2,7 +2,7 @@
 
 from math import ceil
 
-from runcast.runtimes.kernels import DTYPE_BYTES, Attention
+from runcast.runtimes.kernels import DTYPE_BYTES, Attention, keys_seen
 from runcast.step.costs.datasheet.gpu import MICRO, Array, Gpu, GroupCost, round_up, soft_max
 
 _QUERY_BLOCK, _KEY_BLOCK = 128, 64
@@ -12,15 +12,13 @@ _LEAST_ROWS = 16  # of a matrix-core instruction
 _BACKWARD_ARITHMETIC, _BACKWARD_TRAFFIC = 5 / 2 * 8 / 7, 17 / 4
 
 
-def _keys_walked(queries: int, keys: int, causal: bool, window: int) -> float:
+def _keys_walked(queries: int, keys: int, causal: bool, window: int, compression: int) -> float:
     """The mean over a request's blocks of queries. Blocks of keys that are wholly masked are skipped."""
     reach = min(window or keys, keys)
     if not causal and not window:
         return ceil(keys / _KEY_BLOCK) * _KEY_BLOCK
-    # Queries are the last positions. The earliest of them may see fewer keys than the window holds.
-    short = max(0, min(queries, reach - (keys - queries))) if causal else 0
-    seen = reach - short * (short - 1) / 2 / queries
-    return min(seen + (min(queries, _QUERY_BLOCK) + _KEY_BLOCK) / 2, ceil(keys / _KEY_BLOCK) * _KEY_BLOCK)
+    seen = keys_seen(queries, keys, compression, reach) if causal else reach
+    return min(seen + (min(queries, _QUERY_BLOCK) / compression + _KEY_BLOCK) / 2, ceil(keys / _KEY_BLOCK) * _KEY_BLOCK)
 
 
 def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[float, ...]]:
@@ -31,8 +29,13 @@ def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[flo
         # When decoding, the heads that share keys are stacked into one block.
         stacked = queries == 1 and not kernel.masked
         rows, lanes = (ceil(heads / kv_heads), kv_heads) if stacked else (queries, heads)
+        if kernel.selected:  # each query has keys of its own, so its heads make up a block
+            rows, lanes = ceil(heads / kv_heads), kv_heads * queries
         block = _LEAST_ROWS if rows <= _LEAST_ROWS and not kernel.masked else 64 if rows <= 64 else _QUERY_BLOCK
-        walked = _keys_walked(queries, keys, kernel.causal, kernel.window)
+        walked = _keys_walked(queries, keys, kernel.causal, kernel.window, kernel.compression)
+        if kernel.selected:
+            walked = max(keys_seen(queries, keys, kernel.compression, kernel.selected), _KEY_BLOCK)
+            keys = min(keys, queries * kernel.selected)
         blocks += count * lanes * ceil(rows / block)
         scores += count * lanes * ceil(rows / block) * block * walked
         longest = max(longest, block * walked)

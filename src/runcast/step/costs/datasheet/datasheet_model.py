@@ -11,15 +11,41 @@ from numpy.typing import NDArray
 
 from runcast.base.errors import RuncastError
 from runcast.hardware.cluster import Cluster
-from runcast.runtimes.kernels import Attention, Collective, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
+from runcast.runtimes.kernels import (
+    Attention,
+    Collective,
+    Convolution,
+    ExpertExchange,
+    Experts,
+    Indexer,
+    Kernel,
+    Matmul,
+    MemoryBoundKernel,
+    Recurrent,
+    Scan,
+    Transfer,
+)
 from runcast.runtimes.target import Target
 from runcast.step.costs.cost_model import LINK, Costs, HostCosts
-from runcast.step.costs.datasheet import attention_cost, collectives, convolution, evidence, matmul, memory_bound
+from runcast.step.costs.datasheet import (
+    attention_cost,
+    collectives,
+    convolution,
+    evidence,
+    expert_exchange,
+    experts_cost,
+    indexer_cost,
+    matmul,
+    memory_bound,
+    scan_cost,
+)
 from runcast.step.costs.datasheet.gpu import Array, Gpu, GroupCost
-from runcast.step.costs.datasheet.parameters import Parameters, traits_of
+from runcast.step.costs.datasheet.parameters import Parameters, all_traits
 from runcast.trace.trace import Segment
 
 _NARROW_TYPES = ("fp8", "int8", "fp4")
+_BETWEEN_DEVICES = ("collectives", "dispatch and combine")
+_SCANS = {"mamba": "Mamba", "mamba2": "Mamba-2", "gated_delta": "gated delta net", "kda": "Kimi delta attention"}
 _DATED = (
     "Channels-last gradients of convolutions with few groups are priced as cuDNN 8 ran them, without matrix cores. "
     "A newer cuDNN may be several times faster."
@@ -30,6 +56,10 @@ _FAMILIES: dict[
     type, tuple[Callable[[Any], tuple[tuple[object, ...], tuple[float, ...]]], Callable[..., GroupCost]]
 ] = {
     Matmul: (matmul.describe_matmul, matmul.price_matmul),
+    Experts: (experts_cost.describe_experts, experts_cost.price_experts),
+    Indexer: (indexer_cost.describe_indexer, indexer_cost.price_indexer),
+    Scan: (scan_cost.describe_scan, scan_cost.price_scan),
+    ExpertExchange: (expert_exchange.describe_exchange, expert_exchange.price_exchange),
     Recurrent: (matmul.describe_recurrent, matmul.price_recurrent),
     Convolution: (convolution.describe_convolution, convolution.price_convolution),
     Attention: (attention_cost.describe_attention, attention_cost.price_attention),
@@ -63,10 +93,10 @@ class KernelTable:
             members.setdefault((type(kernel), shared), []).append((position, *numbers))
         tables = {key: np.array(rows, float).T.copy() for key, rows in members.items()}
         self.groups = [Group(*key, table[0].astype(np.int64), table[1:]) for key, table in tables.items()]
-        arithmetic = [kernel for kernel in self.kernels if not isinstance(kernel, MemoryBoundKernel | Collective)]
+        arithmetic = [kernel for kernel in self.kernels if not isinstance(kernel, MemoryBoundKernel | Transfer)]
         self.dtypes = sorted({kernel.dtype for kernel in arithmetic})
         self.topics = sorted({topic for kernel in self.kernels if (topic := topic_of(kernel))})
-        linked = [each for each in self.kernels if isinstance(each, Collective) and topic_of(each) == "collectives"]
+        linked = [each for each in self.kernels if isinstance(each, Transfer) and topic_of(each) in _BETWEEN_DEVICES]
         self.span = max((each.devices * each.stride for each in linked), default=1)
         self.dated = any(isinstance(each, Convolution) and convolution.has_dated_price(each) for each in self.kernels)
 
@@ -79,8 +109,15 @@ def topic_of(kernel: Kernel) -> str:
         return {"offload": "copies to or from the host", "host_update": "optimizer steps on the host"}.get(
             kernel.kind, "collectives"
         )
+    if isinstance(kernel, ExpertExchange):
+        return "dispatch and combine"
+    if isinstance(kernel, Scan):
+        step = "backward" if kernel.backward else "decoding" if kernel.tokens == 1 else "scan"
+        return f"{_SCANS[kernel.rule]} {step}"
+    if isinstance(kernel, Indexer) or (isinstance(kernel, Attention) and kernel.selected):
+        return "sparse attention backward" if kernel.backward else "sparse attention"
     words = ["half-precision" if kernel.dtype in ("fp16", "bf16") else kernel.dtype, type(kernel).__name__.lower()]
-    if isinstance(kernel, Matmul):
+    if isinstance(kernel, Matmul | Experts):
         return " ".join(words) + (f" with {kernel.weight_dtype} weights" if kernel.weight_dtype else "")
     backward = kernel.which != "forward" if isinstance(kernel, Convolution) else kernel.backward
     return " ".join([*words, "backward"] if backward else words)
@@ -101,7 +138,7 @@ class DatasheetModel:
                 f"a clock of {clock_mhz:g} MHz is out of range for {device.name}. Its own is {device.clock_mhz:g} MHz."
             )
         self.parameters = parameters
-        self.gpu = Gpu(cluster, parameters.resolve(traits_of(device) + traits), clock_mhz)
+        self.gpu = Gpu(cluster, parameters.resolve(all_traits(device, traits)), clock_mhz)
 
     def at_matrix_share(self, share: float) -> "DatasheetModel":
         model = copy(self)
@@ -125,7 +162,7 @@ class DatasheetModel:
             price = group.price(self.gpu)
             seconds[group.positions] = price.seconds
             host_seconds[group.positions] = price.host_seconds
-            bound[group.positions] = LINK if group.family is Collective else np.where(price.compute_bound, 0, 1)
+            bound[group.positions] = LINK if issubclass(group.family, Transfer) else np.where(price.compute_bound, 0, 1)
         notes = evidence.unbacked(device, table.topics, self.parameters)
         if table.dated:
             notes += (_DATED,)

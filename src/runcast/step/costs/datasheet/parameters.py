@@ -49,6 +49,23 @@ def traits_of(device: Device) -> tuple[str, ...]:
     )
 
 
+def all_traits(device: Device, of_software: tuple[str, ...]) -> tuple[str, ...]:
+    """The device's, the software's, and those that follow where the software is a serving engine.
+
+    Engines share most of their kernels, and choose them by architecture. One that was never timed gets what they share.
+    """
+    traits = traits_of(device) + of_software
+    for trait in of_software:
+        if trait.startswith("engine="):
+            traits += (
+                "engines=all",
+                f"engines_vendor={device.vendor}",
+                f"engines_architecture={device.architecture}",
+                f"engine_architecture={trait.removeprefix('engine=')} {device.architecture}",
+            )
+    return traits
+
+
 def training_traits(device: Device) -> tuple[str, ...]:
     """For long runs of large models, which keep a device at its power limit and its network busy."""
     return "training=all", f"training_architecture={device.architecture}"
