@@ -16,7 +16,7 @@ from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.scheduler import Steps
 from runcast.jobs.serving.simulation import Simulation
 from runcast.step.costs.cost_model import Array
-from runcast.step.engine_costs import KERNEL_FACTORS, seconds_by_factor
+from runcast.step.engine_costs import KERNEL_FACTORS, factor_of_each
 from runcast.step.pricing import price
 
 FRONT_END = ("request_ms", "prompt_token_us")  # the fitted numbers of the time before the scheduler has a request
@@ -49,7 +49,10 @@ def typical_steps(replica: Replica, served: Served, simulation: Simulation) -> T
     priced = price(job, [replica.table.shape_of(each.decoding, each.context, each.chunks) for each in typical])
     assert priced.engine_host is not None
     steps = [schedule.engine_step for schedule in priced.lowered.schedules if schedule.engine_step]
-    by_launch = seconds_by_factor(priced.timeline.engine_launches, priced.costs.seconds, job.device)
+    line = priced.timeline
+    kernel_seconds = np.zeros((len(steps), len(KERNEL_FACTORS)))
+    factor = factor_of_each(line.kernels, priced.costs)[line.kernel]
+    np.add.at(kernel_seconds, (line.schedule_of, factor), line.launch_runs * priced.costs.seconds[line.kernel])
     is_replayed = [job.engine.facts.replays(each.tokens, each.context, each.has_prompts) for each in steps]
     by_step = _shares_of_figures(replica, served, simulation)
     shares = np.array([by_step[:, members].sum(axis=1) for members in groups]).T
@@ -59,7 +62,7 @@ def typical_steps(replica: Replica, served: Served, simulation: Simulation) -> T
             simulation.tpot_seconds or 0, simulation.ttft_seconds or 0, simulation.output_tokens_per_second or 0
         ),
         seconds=priced.path.seconds + priced.between,
-        kernel_seconds=np.add.reduceat(by_launch, priced.timeline.starts[:-1])[:, : len(KERNEL_FACTORS)],
+        kernel_seconds=kernel_seconds,
         requests=np.array([each.requests for each in steps]),
         launch_seconds=np.where(is_replayed, 0, priced.engine_host.launch_seconds / job.engine.fitted["launch_cost"]),
         shares=shares,

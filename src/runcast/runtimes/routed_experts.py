@@ -1,20 +1,86 @@
-"""The experts' products in an engine's step. Some experts are more popular than others, and some get no token."""
+"""The experts in an engine's step. Some are more popular than others, and some get no token."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from math import ceil, exp, lgamma, log, sqrt
+from functools import lru_cache
+from math import exp, lgamma, log, sqrt
 from typing import NamedTuple
 
-from runcast.runtimes.kernels import Matmul
+from runcast.runtimes.kernels import Collective, ExpertExchange, Experts, Kernel, Matmul, MemoryBoundKernel
 from runcast.runtimes.layout import Layout
-from runcast.trace.work import GroupedProduct
+from runcast.runtimes.served_model import ServedKernel, ServedModel
 
 # Between two tokens' choices of an expert. At zero, all experts would be equally popular.
 _ROUTING_CORRELATION = 0.05
+_HALF_BYTES = 2
+_LOW_LATENCY_TOKENS = 256  # the most that an engine's exchange for decoding takes from one device
 
 
-class ExpertsProduct(NamedTuple):
-    kernel: Matmul  # its batch is the experts that get a token, rounded up
-    runs: float  # makes up for that rounding
+class ExpertLayer(NamedTuple):
+    experts: int
+    chosen: float  # by each token
+    width: int  # of a whole expert
+    kernel: Experts  # for one token, with each expert divided by tp
+
+
+class Mixture(NamedTuple):
+    """A model's launches, with the modules that run each."""
+
+    layers: Mapping[ExpertLayer, Sequence[str]]
+    other_launches: Mapping[ServedKernel, Sequence[str]]
+
+
+@lru_cache(maxsize=32)
+def mixture_of(model: ServedModel) -> Mixture:
+    """An engine's fused kernels choose the experts too, so of a router only its product is left."""
+    products: dict[str, list[ServedKernel]] = defaultdict(list)
+    routers: set[str] = set()
+    for launch, modules in model.launches.items():
+        if launch.routed:
+            for module in modules:
+                products[module].append(launch)
+        elif isinstance(launch.kernel, MemoryBoundKernel) and launch.kernel.name == "topk" and launch.part == "tokens":
+            routers.update(modules)
+    if not products:
+        return Mixture({}, model.launches)
+    layers: dict[ExpertLayer, list[str]] = defaultdict(list)
+    for module, own in products.items():
+        layers[_expert_layer(own, model.rows)].append(module)
+
+    def is_fused(module: str) -> bool:
+        return module in routers or module in products or module.rpartition(".")[0] in products
+
+    others: dict[ServedKernel, list[str]] = {}
+    for launch, modules in model.launches.items():
+        if isinstance(launch.kernel, MemoryBoundKernel):
+            modules = [module for module in modules if not is_fused(module)]
+        elif isinstance(launch.kernel, Matmul) and launch.kernel.dtype == "fp32" and routers.issuperset(modules):
+            launch = launch._replace(kernel=replace(launch.kernel, dtype="fp16"))  # only its sums are in fp32
+        if modules and not launch.routed:
+            others.setdefault(launch, []).extend(modules)
+    return Mixture(dict(layers), others)
+
+
+def _expert_layer(products: Sequence[ServedKernel], rows: int) -> ExpertLayer:
+    """From its products in their order, of which the last leads back to the hidden size."""
+    *inward, (down, _, whole) = products
+    assert isinstance(down, Matmul)
+    assert whole is not None
+    inner_size = sum(each.routed.n for each in inward if each.routed)
+    kernel = Experts(
+        tokens=1,
+        rows=1,
+        reached=1,
+        hidden=down.n,
+        width=down.k,
+        dtype=down.dtype,
+        gated=inner_size > whole.k,
+        weight_dtype=down.weight_dtype,
+        weight_size=down.weight_size,
+        scaling=down.scaling,
+    )
+    return ExpertLayer(whole.groups, whole.m / rows, whole.k, kernel)
 
 
 def experts_reached(experts: int, chosen: float, tokens: float) -> float:
@@ -24,26 +90,45 @@ def experts_reached(experts: int, chosen: float, tokens: float) -> float:
     return 1 - exp(lgamma(unchosen + tokens) - lgamma(unchosen) - lgamma(total + tokens) + lgamma(total))
 
 
-def routed_product(kernel: Matmul, whole: GroupedProduct, chosen: float, rows: int, layout: Layout) -> ExpertsProduct:
-    """On the device with the most work. Each of a replica's `rows` tokens goes to `chosen` experts.
+def routed_kernels(layer: ExpertLayer, rows: int, layout: Layout) -> Iterator[Kernel]:
+    """On the device with the most work, where each replica has `rows` tokens."""
+    yield _busiest_experts(layer, rows * layout.dp_attention_size, layout)
+    if layout.dp_attention_size > 1:
+        yield from _exchanges(layer, rows, layout)
 
-    `kernel` is divided by tp already, and `whole` is the same product before any split.
-    """
-    tokens, own_experts = rows * layout.dp_attention_size, whole.groups / layout.ep
-    share = experts_reached(whole.groups, chosen, tokens)
+
+def _busiest_experts(layer: ExpertLayer, tokens: int, layout: Layout) -> Experts:
+    own_experts = layer.experts / layout.ep
+    share = experts_reached(layer.experts, layer.chosen, tokens)
     # The largest of several normal amounts lies about this many standard deviations above their mean.
     lead = sqrt(log(layout.ep))
     reached = own_experts * share + lead * sqrt(own_experts * share * (1 - share))
     reached = min(own_experts, max(1, reached))
-    assigned = tokens * chosen / layout.ep
-    popularity_variance = _ROUTING_CORRELATION * (whole.groups / chosen - 1)  # its mean is 1
+    assigned = tokens * layer.chosen / layout.ep
+    popularity_variance = _ROUTING_CORRELATION * (layer.experts / layer.chosen - 1)  # its mean is 1
     assigned = max(reached, assigned + lead * sqrt(assigned + assigned**2 * popularity_variance / own_experts))
     widening = min(layout.ep, layout.tp)  # a device has fewer experts, and more of each
-    product = replace(
-        kernel,
-        batch=ceil(reached),
-        m=ceil(assigned / reached - 1e-9),
-        n=min(whole.n, kernel.n * widening),
-        k=min(whole.k, kernel.k * widening),
+    width = min(layer.width, layer.kernel.width * widening)
+    return replace(layer.kernel, tokens=tokens, rows=assigned, reached=reached, width=width)
+
+
+def _exchanges(layer: ExpertLayer, rows: int, layout: Layout) -> Iterator[Kernel]:
+    """Where a token's experts lie on most of the devices anyway, engines send every token to all of them."""
+    replicas, stride, kernel = layout.dp_attention_size, layout.tp * layout.pp, layer.kernel
+    if replicas <= layer.chosen:
+        size_bytes = rows * replicas * kernel.hidden * _HALF_BYTES
+        yield Collective("all_gather", size_bytes, replicas, stride=stride)
+        yield Collective("reduce_scatter", size_bytes, replicas, stride=stride)
+        return
+    dispatch = ExpertExchange(
+        "dispatch",
+        tokens=rows,
+        chosen=round(layer.chosen),
+        hidden=kernel.hidden,
+        dtype=kernel.dtype,
+        devices=replicas,
+        stride=stride,
+        low_latency=rows <= _LOW_LATENCY_TOKENS,
     )
-    return ExpertsProduct(product, reached / ceil(reached))
+    yield dispatch
+    yield replace(dispatch, direction="combine", dtype="bf16")

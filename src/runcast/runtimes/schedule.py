@@ -49,11 +49,9 @@ class Overlap:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class EngineStep:
-    """What a serving engine's fitted numbers need to know of one of its steps. The arrays go by launch."""
+    """What a serving engine's host needs to know of one of its steps."""
 
-    one_row_kernel: Indices  # the same kernel for a single row
-    kind: Indices  # into `served_steps.KINDS`
-    runs: NDArray[np.float64]  # how often the launch runs
+    runs: NDArray[np.float64]  # how often each launch runs
     tokens: float
     requests: float
     context: float  # the mean of its decoding requests

@@ -16,18 +16,17 @@ _QUERY_BLOCK = 64
 
 class AttentionLaunch(NamedTuple):
     kernel: Kernel
-    kind: str  # one of `served_steps.KINDS`
     runs: float  # in each of its modules
     modules: Sequence[str]
 
 
 def attention_launches(serving: Serving, shape: StepShape) -> Iterator[AttentionLaunch]:
     for layer, modules in serving.model.attention.items():
-        for kernel, kind, runs in _layer_kernels(serving, layer, shape):
-            yield AttentionLaunch(kernel, kind, runs, modules)
+        for kernel, runs in _layer_kernels(serving, layer, shape):
+            yield AttentionLaunch(kernel, runs, modules)
 
 
-def _layer_kernels(serving: Serving, layer: AttentionLayer, shape: StepShape) -> Iterator[tuple[Attention, str, float]]:
+def _layer_kernels(serving: Serving, layer: AttentionLayer, shape: StepShape) -> Iterator[tuple[Attention, float]]:
     if shape.decodes:
         is_padded = serving.pads_decodes and bool(shape.prefills)
         queries = _QUERY_BLOCK if is_padded and not layer.is_latent else 1
@@ -35,13 +34,12 @@ def _layer_kernels(serving: Serving, layer: AttentionLayer, shape: StepShape) ->
         window = layer.window
         if window.chunked and max(each.context for each in shape.decodes) > window.tokens:
             window = Window(window.tokens // 2)  # it sees half a chunk on average
-        kind = "attention.padded" if is_padded else "attention.decode"
-        yield _over(serving, layer.decode, requests, window), kind, serving.drafting.attention_runs
+        yield _over(serving, layer.decode, requests, window), serving.drafting.attention_runs
     if shape.prefill_tokens:
         requests = tuple((each.requests, each.tokens, each.computed + each.tokens) for each in shape.prefills)
-        kind = "attention.sinks" if serving.model.sinks else "attention.prefill"
-        yield _over(serving, layer.prefill, requests, layer.window), kind, shape.prefill_share
+        yield _over(serving, layer.prefill, requests, layer.window), shape.prefill_share
 
 
 def _over(serving: Serving, kernel: Attention, requests: Requests, window: Window) -> Attention:
-    return attending(replace(kernel, key_bytes=kernel.key_bytes * serving.cache_share), requests, window)
+    key_bytes = kernel.key_bytes * serving.cache_share
+    return attending(replace(kernel, key_bytes=key_bytes, library=serving.attention_library), requests, window)

@@ -1,22 +1,19 @@
 """One `generate()` call as a serving engine's steps: the prompts in chunks, then the whole batch token by token."""
 
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import ceil
 
 import numpy as np
 
-from runcast.runtimes.kernels import Attention, Matmul
 from runcast.runtimes.lower import Lowered, lower_ends, sampled_steps
-from runcast.runtimes.schedule import EngineStep, KernelIndex, Schedule
+from runcast.runtimes.schedule import EngineStep, Schedule
 from runcast.runtimes.served_replica import Serving
-from runcast.runtimes.served_steps import KINDS, dense_kind, lower_steps, with_rows
+from runcast.runtimes.served_steps import lower_steps
 from runcast.runtimes.serving_facts import ServingFacts
 from runcast.runtimes.step_shape import StepShape, decodes_of, prefills_of
 from runcast.runtimes.target import Target
-from runcast.trace.counting import work_of
-from runcast.trace.trace import Call, Segment, Trace
-from runcast.trace.work import GroupedProduct
+from runcast.trace.trace import Segment, Trace
 
 
 def lower_generation(trace: Trace, target: Target, serving: Serving, facts: ServingFacts) -> Lowered:
@@ -51,34 +48,15 @@ def _lower_generation(trace: Trace, traced: Lowered, serving: Serving, prefill_s
 
 @lru_cache(maxsize=8)
 def as_engine_steps(trace: Trace, traced: Lowered) -> Lowered:
-    """Steps that only the trace can tell, such as an encoder's, under the engine's own kernels and host."""
-    index = KernelIndex(trace.modules)
-    index.numbers(traced.kernels)
-    schedules = tuple(_as_engine_step(trace, schedule, index) for schedule in traced.schedules)
-    return replace(traced, kernels=tuple(index.kernels), schedules=schedules)
+    """Steps that only the trace can tell, such as an encoder's, under the engine's own host."""
+    return replace(traced, schedules=tuple(_as_engine_step(trace, schedule) for schedule in traced.schedules))
 
 
-def _as_engine_step(trace: Trace, schedule: Schedule, index: KernelIndex) -> Schedule:
+def _as_engine_step(trace: Trace, schedule: Schedule) -> Schedule:
     requests, lengths, is_prefill = trace.options.batch or 1, trace.options.lengths, schedule.phase == "prefill"
-    tokens = max(sum(lengths), requests) if is_prefill else requests
-    ops = trace.segments[schedule.segment].ops
-
-    @cache
-    def kind_and_one_row(number: int, call: Call) -> tuple[int, int]:
-        kernel = index.kernels[number]
-        if isinstance(kernel, Attention):
-            return KINDS.index("attention.prefill" if is_prefill else "attention.decode"), number
-        routed = any(isinstance(part, GroupedProduct) for part in work_of(call).parts)
-        one_row = replace(kernel, m=1) if isinstance(kernel, Matmul) else with_rows(kernel, 1 / tokens)
-        return KINDS.index(dense_kind(kernel, routed=routed)), index.number(one_row)
-
-    launches = zip(schedule.kernel.tolist(), schedule.op.tolist(), strict=True)
-    found = [kind_and_one_row(number, ops[op].call) for number, op in launches]
     step = EngineStep(
-        one_row_kernel=np.array([one_row for _, one_row in found], np.int32),
-        kind=np.array([kind for kind, _ in found], np.int32),
-        runs=np.ones(len(found)),
-        tokens=tokens,
+        runs=np.ones(len(schedule.kernel)),
+        tokens=max(sum(lengths), requests) if is_prefill else requests,
         requests=requests,
         context=max(lengths, default=0),
         has_prompts=is_prefill,

@@ -11,25 +11,23 @@ import numpy as np
 from runcast.runtimes.graph import scaled_traffic
 from runcast.runtimes.kernels import Collective, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
 from runcast.runtimes.lower import Lowered
-from runcast.runtimes.routed_experts import routed_product
+from runcast.runtimes.routed_experts import mixture_of, routed_kernels
 from runcast.runtimes.schedule import EngineStep, HostWork, KernelIndex, Schedule
 from runcast.runtimes.served_attention import attention_launches
-from runcast.runtimes.served_model import ServedKernel
 from runcast.runtimes.served_replica import Serving
-from runcast.runtimes.step_shape import KV_TRANSFER, MODEL_PARTS, StepShape, dense_work, sizes_around
-
-# An engine's own kernels differ from PyTorch's by a fitted factor for each of these kinds.
-DENSE_KINDS = (
-    *("linear", "fp8_linear", "fp4_linear", "experts", "fp8_experts", "fp4_experts"),
-    *("unpacking", "stream", "link"),
+from runcast.runtimes.step_shape import (
+    DENSE_PARTS,
+    KV_TRANSFER,
+    MODEL_PARTS,
+    Decodes,
+    StepShape,
+    dense_work,
+    sizes_around,
 )
-KINDS = (*DENSE_KINDS, "attention.decode", "attention.padded", "attention.prefill", "attention.sinks", KV_TRANSFER)
 
 
 class _Launch(NamedTuple):
     kernel: int
-    one_row_kernel: int
-    kind: int
     runs: float  # in each of its modules
     modules: Sequence[str]
 
@@ -49,21 +47,25 @@ def lower_steps(serving: Serving, shapes: tuple[StepShape, ...], before: Lowered
 
 def eager_launches(serving: Serving) -> list[tuple[Kernel, int]]:
     """What the host launches, and how often, in a step that no graph replays."""
-    launches = [(launch.kernel, len(modules)) for launch, modules in _dense_launches(serving)]
-    return launches + [(layer.decode, len(modules)) for layer, modules in serving.model.attention.items()]
+    launches = [each for part in DENSE_PARTS for each in _dense_kernels(serving, part, 1)]
+    one_request = StepShape(decodes=(Decodes(1, 1),))
+    launches += [(each.kernel, each.modules) for each in attention_launches(serving, one_request)]
+    return [(kernel, len(modules)) for kernel, modules in launches]
 
 
-def _dense_launches(serving: Serving) -> Iterator[tuple[ServedKernel, Sequence[str]]]:
-    """The model's own, those between the stages of a pipeline, and those round the experts that replicas share."""
-    model, layout = serving.model, serving.layout
-    yield from model.launches.items()
-    hidden_bytes, replicas = round(model.hidden_bytes * model.rows), layout.dp_attention_size
+def _dense_kernels(serving: Serving, part: str, rows: int) -> Iterator[tuple[Kernel, Sequence[str]]]:
+    """The kernels of one of `DENSE_PARTS` for that many rows, each with the modules that run it."""
+    model, layout, mixture = serving.model, serving.layout, mixture_of(serving.model)
+    for launch, modules in mixture.other_launches.items():
+        if launch.part == part:
+            yield _with_rows(launch.kernel, rows / model.rows), modules
+    if part != "tokens":
+        return
+    for layer, modules in mixture.layers.items():
+        for kernel in routed_kernels(layer, rows, layout):
+            yield kernel, modules
     if layout.pp > 1:
-        yield ServedKernel(Collective("send", hidden_bytes, 2, stride=layout.tp), "tokens"), [""] * (layout.pp - 1)
-    if replicas > 1:
-        gather = Collective("all_gather", hidden_bytes * replicas, replicas, stride=layout.tp * layout.pp)
-        expert_layers = sum(1 for block in model.blocks if block.experts_bytes)
-        yield ServedKernel(gather, "tokens"), [""] * (2 * expert_layers)
+        yield Collective("send", round(model.hidden_bytes * rows), 2, stride=layout.tp), [""] * (layout.pp - 1)
 
 
 class _StepLowering:
@@ -71,9 +73,7 @@ class _StepLowering:
 
     def __init__(self, serving: Serving, index: KernelIndex) -> None:
         self.serving, self.model, self.index = serving, serving.model, index
-        self._launches = list(_dense_launches(serving))
         self._dense = cache(self._dense_part)
-        self._one_row = cache(lambda kernel: index.number(with_rows(kernel, 1 / self.model.rows)))
 
     def schedule(self, shape: StepShape) -> Schedule:
         launches = list(self._step(shape))
@@ -89,8 +89,6 @@ class _StepLowering:
         decode_tokens = sum(each.requests * each.context for each in shape.decodes)
         engine_step = EngineStep(
             runs=runs[which],
-            kind=np.array([each.kind for each in launches], np.int32)[which],
-            one_row_kernel=np.array([each.one_row_kernel for each in launches], np.int32)[which],
             tokens=shape.num_decodes * (1 + self.serving.drafts) + shape.prefill_tokens,
             requests=shape.num_decodes + shape.num_prompts,
             context=decode_tokens / (shape.num_decodes or 1),
@@ -116,29 +114,16 @@ class _StepLowering:
                 for size, share in sizes_around(rows):
                     yield from (each._replace(runs=each.runs * count * share) for each in self._dense(part, size))
         if "attention" in shape.parts:
-            for kernel, kind, count, modules in attention_launches(self.serving, shape):
-                number = self.index.number(kernel)
-                yield _Launch(number, number, KINDS.index(kind), count, modules)
+            for kernel, runs, modules in attention_launches(self.serving, shape):
+                yield _Launch(self.index.number(kernel), runs, modules)
         if KV_TRANSFER in shape.parts:
-            number = self.index.number(self._kv_transfer(shape.prefill_tokens))
-            yield _Launch(number, number, KINDS.index(KV_TRANSFER), 1, [""])
+            yield _Launch(self.index.number(self._kv_transfer(shape.prefill_tokens)), 1, [""])
 
     def _dense_part(self, part: str, rows: int) -> list[_Launch]:
-        launches = []
-        for launch, modules in self._launches:
-            if launch.part != part:
-                continue
-            kind = KINDS.index(dense_kind(launch.kernel, routed=bool(launch.routed)))
-            if launch.routed:
-                assert isinstance(launch.kernel, Matmul)
-                chosen = launch.routed.m / self.model.rows
-                product, runs = routed_product(launch.kernel, launch.routed, chosen, rows, self.serving.layout)
-                one_row = self.index.number(replace(product, m=1))
-                launches.append(_Launch(self.index.number(product), one_row, kind, runs, modules))
-            else:
-                number = self.index.number(with_rows(launch.kernel, rows / self.model.rows))
-                launches.append(_Launch(number, self._one_row(launch.kernel), kind, 1, modules))
-        return launches
+        return [
+            _Launch(self.index.number(kernel), 1, modules)
+            for kernel, modules in _dense_kernels(self.serving, part, rows)
+        ]
 
     def _kv_transfer(self, tokens: float) -> Collective:
         layout = self.serving.layout
@@ -147,20 +132,7 @@ class _StepLowering:
         return Collective("send", size_bytes, 2, stride=layout.tp * layout.pp)
 
 
-def dense_kind(kernel: Kernel, *, routed: bool) -> str:
-    """One of `DENSE_KINDS`."""
-    if not isinstance(kernel, Matmul):
-        return "link" if isinstance(kernel, Collective) else "stream"
-    is_narrow = kernel.dtype in ("fp8", "fp4")
-    if kernel.weight_dtype and not is_narrow:
-        return "unpacking"
-    if routed and kernel.weight_dtype == "mxfp4":
-        return "fp4_experts"
-    layer = "experts" if routed else "linear"
-    return f"{kernel.dtype}_{layer}" if is_narrow else layer
-
-
-def with_rows(kernel: Kernel, scale: float) -> Kernel:
+def _with_rows(kernel: Kernel, scale: float) -> Kernel:
     """The kernel for `scale` times as many rows."""
     if isinstance(kernel, MemoryBoundKernel):
         return scaled_traffic((kernel,), scale)[0]

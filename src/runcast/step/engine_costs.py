@@ -1,69 +1,44 @@
-"""What a serving engine adds to the cost model: factors for its own kernels, and its host's time in each step."""
+"""What a serving engine adds to the cost model: what no kernel table shows of its kernels, and its host's time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from runcast.hardware.device import Device
+from runcast.runtimes.kernels import Attention, Collective, ExpertExchange, Experts, Kernel, Matmul, MemoryBoundKernel
 from runcast.runtimes.schedule import Indices
-from runcast.runtimes.served_steps import DENSE_KINDS, KINDS
 from runcast.runtimes.serving_facts import ServingFacts
-from runcast.runtimes.step_shape import KV_TRANSFER
-from runcast.step.costs.cost_model import Array
-from runcast.step.timeline import EngineLaunches
+from runcast.step.costs.cost_model import Array, Costs
 
-# A dense kernel has one factor for the time that it takes on a single row, and one for what further rows add.
 KERNEL_FACTORS = (
-    *(f"{kind}.{part}" for kind in (*DENSE_KINDS, "hopper_unpacking") for part in ("start", "rows")),
-    *("attention.decode", "attention.prefill", "attention.padded", "attention.triton"),
+    *("small.start", "small.rows", "linear.memory", "linear.compute", "experts.memory", "experts.compute"),
+    *("link.start", "link.rows", "attention.decode", "attention.prefill", "other"),
 )
 # The power of a soft maximum: the host runs ahead in some parts of a layer, and the device waits for it in others.
 LAUNCH_OVERLAP = 3
 
-_FLASH_2 = ("ampere", "ampere-rtx", "ada", "blackwell-rtx")
-_UNFITTED = len(KERNEL_FACTORS)
 
+def factor_of_each(kernels: Sequence[Kernel], costs: Costs) -> Indices:
+    """Which of `KERNEL_FACTORS` applies to each kernel."""
 
-def attends_with_flash_2(device: Device) -> bool:
-    """FlashAttention 2 takes no sinks, which leaves those to a Triton kernel."""
-    return device.architecture in _FLASH_2
+    def name(kernel: Kernel, seconds: float, bound: int) -> str:
+        if isinstance(kernel, MemoryBoundKernel):
+            return "small.start" if kernel.read_bytes < 4e6 else "small.rows"
+        if isinstance(kernel, Matmul):
+            return "linear.memory" if bound else "linear.compute"
+        if isinstance(kernel, Experts):
+            return "experts.memory" if bound else "experts.compute"
+        if isinstance(kernel, Collective | ExpertExchange):
+            return "link.start" if seconds < 40e-6 else "link.rows"
+        if isinstance(kernel, Attention):
+            return "attention.decode" if all(each[1] == 1 for each in kernel.requests) else "attention.prefill"
+        return "other"
 
-
-def seconds_by_factor(launches: EngineLaunches, seconds: Array, device: Device) -> Array:
-    """[launch, factor]: the part of each launch's time that each of `KERNEL_FACTORS` multiplies.
-
-    `seconds` are those of the cost model, by kernel. A last column has what no factor applies to.
-    """
-    start, rows = _factors_by_kind(device)[launches.kind].T
-    one_row, each = seconds[launches.one_row_kernel], np.arange(len(launches.kernel))
-    parts = np.zeros((len(each), _UNFITTED + 1))
-    parts[each, start] += launches.runs * one_row
-    parts[each, rows] += launches.runs * (seconds[launches.kernel] - one_row)
-    return parts
+    return np.array([KERNEL_FACTORS.index(each) for each in map(name, kernels, costs.seconds, costs.bound)])
 
 
 def factor_values(fitted: Mapping[str, float]) -> Array:
-    """For the columns of `seconds_by_factor`."""
-    return np.array([*(fitted[name] for name in KERNEL_FACTORS), 1.0])
-
-
-def _factors_by_kind(device: Device) -> Indices:
-    """[kind, 2]: which factors apply to a single row, and to the further ones."""
-    own_names = {"attention.sinks": "attention.triton" if attends_with_flash_2(device) else "attention.prefill"}
-    if device.architecture == "hopper":
-        # Kernels that widen weights as they go use Ampere's instructions, which reach less of Hopper's peak.
-        own_names["unpacking"] = "hopper_unpacking"
-    factors = []
-    for kind in KINDS:
-        name = own_names.get(kind, kind)
-        if kind == KV_TRANSFER:
-            factors.append((_UNFITTED, _UNFITTED))
-        elif kind in DENSE_KINDS:
-            factors.append((KERNEL_FACTORS.index(f"{name}.start"), KERNEL_FACTORS.index(f"{name}.rows")))
-        else:
-            factors.append((KERNEL_FACTORS.index(name), KERNEL_FACTORS.index(name)))
-    return np.array(factors)
+    return np.array([fitted.get("new." + name, 1.0) for name in KERNEL_FACTORS])
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.cost_model import LINK, Array, CostModel, Costs
 from runcast.step.costs.datasheet.datasheet_model import DatasheetModel
 from runcast.step.costs.datasheet.parameters import training_traits
-from runcast.step.engine_costs import EngineHost, factor_values, seconds_by_factor
+from runcast.step.engine_costs import EngineHost, factor_of_each, factor_values
 from runcast.step.job import Job
 from runcast.step.matrix_share import matrix_share_of
 from runcast.step.serving import serving_of
@@ -65,6 +65,8 @@ def cost_model_of(job: Job) -> CostModel:
     traits: tuple[str, ...] = ()
     if options.mode == "train" and (at_scale or options.lengths):
         traits = ran.runtime.traits + training_traits(job.device)
+    if job.runtime.server:
+        traits = (f"engine={job.runtime.name}",)
     return cost_model_for(job.device, job.wiring, job.terms.clock_mhz, job.parameters, traits)
 
 
@@ -105,12 +107,9 @@ def _kernel_costs(job: Job, model: CostModel, lowered: Lowered) -> Costs:
 
 
 def _engine_factors(job: Job, timeline: Timeline, costs: Costs) -> Array:
-    """For each launch: how often it runs, times the speed of the engine's own kernel against the cost model's."""
-    factors = np.ones(len(timeline.kernel))
-    launches = timeline.engine_launches
-    seconds = seconds_by_factor(launches, costs.seconds, job.device) @ factor_values(job.engine.fitted)
-    factors[launches.launch] = seconds / costs.seconds[launches.kernel]
-    return factors
+    """For each launch: how often it runs, times what the engine changes of its time."""
+    by_kernel = factor_values(job.engine.fitted)[factor_of_each(timeline.kernels, costs)]
+    return np.asarray(timeline.launch_runs * by_kernel[timeline.kernel])
 
 
 def _with_engine_host(step: Step) -> Step:

@@ -9,8 +9,9 @@ from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.serving_fit import Intervals
 from runcast.runtimes.target import Target
 from runcast.step.costs.choosing import cost_model_for
-from runcast.step.engine_costs import attends_with_flash_2
 from runcast.step.job import Job
+
+_FLASH_2 = ("ampere", "ampere-rtx", "ada", "blackwell-rtx")
 
 
 def model_on(job: Job, tp: int) -> ServedModel:
@@ -24,12 +25,14 @@ def serving_of(job: Job) -> Serving:
     layout, model = job.layout, model_on(job, job.layout.tp)
     check_ep(layout, model.name, has_experts=bool(model.experts))
     own_bytes = DTYPE_BYTES[job.trace.options.compute_dtype]
+    has_flash_2 = job.device.architecture in _FLASH_2
     return Serving(
         model,
         Layout(tp=layout.tp, pp=layout.pp, ep=layout.ep, dp=layout.dp_attention_size),
         cache_share=DTYPE_BYTES.get(cache_dtype_of(job).partition("-")[0], own_bytes) / own_bytes,
         drafts=job.server.num_speculative_tokens or 0,
-        pads_decodes=job.engine.facts.pads_decodes and attends_with_flash_2(job.device) and not model.sinks,
+        pads_decodes=job.engine.facts.pads_decodes and has_flash_2 and not model.sinks,
+        attention_library="triton" if has_flash_2 and model.sinks else "",  # FlashAttention 2 takes no sinks
     )
 
 

@@ -56,11 +56,7 @@ class Step:
 
     def launch_counts(self) -> Array:
         """How often each launch runs."""
-        counts = self.path.repeats[self.timeline.schedule_of]
-        if self.engine_host:
-            launches = self.timeline.engine_launches
-            counts[launches.launch] *= launches.runs
-        return counts
+        return np.asarray(self.path.repeats[self.timeline.schedule_of] * self.timeline.launch_runs)
 
     def launch_seconds(self) -> Array:
         """Device time of each launch, over all its repeats."""

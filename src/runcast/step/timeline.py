@@ -29,16 +29,6 @@ class Waits(NamedTuple):
     hidden: Array  # of each schedule: the collectives' time that nothing waits for
 
 
-class EngineLaunches(NamedTuple):
-    """The launches of a serving engine's steps. The last three are as in `EngineStep`."""
-
-    launch: Indices  # in the timeline
-    kernel: Indices
-    one_row_kernel: Indices
-    kind: Indices
-    runs: Array
-
-
 @dataclass(frozen=True, slots=True)
 class Path:
     """The critical path through one run of each schedule."""
@@ -101,17 +91,11 @@ class Timeline:
         self.runs = np.cumsum(self._sizes) - self._sizes
 
     @cached_property
-    def engine_launches(self) -> EngineLaunches:
-        """Those of all the schedules that are a serving engine's steps."""
-        runs, kind, one_row_kernel = [], [], []
-        for schedule, own in zip(self.schedules, self._numbers, strict=True):
-            if step := schedule.engine_step:
-                runs.append(step.runs)
-                kind.append(step.kind)
-                one_row_kernel.append(own[step.one_row_kernel])
-        is_engine_step = np.array([each.engine_step is not None for each in self.schedules])
-        launch = np.flatnonzero(is_engine_step[self.schedule_of])
-        return EngineLaunches(launch, self.kernel[launch], _joined(one_row_kernel), _joined(kind), np.concatenate(runs))
+    def launch_runs(self) -> Array:
+        """How often each launch runs in its schedule. In a serving engine's step, one may stand for many."""
+        return np.concatenate(
+            [each.engine_step.runs if each.engine_step else np.ones(len(each.kernel)) for each in self.schedules]
+        )
 
     def follow(self, seconds: Array, host_seconds: Array, host: HostCosts, factors: Array | None = None) -> Path:
         """`seconds` and `host_seconds` are those of `kernels`. `factors` multiply the time of each launch."""
