@@ -9,13 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from tables.serving_rows import FIELDS, Predictor, cells, settings
+from tables.serving_rows import FIELDS, Predictor, cells, settings, weights_format
 
 import runcast
 from runcast.fit.serving import Benchmarked
 from runcast.fit.serving_memory import LoggedMemory
 from runcast.fit.typical_steps import RunFigures, typical_steps
 from runcast.jobs.serving.fleet import Served, run_load
+from runcast.jobs.serving.long_prompts import with_room_for_prompts
 from runcast.jobs.serving.replica import Replica, replica_of
 from runcast.jobs.serving.simulation import summarise
 from runcast.jobs.serving.traffic import Targets, Traffic
@@ -108,6 +109,6 @@ def read_runs(folder: Path, cache: Path) -> Iterator[MeasuredRun]:
         with path.open(newline="", encoding="utf-8") as file:
             for row in csv.DictReader(file):
                 if not row.get("flag"):
-                    profile = predictor.profile(row["model"], row["dtype"], row["quantize"])
+                    profile = predictor.profile(row["model"], row["dtype"], weights_format(row))
                     (job,), traffic = parse_serving_jobs(profile, row["device"], settings(row) | predictor.load(row))
-                    yield MeasuredRun(path.parent.name, row, job, traffic)
+                    yield MeasuredRun(path.parent.name, row, with_room_for_prompts(job, traffic)[0], traffic)

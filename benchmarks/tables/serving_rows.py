@@ -11,15 +11,17 @@ from statistics import fmean
 from typing import Any
 
 import runcast
-from runcast.runtimes.known import tensorrt_llm
 
 Row = Mapping[str, str]
 
-_MILLISECONDS = ("ttft", "ttft_p99", "ttft_median", "tpot", "tpot_p99", "tpot_median", "itl_median")
+_MILLISECONDS = (
+    *("ttft", "ttft_p99", "ttft_median", "ttft_low", "ttft_high"),
+    *("tpot", "tpot_p99", "tpot_median", "tpot_low", "tpot_high", "itl_median"),
+)
 # Column -> the field of a Simulation, and the field's unit in the column's.
 FIELDS = {
     **{f"{name}_ms": (f"{name}_seconds", 1e3) for name in _MILLISECONDS},
-    "output_tokens_per_s": ("output_tokens_per_second", 1),
+    **{f"{name}_tokens_per_s": (f"{name}_tokens_per_second", 1) for name in ("output", "output_low", "output_high")},
     "duration_s": ("duration_seconds", 1),
     "kv_cache_tokens": ("kv_cache_tokens", 1),
     "kv_cache_gib": ("kv_cache_bytes", 2**-30),
@@ -29,6 +31,22 @@ MEASURED = (*FIELDS, "activations_gib", "non_torch_gib", "cuda_graphs_gib")
 _COUNTS = {
     **{name: name for name in ("tp", "pp", "ep", "dp", "max_model_len")},
     **{"max_batched_tokens": "max_num_batched_tokens", "max_sequences": "max_num_seqs"},
+}
+# An engine's flag -> runcast's option, and its value or its type.
+_SWITCHES = {
+    "async-scheduling": ("async_scheduling", True),
+    "no-async-scheduling": ("async_scheduling", False),
+    "disable-overlap-schedule": ("async_scheduling", False),
+    "enable-chunked-prefill": ("enable_chunked_prefill", True),
+    "no-enable-chunked-prefill": ("enable_chunked_prefill", False),
+    "enforce-eager": ("enforce_eager", True),
+    "disable-cuda-graph": ("enforce_eager", True),
+    "attention-backend triton": ("attention_backend", "triton"),
+}
+_NUMBERS = {
+    "gpu-memory-utilization": ("gpu_memory_utilization", float),
+    "cuda-graph-max-bs": ("max_cudagraph_capture_size", int),
+    "max-cudagraph-capture-size": ("max_cudagraph_capture_size", int),
 }
 _LENGTHS = ("input_tokens", "output_tokens")
 
@@ -44,7 +62,7 @@ class Predictor:
         self.profile, self._table = cache(self._profile), cache(self._read)
 
     def __call__(self, row: Row) -> dict[str, float | None]:
-        model = self.profile(row["model"], row["dtype"], row["quantize"])
+        model = self.profile(row["model"], row["dtype"], weights_format(row))
         return cells(runcast.simulate(model, on=row["device"], **settings(row), **self.load(row)))
 
     def _profile(self, model: str, dtype: str, quantize: str) -> runcast.Profile:
@@ -84,26 +102,33 @@ class Predictor:
         return load | {"seq": round(means["input_tokens"]), "new_tokens": round(means["output_tokens"])}
 
 
+def weights_format(row: Row) -> str:
+    return "fp8-block" if row.get("source_quant") == "fp8_block" else row["quantize"]
+
+
 def settings(row: Row) -> dict[str, Any]:
-    values: dict[str, Any] = {name: int(float(row[column])) for column, name in _COUNTS.items() if row.get(column)}
+    values = _flags_of(row.get("command", ""))
+    values |= {name: int(float(row[column])) for column, name in _COUNTS.items() if row.get(column)}
     values |= {"engine": row["engine"], "engine_version": row["engine_version"] or None}
     if "dp" not in values:
         values["dp"] = int(float(row["gpus"])) // (values.get("tp", 1) * values.get("pp", 1))
-    # A checkpoint in plain fp8, as TensorRT Model Optimizer makes them, also asks for an fp8 cache.
-    values["kv_cache_dtype"] = row["kv_dtype"] or ("fp8" if row.get("source_quant") == "fp8" else None)
+    if row.get("kv_dtype"):
+        values["kv_cache_dtype"] = row["kv_dtype"]
     if row.get("memory_fraction"):
         values["gpu_memory_utilization"] = float(row["memory_fraction"])
     if row.get("cuda_graphs"):
         values["enforce_eager"] = not float(row["cuda_graphs"])
-    command = row.get("command", "").replace("_", "-")
-    for switch in ("async-scheduling", "enable-chunked-prefill", "enforce-eager"):
-        if f"--{switch}" in command:
-            values[switch.replace("-", "_")] = True
-    if share := re.search(r"--gpu-memory-utilization[ =]([\d.]+)", command):
-        values["gpu_memory_utilization"] = float(share[1])
-    if row["engine"] == "vllm" and row.get("max_batched_tokens"):  # a budget of its own means chunks in any version
-        values["enable_chunked_prefill"] = True
-    longest = round(float(row.get("input_max") or row.get("input_tokens") or 0))
-    if row["engine"] == "tensorrt-llm" and longest > values.get("max_num_batched_tokens", tensorrt_llm.MAX_NUM_TOKENS):
-        values["max_num_batched_tokens"] = longest  # it ran, so its budget held its prompts
+    return values
+
+
+def _flags_of(command: str) -> dict[str, Any]:
+    """The settings in the command that started the server, under runcast's names."""
+    command = command.replace("_", "-")
+    values: dict[str, Any] = {}
+    for flag, (name, value) in _SWITCHES.items():
+        if re.search(rf"--{flag}(\s|$)".replace(" ", "[ =]"), command):
+            values[name] = value
+    for flag, (name, parse) in _NUMBERS.items():
+        if number := re.search(rf"--{flag}[ =]([\d.]+)(\s|$)", command):
+            values[name] = parse(number[1])
     return values

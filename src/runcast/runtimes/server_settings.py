@@ -21,6 +21,7 @@ class ServerSettings:
     enable_chunked_prefill: bool | None = option(None, "Default: the engine's.")
     enable_prefix_caching: bool | None = option(None, "Default: the engine's.")
     async_scheduling: bool | None = option(None, "Schedule a step while the one before it runs. Default: the engine's.")
+    attention_backend: Annotated[str, *one_of("auto", "triton")] = option("auto", "Default: the engine's fastest.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     max_cudagraph_capture_size: Whole | None = option(
         None, "Tokens of the largest graphed step. Default: the engine's."

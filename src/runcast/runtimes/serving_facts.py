@@ -84,6 +84,7 @@ class ServingFacts:
     gpu_memory_utilization: float | None = None
     page_tokens: int
     reads_cache_dtype: bool = False  # it takes the type that the checkpoint asks for
+    fp8_cache_formats: tuple[str, ...] = ()  # weights that a what-if puts in these formats come with an fp8 cache
 
     def replays(self, tokens: float, context: float, has_prompts: bool) -> bool:
         """Whether a step of this size runs from a CUDA graph."""

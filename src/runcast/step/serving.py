@@ -3,7 +3,7 @@
 from runcast.runtimes.kernels import DTYPE_BYTES
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.parallel.expert_parallel import check_ep
-from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
+from runcast.runtimes.passes.quantize import checkpoint_cache_dtype, is_as_stored
 from runcast.runtimes.served_model import NotServable, ServedModel, served_model
 from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.serving_fit import Intervals
@@ -12,6 +12,7 @@ from runcast.step.costs.choosing import cost_model_for
 from runcast.step.job import Job
 
 _FLASH_2 = ("ampere", "ampere-rtx", "ada", "blackwell-rtx")
+_WIDEST_HEAD = 256  # that FlashAttention and its kin take
 
 
 def model_on(job: Job, tp: int) -> ServedModel:
@@ -32,15 +33,27 @@ def serving_of(job: Job) -> Serving:
         cache_share=DTYPE_BYTES.get(cache_dtype_of(job).partition("-")[0], own_bytes) / own_bytes,
         drafts=job.server.num_speculative_tokens or 0,
         pads_decodes=job.engine.facts.pads_decodes and has_flash_2 and not model.sinks,
-        attention_library="triton" if has_flash_2 and model.sinks else "",  # FlashAttention 2 takes no sinks
+        attention_library="triton" if _attends_in_triton(job, model) else "",
     )
+
+
+def _attends_in_triton(job: Job, model: ServedModel) -> bool:
+    """Engines fall back on it where their faster kernels do not take a layer. FlashAttention 2 takes no sinks."""
+    if job.server.attention_backend == "triton":
+        return True
+    if any(layer.decode.head_dim > _WIDEST_HEAD and not layer.is_latent for layer in model.attention):
+        return True
+    return model.sinks and job.device.architecture in _FLASH_2
 
 
 def cache_dtype_of(job: Job) -> str:
     """The type of its cache, or "auto" for the model's own."""
-    if job.server.kv_cache_dtype == "auto" and job.engine.facts.reads_cache_dtype:
-        return checkpoint_cache_dtype(job.trace) or "auto"
-    return job.server.kv_cache_dtype
+    facts, trace = job.engine.facts, job.trace
+    if job.server.kv_cache_dtype != "auto" or not facts.reads_cache_dtype:
+        return job.server.kv_cache_dtype
+    if trace.options.quantize in facts.fp8_cache_formats and not is_as_stored(trace):
+        return "fp8"
+    return checkpoint_cache_dtype(trace) or "auto"
 
 
 def engine_intervals(job: Job, model: ServedModel) -> Intervals:

@@ -5,13 +5,11 @@ from runcast.runtimes.passes.serving import SERVING_PASSES
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.serving_facts import MemoryNeeds, Release, Server, ServingFacts
 
-MAX_NUM_TOKENS = 8192
-
 
 def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
     return ServingFacts(
         label="tensorrt-llm<1.1" if release.is_before("1.1") else "tensorrt-llm",
-        max_num_batched_tokens=MAX_NUM_TOKENS,
+        max_num_batched_tokens=8192,
         max_num_seqs=2048,
         chunked_prefill=False,
         refuses_long_prompts=True,
@@ -24,6 +22,8 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         gpu_memory_utilization=0.9,
         page_tokens=32,
         reads_cache_dtype=True,
+        # It serves the checkpoints of NVIDIA's Model Optimizer, which ask for that.
+        fp8_cache_formats=("fp8", "nvfp4"),
     )
 
 

@@ -54,7 +54,6 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
             facts,
             label="vllm<0.8",
             chunked_prefill=False,
-            budget_covers_context=False,
             needs_state_blocks=False,
             prefix_caching=False,
             mixed_batches=False,
@@ -208,6 +207,8 @@ def _engine_flags(start: ServerStart, release: Release) -> dict[str, Any]:
         flags["kv-cache-dtype"] = start.kv_cache_dtype.replace("-", "_")
     elif start.kv_cache_dtype != "auto" and start.trace.checkpoint.kv_cache_dtype:
         flags["kv-cache-dtype"] = _DTYPES[start.trace.options.compute_dtype]  # vLLM takes no other 16-bit type
+    if settings.attention_backend == "triton":
+        flags["attention-backend"] = "TRITON_ATTN"
     if settings.enforce_eager:
         flags["enforce-eager"] = True
     elif settings.max_cudagraph_capture_size:
