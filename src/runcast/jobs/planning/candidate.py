@@ -31,6 +31,8 @@ class Candidate(Generic[Answer]):
     seconds: float  # what "faster" makes smaller: the time of a request or, in training, that of the work
     fits: bool
     misses: tuple[Miss, ...]  # worst first
+    # The slow end of its 80% interval against its time. 1 where the devices were already counted for that end.
+    slow_factor: float = 1.0
 
     @property
     def has_price(self) -> bool:
@@ -41,6 +43,10 @@ class Candidate(Generic[Answer]):
         """What the work costs, or its device-hours if the device has no price."""
         price = self.job.rental
         return self.device_hours * price.per_hour if price else self.device_hours
+
+    @property
+    def assured_cost(self) -> float:
+        return self.cost * self.slow_factor
 
 
 def worst_first(misses: Sequence[Miss]) -> tuple[Miss, ...]:
@@ -57,6 +63,7 @@ def predicted_candidate(job: Job, prediction: Prediction, misses: Sequence[Miss]
         seconds=seconds_per_million if job.trace.options.mode == "train" else prediction.seconds or 0.0,
         fits=prediction.fits is not False,
         misses=tuple(misses),
+        slow_factor=(prediction.high_seconds or 1) / (prediction.seconds or 1),
     )
 
 

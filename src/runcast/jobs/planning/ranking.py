@@ -1,5 +1,6 @@
 """The one ranking of candidates, and the plan that follows from it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -33,17 +34,27 @@ def cheapest_first(candidates: Iterable[Candidate[Answer]]) -> list[Candidate[An
 
 
 def best_on_each_device(findings: Findings[Answer]) -> list[Candidate[Answer]]:
-    """Of the candidates that meet every limit: the best of all, then the best on each other device, cheapest first."""
-    left = _feasible(findings)
-    chosen = []
-    while left:
-        cheapest = left[0]
-        most = cheapest.cost * findings.cost_tolerance
-        as_cheap = [each for each in left if each.has_price == cheapest.has_price and each.cost <= most]
-        best = min(as_cheap, key=lambda each: each.seconds)
-        chosen.append(best)
-        left = [each for each in left if each.job.device.name != best.job.device.name]
-    return chosen[:1] + cheapest_first(chosen[1:])
+    """Of the candidates that meet every limit: the best of all, then the best on each other device, cheapest first.
+
+    Devices are compared at the slow ends of their intervals, so one that little has measured must be clearly cheaper.
+    """
+    by_device: dict[str, list[Candidate[Answer]]] = defaultdict(list)
+    for candidate in _feasible(findings):
+        by_device[candidate.job.device.name].append(candidate)
+    tolerance = findings.cost_tolerance
+    chosen = [_fastest_of_cheapest(alike, lambda each: each.cost, tolerance) for alike in by_device.values()]
+    if not chosen:
+        return []
+    comparable = [each for each in chosen if each.has_price] or chosen
+    best = _fastest_of_cheapest(comparable, lambda each: each.assured_cost, tolerance)
+    return [best, *cheapest_first(each for each in chosen if each is not best)]
+
+
+def _fastest_of_cheapest(
+    candidates: Sequence[Candidate[Answer]], cost_of: Callable[[Candidate[Answer]], float], tolerance: float
+) -> Candidate[Answer]:
+    most = min(map(cost_of, candidates)) * tolerance
+    return min((each for each in candidates if cost_of(each) <= most), key=lambda each: each.seconds)
 
 
 def make_plan(
@@ -68,6 +79,7 @@ def make_plan(
     other_devices = [job.device.name for job in question.jobs if job.device.name not in chosen_devices]
     prices = chosen.job.terms.known_prices
     workload = [word for word in describe_options(chosen.job.trace).split(", ") if not word.startswith("batch")]
+    notes = (*_doubt_notes(best), *_price_notes(findings, best), *question.notes, *findings.notes)
     return kind(
         best=choice_of(chosen) if best else None,
         choices=tuple(map(choice_of, best)),
@@ -75,7 +87,7 @@ def make_plan(
         excluded={name: _why_excluded(name, missing, findings) for name in other_devices},
         problem=problem,
         closest=None if best else choice_of(chosen),
-        notes=tuple(dict.fromkeys((*_price_notes(findings, best), *question.notes, *findings.notes))),
+        notes=tuple(dict.fromkeys(notes)),
         model=chosen.job.trace.name,
         workload="" if question.traffic else ", ".join(workload),
         limits=question.limits,
@@ -116,6 +128,14 @@ def _why_excluded(device: str, closest_first: Sequence[Candidate[Answer]], findi
 def _shortfall(candidate: Candidate[Answer]) -> str:
     misses = " and ".join(f"{miss.limit} with {miss.reached}" for miss in candidate.misses)
     return f"{candidate.description}, which misses {misses}."
+
+
+def _doubt_notes(best: Sequence[Candidate[Answer]]) -> list[str]:
+    """Why a device that looks cheaper than the first is not recommended."""
+    cheaper = [each for each in best[1:] if each.has_price == best[0].has_price and each.cost < best[0].cost]
+    if not (doubted := [each.job.device.name for each in cheaper if each.assured_cost > best[0].assured_cost]):
+        return []
+    return [f"Cheaper as predicted, but dearer at the slow end of the 80% interval: {', '.join(doubted)}."]
 
 
 def _price_notes(findings: Findings[Answer], best: Sequence[Candidate[Answer]]) -> list[str]:
