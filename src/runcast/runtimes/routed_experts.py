@@ -75,6 +75,7 @@ def _expert_layer(products: Sequence[ServedKernel], rows: int) -> ExpertLayer:
         hidden=down.n,
         width=down.k,
         dtype=down.dtype,
+        chosen=round(whole.m / rows),
         gated=inner_size > whole.k,
         weight_dtype=down.weight_dtype,
         weight_size=down.weight_size,
