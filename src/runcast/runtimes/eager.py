@@ -15,13 +15,15 @@ from runcast.runtimes.kernels import (
     MemoryBoundKernel,
     MemoryBoundKind,
     Recurrent,
+    Scan,
     is_own_kernel,
 )
 from runcast.runtimes.target import Target
 from runcast.trace.counting import work_of
+from runcast.trace.formulas.scans import CHUNK_TOKENS
 from runcast.trace.optimizer_kinds import OPTIMIZER_KINDS
 from runcast.trace.trace import Call, Tensor
-from runcast.trace.work import AttentionPass, ConvolutionPass, GroupedProduct, Product, RecurrentPass, Work
+from runcast.trace.work import AttentionPass, ConvolutionPass, GroupedProduct, Product, RecurrentPass, ScanPass, Work
 
 _ADDS_FIRST_OPERAND = ("addmm", "_addmm_activation", "addmv", "baddbmm", "addbmm")
 _PACKED_WEIGHTS = {"_weight_int8pack_mm": "int8", "_weight_int4pack_mm": "int4", "_weight_int4pack_mm_for_cpu": "int4"}
@@ -31,6 +33,7 @@ _FOREACH_ADAFACTOR = ((3, 0), (0, 1), (1, 1), (1, 1), (2, 1), (1, 0), (2, 1))
 _FOREACH = {"adam": _FOREACH_ADAM, "adamw": ((1, 1), *_FOREACH_ADAM), "sgd": ((2, 1),), "adafactor": _FOREACH_ADAFACTOR}
 _LEAST_COPIED_BYTES = 2**20  # a smaller copy from the host costs only the wait for the device
 _TILE_SIDES = (256, 64, 16)
+_SPELLED_OUT_SCAN_PASSES = 8  # over its states and scores, about as in transformers
 _FOREACH_MOMENTUM = ((1, 1), (2, 1), (2, 1))
 
 
@@ -214,6 +217,33 @@ def _recurrent(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
             yield Recurrent(batch, part.steps, part.input_size, part.hidden_size, part.gates, dtype, part.backward)
 
 
+def _scan(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
+    value, state, part = call.args["value"], call.args["state"], work.parts[0]
+    dtype = _compute_dtype(value, tf32=False)
+    if not isinstance(part, ScanPass):
+        sizes = (work.read_bytes, work.written_bytes, value.elements)
+        kind: MemoryBoundKind = "strided" if target.cpu else "fused"
+        yield MemoryBoundKernel(kind, *sizes, dtype, work.flops, backward="backward" in call.name, name=call.name)
+    elif target.cpu:
+        yield from _spelled_out_scan(part)
+    else:
+        shape = (part.batch, part.tokens, part.heads, part.key_heads, part.key_dim, part.value_dim)
+        yield Scan(part.rule, *shape, dtype, state.dtype if state else "fp32", part.backward)  # type: ignore[arg-type]
+
+
+def _spelled_out_scan(part: ScanPass) -> Iterator[Kernel]:
+    """A CPU has no kernel for it, and runs products and elementwise operators in fp32."""
+    chunk_tokens, runs = CHUNK_TOKENS[part.rule], 2 if part.backward else 1
+    elements = part.spelled_out_elements(chunk_tokens)
+    sweep = MemoryBoundKernel("strided", 4 * elements, 4 * elements, elements, "fp32", elements, name="mul")
+    yield from [sweep] * (runs * _SPELLED_OUT_SCAN_PASSES)
+    if part.rule != "mamba" and part.tokens > 1:
+        chunks = part.batch * part.heads * ceil(part.tokens / chunk_tokens)
+        with_states = Matmul(chunks, chunk_tokens, part.value_dim, part.key_dim, "fp32")
+        within_chunks = Matmul(chunks, chunk_tokens, chunk_tokens, part.key_dim + part.value_dim, "fp32")
+        yield from [with_states] * (part.macs // (part.tokens * part.state_elements)) + [within_chunks] * runs
+
+
 def _optimizer(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
     kind, parameters = OPTIMIZER_KINDS[call.args["kind"]].rule, call.args["params"]
     traffic = _FOREACH_MOMENTUM if kind == "sgd" and call.args.get("states") else _FOREACH[kind]
@@ -252,6 +282,7 @@ _BY_FAMILY: dict[str, Callable[[Call, Work, Target], Iterator[Kernel]]] = {
     "convolution": _convolutions,
     "attention": _attention,
     "recurrent": _recurrent,
+    "scan": _scan,
     "optimizer": _optimizer,
     "custom": _custom,
 }

@@ -65,6 +65,11 @@ class Call:
       that runs it (flash2, flash3 or flex), and `sequences` has (how many, queries, keys) of those packed into one row.
       `balanced` says that the queries are one rank's even share of a causal sequence.
     - recurrent(input, state, weights, cell, layers, bidirectional, steps, dropout): `cell` is lstm, gru or rnn.
+    - scan(value, key, state, others, rule, gives_state): linear attention or a state-space layer, with the operands
+      laid out as its library takes them. `others` are the queries, gates and biases. With `gives_state`, the second
+      output is the last state. `in_place` is there, and true, if it changes `state` instead.
+    - short_convolution(value, key, state, others): the causal, depthwise one before a scan, with its activation.
+      `key` is its weight, and `in_place` is as above.
     - dropout(input, p)
     - rms_norm(input, normalized_shape, weight)
     - each of these with `_backward`: the same arguments, and `needs`, one flag for each tensor argument that says
@@ -80,8 +85,9 @@ class Call:
     - copy_from_host(): a copy of data into its output, which the host waits for.
     - empty_cache(): the host waits for the device, and the allocator gives its free memory back.
 
-    When a gradient is needed, the last output of the first four is the state that a GPU kernel keeps for the
-    backward pass: the log-sum-exp, the reserve space, the mask, each row's scale.
+    When a gradient is needed, the last output of the first six is the state that a GPU kernel keeps for the
+    backward pass: the log-sum-exp, the reserve space, a chunk's solved system, nothing, the mask,
+    each row's scale.
     """
 
     name: str

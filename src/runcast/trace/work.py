@@ -1,7 +1,7 @@
 """What one call computes and moves."""
 
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
 from typing import TypeAlias
 
 
@@ -105,10 +105,41 @@ class RecurrentPass:
     backward: bool = False
 
 
-Part: TypeAlias = Product | GroupedProduct | ConvolutionPass | AttentionPass | RecurrentPass
+@dataclass(frozen=True, slots=True)
+class ScanPass:
+    """Linear attention or a state-space layer. Each head keeps a state of `key_dim` by `value_dim`."""
+
+    rule: str  # mamba, mamba2, gated_delta or kda
+    batch: int
+    tokens: int
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    backward: bool = False
+
+    @property
+    def state_elements(self) -> int:
+        return self.batch * self.heads * self.key_dim * self.value_dim
+
+    @property
+    def macs(self) -> int:
+        """A token adds to the state and reads it. The delta rule first reads what the state has for the key."""
+        products = 2 if self.rule.startswith("mamba") else 3
+        return products * self.tokens * self.state_elements * (2 if self.backward else 1)
+
+    def spelled_out_elements(self, chunk_tokens: int) -> int:
+        """Of the states and the scores within chunks that plain torch code makes. Mamba's has a state per token."""
+        if self.rule == "mamba" or self.tokens == 1:
+            return self.tokens * self.state_elements
+        scores = self.batch * self.heads * chunk_tokens**2 * (self.key_dim if self.rule == "kda" else 1)
+        return ceil(self.tokens / chunk_tokens) * (self.state_elements + scores)
+
+
+Part: TypeAlias = Product | GroupedProduct | ConvolutionPass | AttentionPass | RecurrentPass | ScanPass
 
 FAMILIES = (
-    *("matmul", "convolution", "attention", "recurrent"),  # these have parts
+    *("matmul", "convolution", "attention", "recurrent", "scan"),  # these have parts
     *("elementwise", "copy", "concat", "fill", "reduce", "softmax", "layer_norm", "batch_norm", "pool", "index"),
     *("random", "sort", "transform", "optimizer"),
     "sync",  # the host waits for a value from the device

@@ -8,15 +8,17 @@ from math import prod
 
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Buffer, Graph, Node
-from runcast.runtimes.kernels import MemoryBoundKernel
+from runcast.runtimes.kernels import DTYPE_BYTES, MemoryBoundKernel
 from runcast.runtimes.target import Target
+from runcast.trace.formulas.scans import CHUNK_TOKENS
 from runcast.trace.trace import ITEM_BYTES
-from runcast.trace.work import AttentionPass, ConvolutionPass, RecurrentPass
+from runcast.trace.work import AttentionPass, ConvolutionPass, RecurrentPass, ScanPass
 
 # By gates, in multiples of one layer's output: (kept for the backward pass, held only while the layer runs).
 _CPU_RECURRENT = {4: (16.25, 4.2), 3: (8, 3), 1: (2, 1)}
 # oneDNN pads an LSTM's states to the width of a wider input.
 _LSTM_WIDENING = (6.3, 2.2)
+_CPU_SCAN_COPIES = 4
 
 
 def add_scratch(graph: Graph, context: Context) -> None:
@@ -77,6 +79,32 @@ def _attention(graph: Graph, node: Node, at: int, target: Target) -> None:
 def _gpu_attention_backward(graph: Graph, node: Node, at: int, target: Target) -> None:
     """The query's gradient is summed in fp32."""
     graph.add_scratch(4 * node.facts.call.args["query"].elements, node.reads[0], at)
+
+
+def _gpu_scan(graph: Graph, node: Node, at: int, target: Target) -> None:
+    """The state at the start of each chunk, and in the backward pass its gradient too.
+
+    The delta rule also has its solved keys and values, twice over. It all goes by the tokens, however few there are.
+    """
+    part, value = node.facts.work.parts[0], node.facts.call.args["value"]
+    assert isinstance(part, ScanPass)
+    if part.tokens == 1 and not graph.served:  # an engine's decode step stands for its prompts as well
+        return
+    states = part.state_elements * part.tokens / CHUNK_TOKENS[part.rule]
+    if part.rule.startswith("mamba"):
+        size_bytes = 4 * states
+    else:
+        size_bytes = states * DTYPE_BYTES[value.dtype] + 3 * value.stored_bytes
+    graph.add_scratch(2 * size_bytes if part.backward else size_bytes, node.op.writes[0], at)
+
+
+def _cpu_scan(graph: Graph, node: Node, at: int, target: Target) -> None:
+    """Plain torch code holds several copies of its states and scores, and keeps them for any backward pass."""
+    part = node.facts.work.parts[0]
+    assert isinstance(part, ScanPass)
+    saves = len(node.op.writes) > 1 + node.facts.call.args["gives_state"]
+    size_bytes = _CPU_SCAN_COPIES * 4 * part.spelled_out_elements(CHUNK_TOKENS[part.rule])
+    graph.add_scratch(size_bytes, node.op.writes[0], at, graph.buffers[node.op.writes[-1]].freed if saves else at)
 
 
 def _cpu_dropout(graph: Graph, node: Node, at: int, target: Target) -> None:
@@ -170,6 +198,8 @@ _ON_GPU: dict[str, _Rule] = {
     "optimizer_step": _optimizer,
     "attention": _attention,
     "attention_backward": _gpu_attention_backward,
+    "scan": _gpu_scan,
+    "scan_backward": _gpu_scan,
 }
 _ON_CPU: dict[str, _Rule] = {
     "optimizer_step": _optimizer,
@@ -180,6 +210,7 @@ _ON_CPU: dict[str, _Rule] = {
     "convolution": _cpu_convolution,
     "convolution_backward": _cpu_convolution,
     "native_batch_norm_backward": _cpu_batch_norm_backward,
+    "scan": _cpu_scan,
     "recurrent": _cpu_recurrent,
     "recurrent_backward": _cpu_recurrent,
 }

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from runcast.sources.tracing.logical.selective import attention_was_kept, keep_attention
 from runcast.sources.tracing.recorder.describing import Operand, dense_strides
-from runcast.sources.tracing.recorder.dispatch_mode import Recorder
+from runcast.sources.tracing.recorder.dispatch_mode import Recorder, current_recorder
 from runcast.sources.tracing.recorder.real import Real
 from runcast.sources.tracing.recorder.shapes import meta_like
 from runcast.sources.tracing.recorder.storages import on_meta
@@ -45,8 +45,20 @@ class _Backward:
     start: Any = None
 
 
+def listener(*tensors: torch.Tensor) -> Recorder | None:
+    """The recorder that is to see an operator on these tensors whole, or None where its parts are better."""
+    unusual = any(
+        tensor.is_nested or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) for tensor in tensors
+    )
+    return None if unusual or torch._C._are_functorch_transforms_active() else current_recorder()
+
+
+def dense_operand(shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] | None = None) -> Operand:
+    return Operand(torch.Size(shape), dense_strides(shape, like), dtype)
+
+
 def _dense(tensor: torch.Tensor) -> Operand:
-    return Operand(tensor.shape, dense_strides(tensor.shape, tensor.stride()), tensor.dtype)
+    return dense_operand(tensor.shape, tensor.dtype, tensor.stride())
 
 
 def _laid_out(tensor: torch.Tensor, like: Operand) -> torch.Tensor:

@@ -11,11 +11,11 @@ import torch
 from torch.nn.attention import flex_attention
 
 from runcast.sources.tracing.logical.flex_masks import reach_of
-from runcast.sources.tracing.logical.grouping import Logical, run_logical
+from runcast.sources.tracing.logical.grouping import Logical, dense_operand, listener, run_logical
 from runcast.sources.tracing.logical.intercepting import Interceptor
+from runcast.sources.tracing.logical.scans import logical_scans
 from runcast.sources.tracing.logical.shards import on_shards
-from runcast.sources.tracing.recorder.describing import Operand, dense_strides
-from runcast.sources.tracing.recorder.dispatch_mode import Recorder, current_recorder
+from runcast.sources.tracing.recorder.dispatch_mode import Recorder
 from runcast.sources.tracing.recorder.schemas import schema_of
 from runcast.sources.tracing.recorder.storages import on_meta
 from runcast.sources.workloads.tensors import tensors_in
@@ -32,6 +32,7 @@ def logical_operators(*, weight_free: bool) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         stack.callback(torch.backends.mha.set_fastpath_enabled, fast_path)
         stack.enter_context(_INTERCEPTOR.active())
+        stack.enter_context(logical_scans())
         stack.enter_context(
             patch.object(flex_attention, "flex_attention_hop", _flex(flex_attention.flex_attention_hop))
         )
@@ -41,30 +42,18 @@ def logical_operators(*, weight_free: bool) -> Iterator[None]:
         yield
 
 
-def _listener(*tensors: torch.Tensor) -> Recorder | None:
-    """The recorder that is to see an operator on these tensors whole, or None where its parts are better."""
-    unusual = any(
-        tensor.is_nested or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) for tensor in tensors
-    )
-    return None if unusual or torch._C._are_functorch_transforms_active() else current_recorder()
-
-
-def _dense(shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] | None = None) -> Operand:
-    return Operand(torch.Size(shape), dense_strides(shape, like), dtype)
-
-
 @_INTERCEPTOR.kernel("dropout")
 @on_shards(whole_axes=0, shared_axes=0)
 def _dropout(operator: Any, input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
-    recorder = _listener(input) if train and 0 < p < 1 and input.numel() else None
+    recorder = listener(input) if train and 0 < p < 1 and input.numel() else None
     if recorder is None:
         return operator(input, p, train)
     logical = Logical(
         name="dropout",
         args={"input": input, "p": p},
         run=lambda args: [operator(args["input"], p, train)],
-        outputs=[_dense(input.shape, input.dtype, input.stride())],
-        state=_dense(input.shape, torch.bool),
+        outputs=[dense_operand(input.shape, input.dtype, input.stride())],
+        state=dense_operand(input.shape, torch.bool),
         keeps_inputs=False,
         keeps_output=False,
         scratch_bytes=2 * input.nbytes,
@@ -79,15 +68,15 @@ def _rms_norm(operator: Any, *positional: Any, **keywords: Any) -> torch.Tensor:
     input, shape, weight = given["input"], tuple(given["normalized_shape"]), given["weight"]
     fits = input.shape[input.ndim - len(shape) :] == shape and input.is_floating_point()
     fuses = fits and (weight is None or (weight.dtype, weight.shape) == (input.dtype, shape))
-    recorder = _listener(*tensors_in((input, weight))) if fuses else None
+    recorder = listener(*tensors_in((input, weight))) if fuses else None
     if recorder is None:
         return operator(*positional, **keywords)
     logical = Logical(
         name="rms_norm",
         args={"input": input, "normalized_shape": shape, "weight": weight},
         run=lambda args: [operator(args["input"], shape, args["weight"], given["eps"])],
-        outputs=[_dense(input.shape, input.dtype)],
-        state=_dense(input.shape[: input.ndim - len(shape)], torch.float32),
+        outputs=[dense_operand(input.shape, input.dtype)],
+        state=dense_operand(input.shape[: input.ndim - len(shape)], torch.float32),
         keeps_output=False,
         scratch_bytes=12 * input.numel(),
     )
@@ -113,9 +102,9 @@ def _attention(recorder: Recorder, run: Any, args: dict[str, Any], grouped: bool
         args=args | {"window": window if slides else 0, "kv_repeats": repeats if isinstance(repeats, int) else 1},
         run=run,
         outputs=[
-            _dense((*rows, value.shape[-1]), query.dtype, query.stride() if len(rows) + 1 == query.ndim else None)
+            dense_operand((*rows, value.shape[-1]), query.dtype, query.stride() if len(rows) + 1 == query.ndim else None)
         ],
-        state=_dense(rows, torch.float32),
+        state=dense_operand(rows, torch.float32),
         scratch_bytes=12 * prod(rows) * key.shape[-2],
     )
 
@@ -131,7 +120,7 @@ def _scaled_dot_product_attention(operator: Any, *positional: Any, **keywords: A
     switches = torch.backends.cuda
     may_fuse = switches.flash_sdp_enabled() or switches.mem_efficient_sdp_enabled() or switches.cudnn_sdp_enabled()
     given = schema_of(operator).bind(positional, keywords)
-    recorder = _listener(*positional[:3]) if may_fuse and _kernels_take(given["attn_mask"]) else None
+    recorder = listener(*positional[:3]) if may_fuse and _kernels_take(given["attn_mask"]) else None
     if recorder is None:
         return operator(*positional, **keywords)
     args = {name: given[name] for name in ("query", "key", "value")}
@@ -157,14 +146,14 @@ def _unmasked_attention(
 
 def library_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **details: Any) -> torch.Tensor:
     """A library's kernel on tensors without values. `details` are further arguments of the logical operator."""
-    if (recorder := _listener(query, key, value)) is None:
+    if (recorder := listener(query, key, value)) is None:
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
     return run_logical(recorder, _unmasked_attention(recorder, None, query, key, value, details))[0]
 
 
 def _flex(operator: Any) -> Any:
     def flex(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any) -> Any:
-        recorder = _listener(query, key, value)
+        recorder = listener(query, key, value)
         if recorder is None:
             return operator(query, key, value, *rest)
         if torch.is_autocast_enabled("cpu") and on_meta(query):
@@ -193,7 +182,7 @@ def _recurrent(operator: Any, *positional: Any) -> tuple[torch.Tensor, ...]:
     given = schema.bind(positional, {})
     packed, cell = "data" in given, schema.name.partition("_")[0]
     source, state = positional[0], list(given["hx"]) if cell == "lstm" else [given["hx"]]
-    recorder = _listener(source, *given["params"])
+    recorder = listener(source, *given["params"])
     if recorder is None:
         return operator(*positional)
 
@@ -216,10 +205,10 @@ def _recurrent(operator: Any, *positional: Any) -> tuple[torch.Tensor, ...]:
         run=run,
         # The kernels are time-major whatever the interface.
         outputs=[
-            _dense(shape, source.dtype, (2, 3, 1) if batch_first else None),
-            *(_dense(each.shape, source.dtype) for each in state),
+            dense_operand(shape, source.dtype, (2, 3, 1) if batch_first else None),
+            *(dense_operand(each.shape, source.dtype) for each in state),
         ],
-        state=_dense((*source.shape[:-1], layers * directions * (GATES[cell] + 1) * hidden_size), source.dtype),
+        state=dense_operand((*source.shape[:-1], layers * directions * (GATES[cell] + 1) * hidden_size), source.dtype),
         scratch_bytes=tokens * layers * directions * 3 * GATES[cell] * hidden_size * source.element_size(),
     )
     return tuple(run_logical(recorder, logical))

@@ -37,6 +37,8 @@ _FACTORS = {
     **{"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")},
 }
 _ATTENTION = ("attention", "attention_backward")
+_SCANS = ("scan", "short_convolution")
+_LOGICAL_BACKWARD = tuple(f"{name}_backward" for name in ("attention", "recurrent", "rms_norm", *_SCANS))
 _ONLY_SHAPED_BY_ARGUMENTS = ("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full")
 _WEIGHT_GRADIENTS = ("embedding_dense_backward", "_embedding_bag_backward", "_embedding_bag_dense_backward")
 _HISTOGRAMS = ("histc", "bincount")
@@ -83,6 +85,8 @@ def placed_in_product(name: str, operands: Mapping[str, Sequence[Marked]]) -> di
     """
     if name in _ATTENTION:
         return {argument: [_batch_first(operands[argument][0])] for argument in ("query", "key", "value")}
+    if name.removesuffix("_backward") in _SCANS:
+        return {"value": [_batch_first(operands["value"][0])]}
     if name not in _FACTORS or name == "_grouped_mm":
         return {}
     factors = [operands[factor][0] for factor in _FACTORS[name]]
@@ -133,6 +137,8 @@ def output_marks(
         found = [*operands["query"][0].marks, *leading]
     elif name == "recurrent":
         found = _after_recurrence(operands, nth)
+    elif name in _SCANS:
+        found = _after_scan(operands["value"][0], shape, is_state=nth == 1 and bool(args.get("gives_state")))
     elif (indexed := _after_indexing(name, operands, args, shape)) is not None:
         found = indexed
     elif name in ("nonzero", "masked_select"):
@@ -159,7 +165,7 @@ def _of_gradient(
     name: str, operands: Mapping[str, Sequence[Marked]], args: Mapping[str, Any], nth: int
 ) -> list[Mark] | None:
     """The marks of a backward operator's `nth` output, or None where the rules of the forward pass apply."""
-    if name in ("attention_backward", "recurrent_backward", "rms_norm_backward"):
+    if name in _LOGICAL_BACKWARD:
         wanted = zip((each for group in operands.values() for each in group), args["needs"], strict=True)
         return list([operand for operand, needed in wanted if needed][nth].marks)
     if nth or not args.get("output_mask", (True,))[0]:
@@ -172,6 +178,12 @@ def _after_recurrence(operands: Mapping[str, Sequence[Marked]], nth: int) -> lis
     if 1 <= nth <= len(operands["state"]):  # a last state is [layers, batch, hidden]
         return [mark._replace(axis=1) for mark in marks if mark.kind == BATCH]
     return list(marks)
+
+
+def _after_scan(value: Marked, shape: tuple[int, ...], *, is_state: bool) -> list[Mark]:
+    if is_state:
+        return [mark for mark in value.marks if mark.kind == BATCH]
+    return list(value.marks) if len(shape) == len(value.shape) else []
 
 
 def _after_indexing(
