@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.runtimes.graph import Graph, Node
-from runcast.runtimes.kernels import Attention, Kernel, Matmul, MemoryBoundKernel
+from runcast.runtimes.kernels import Attention, Kernel, Matmul, MemoryBoundKernel, Scan
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import last_step, narrowed
 from runcast.runtimes.passes.engine_attention import cached_bytes, window_of
@@ -44,7 +44,7 @@ class AttentionLayer(NamedTuple):
 
 @dataclass(slots=True)
 class HeldBlock:
-    """What one device holds for the part of the model from one attention layer to the next."""
+    """What one device holds for the part of the model from one attention layer or scan to the next."""
 
     weights_bytes: float = 0.0
     experts_bytes: float = 0.0  # among the weights
@@ -62,9 +62,11 @@ class ServedModel:
     rows: int  # that the kernels were lowered for
     launches: Mapping[ServedKernel, Sequence[str]]  # with the module of each time that it runs
     attention: Mapping[AttentionLayer, Sequence[str]]
+    scans: Mapping[Scan, Sequence[str]]  # of one token
     blocks: tuple[HeldBlock, ...]
     state_bytes: float  # of each request, whatever its length
     state_layers: int
+    reference_layers: int  # whose state no known kernel updates, so that they are priced as the model's own code
     hidden_bytes: float  # of one token, between layers
     activation_bytes: float  # of one token, at the peak
     vocabulary: int
@@ -110,7 +112,11 @@ def _served_model(trace: Trace, target: Target) -> ServedModel:
     graph = _decode_step(trace, target, vectors)
     head = _head_position(graph, trace)
     states = _recurrent_states(graph)
-    state_sizes = {storages[index].size_bytes // ITEM_BYTES[storages[index].dtype] for index in states}
+    scans = _scans(graph)
+    unknown_states = states.difference(*(node.reads for node in graph.nodes if node.family == "scan"))
+    state_sizes = {storages[index].size_bytes // ITEM_BYTES[storages[index].dtype] for index in unknown_states}
+    reference_layers = {node.op.module for node in graph.nodes if not unknown_states.isdisjoint(node.op.writes)}
+    scanned = {node.op.module for node in graph.nodes if node.family == "scan"}
     launches = _launches(graph, head, state_sizes, target.layout.tp)
     if not any(each.routed for each in launches) and any(idle_parameters(trace).values()):
         raise NotServable(
@@ -119,8 +125,12 @@ def _served_model(trace: Trace, target: Target) -> ServedModel:
     hidden, logits = graph.nodes[head].facts.inputs[-2], graph.nodes[head].facts.call.outputs[0]
     vector_bytes = sum(each.size_bytes for each in storages if each.name in vectors)
     notes = [*trace.checkpoint.notes, *graph.notes]
-    if states:
-        notes.append(f"A prompt updates the recurrent state once for every {STATE_TOKENS} tokens.")
+    if reference_layers:
+        kinds = ", ".join(sorted({trace.modules[module] for module in reference_layers}))
+        notes.append(
+            f"No engine's kernel is known for {kinds}, so it is priced as the model's own code. A prompt is taken to "
+            f"update its state once for every {STATE_TOKENS} tokens."
+        )
     return ServedModel(
         name=trace.name,
         target=target,
@@ -128,9 +138,11 @@ def _served_model(trace: Trace, target: Target) -> ServedModel:
         rows=rows,
         launches=launches,
         attention=_attention_layers(graph, trace, rows),
+        scans=scans,
         blocks=_blocks(graph, trace, vector_bytes, hidden.shape[-1]),
         state_bytes=sum(graph.buffers[index].held_bytes for index in states) / rows,
-        state_layers=len({node.op.module for node in graph.nodes if not states.isdisjoint(node.op.writes)}),
+        state_layers=len(scanned | reference_layers),
+        reference_layers=len(reference_layers),
         hidden_bytes=hidden.stored_bytes / rows,
         activation_bytes=_activation_bytes(graph, head, state_sizes) / rows,
         vocabulary=logits.shape[-1],
@@ -175,7 +187,7 @@ def _launches(graph: Graph, head: int, state_sizes: set[int], tp: int) -> dict[S
     launches: dict[ServedKernel, list[str]] = defaultdict(list)
     for at, node in enumerate(graph.nodes):
         for kernel in (*node.before, *node.kernels, *node.collectives):
-            if isinstance(kernel, Attention):
+            if isinstance(kernel, Attention | Scan):
                 continue
             part = "tokens"
             if at >= head:
@@ -190,6 +202,18 @@ def _launches(graph: Graph, head: int, state_sizes: set[int], tp: int) -> dict[S
 def _attention_kernel(node: Node) -> Attention | None:
     kernel = node.kernels[-1] if node.family == "attention" and node.kernels else None
     return kernel if isinstance(kernel, Attention) else None
+
+
+def _scan_kernel(node: Node) -> Scan | None:
+    return next((kernel for kernel in node.kernels if isinstance(kernel, Scan)), None)
+
+
+def _scans(graph: Graph) -> dict[Scan, list[str]]:
+    scans: dict[Scan, list[str]] = defaultdict(list)
+    for node in graph.nodes:
+        if kernel := _scan_kernel(node):
+            scans[replace(kernel, sequences=1)].append(node.module)
+    return dict(scans)
 
 
 def _attention_layers(graph: Graph, trace: Trace, rows: int) -> dict[AttentionLayer, list[str]]:
@@ -224,11 +248,14 @@ def _blocks(graph: Graph, trace: Trace, vector_bytes: float, hidden_size: int) -
     """Weights that the step does not read, such as a vision tower's, go with the first."""
     unread = {index for index, buffer in enumerate(graph.buffers) if buffer.role == "weight"}
     caches: set[int] = set()
-    blocks = [HeldBlock(weights_bytes=vector_bytes)]
+    blocks, has_layer = [HeldBlock(weights_bytes=vector_bytes)], False
     for node in graph.nodes:
-        if attention := _attention_kernel(node):
-            if caches:
+        attention = _attention_kernel(node)
+        if attention or _scan_kernel(node):
+            if has_layer:
                 blocks.append(HeldBlock())
+            has_layer = True
+        if attention:
             if node.reads[1] not in caches:  # some layers share an earlier one's
                 blocks[-1].token_bytes = attention.kv_heads * cached_bytes(attention)
             blocks[-1].kept_tokens = window_of(node, trace).kept_tokens

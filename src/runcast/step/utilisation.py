@@ -6,12 +6,12 @@ from functools import lru_cache
 
 from runcast.hardware.device import Device
 from runcast.runtimes.eager import eager_kernels
-from runcast.runtimes.kernels import Attention, Convolution, Matmul, Recurrent
+from runcast.runtimes.kernels import Attention, Convolution, Matmul, Recurrent, Scan
 from runcast.step.step import Step
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Call, Trace
 
-_MULTIPLYING = (Matmul, Convolution, Attention, Recurrent)
+_MULTIPLYING = (Matmul, Convolution, Attention, Recurrent, Scan)
 
 
 def mfu_of(step: Step) -> float | None:

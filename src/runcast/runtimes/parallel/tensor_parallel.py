@@ -13,8 +13,9 @@ from math import ceil
 from runcast.base.errors import RuncastError
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node, scaled_traffic
-from runcast.runtimes.kernels import Attention, Collective, Kernel, Matmul, MemoryBoundKernel
+from runcast.runtimes.kernels import Attention, Collective, Kernel, Matmul, MemoryBoundKernel, Scan
 from runcast.trace.trace import Tensor
+from runcast.trace.work import GroupedProduct
 
 # Narrower layers, such as routers and classifiers, are cheaper to repeat than to gather.
 _MIN_FEATURES_PER_DEVICE = 16
@@ -28,6 +29,10 @@ _ROW_FAMILIES = ("reduce", "softmax", "layer_norm", "sort", "batch_norm")
 def _has_one_head(node: Node) -> bool:
     shape = node.facts.call.outputs[0].shape
     return len(shape) == 4 and shape[1] == 1
+
+
+def _is_routed(node: Node) -> bool:
+    return any(isinstance(part, GroupedProduct) for part in node.facts.work.parts)
 
 
 class _Splitter:
@@ -49,7 +54,8 @@ class _Splitter:
         self.writer: dict[int, Node] = {}
         self.by_output: dict[int, bool] = {}  # for each split weight: whether by output features
         self.readers = Counter(index for node in graph.nodes if node.kernels for index in node.reads)
-        self.kv_share = 1 / devices
+        self.from_experts: set[int] = set()  # among the partial sums
+        self.cache_shares: dict[str, float] = {}  # by the module that attends, where it is not one device's
 
     def run(self) -> None:
         for position, node in enumerate(self.graph.nodes):
@@ -57,6 +63,8 @@ class _Splitter:
                 self._product(node, position)
             elif node.family == "attention":
                 self._attention(node)
+            elif node.family == "scan":
+                self._scan(node)
             elif node.facts.call.name == "embedding" and node.reads[0] in self.graph.weights:
                 self._embedding(node)
             elif node.kernels and node.family != "optimizer" and not self._copies_weight(node):
@@ -88,6 +96,8 @@ class _Splitter:
             self._send(index, Collective("all_gather", size, self.devices, self.serving))
 
     def _product(self, node: Node, position: int) -> None:
+        if self._widens_experts_sum(node):
+            return
         for index in node.reads:
             self._reduce(index)
         kernel = node.kernels[-1]
@@ -98,6 +108,16 @@ class _Splitter:
             self._product_of_activations(node, kernel)
         else:
             self._linear_layer(node, kernel, weight_factor, position)
+
+    def _widens_experts_sum(self, node: Node) -> bool:
+        """The layer after the experts of a latent mixture is repeated, and its result is still a partial sum."""
+        source = node.reads[node.facts.factors[0]]
+        is_linear_layer = self.graph.weight_factor(node) is not None and not _is_routed(node)
+        if not (is_linear_layer and source in self.from_experts and source in self.partial):
+            return False
+        del self.partial[source]
+        self.partial[node.op.writes[0]] = node.facts.output_bytes[0]
+        return True
 
     def _product_of_activations(self, node: Node, kernel: Matmul) -> None:
         left_is_split, right_is_split = (self._is_split(node.reads[factor]) for factor in node.facts.factors)
@@ -125,6 +145,8 @@ class _Splitter:
             by_output = not self.by_output[weight]
         elif self._is_split(source):
             by_output = self.by_output[weight] = False
+        elif _is_routed(node):  # each expert is cut along its inner axis, however narrow that is
+            by_output = self.by_output[weight] = True
         elif width < kernel.k and self._is_needed_whole(position):
             return
         elif width >= max(_MIN_FEATURES, _MIN_FEATURES_PER_DEVICE * self.devices) or width >= kernel.k:
@@ -136,16 +158,18 @@ class _Splitter:
             self.split[out] = width
         else:
             self.partial[out] = node.facts.output_bytes[0]
+            if _is_routed(node) and (node.op.phase != "backward" or node.op.recomputed):
+                self.from_experts.add(out)
 
     def _is_needed_whole(self, position: int) -> bool:
-        """Whether the layer is a router, or a bottleneck whose normalised result feeds another layer's weights."""
+        """Whether the layer is a router, or a bottleneck before experts, or before a norm and other weights."""
         results, normalised = set(self.graph.nodes[position].op.writes), False
         for node in self.graph.nodes[position + 1 : position + _LOOK_AHEAD]:
             if results.isdisjoint(node.reads):
                 continue
-            if node.family in ("sort", "matmul", "attention"):
-                feeds_weights = not self.graph.weights.keys().isdisjoint(node.reads)
-                return node.family == "sort" or (normalised and feeds_weights)
+            if node.family in ("sort", "matmul", "attention", "scan"):
+                feeds_weights = node.family != "scan" and not self.graph.weights.keys().isdisjoint(node.reads)
+                return node.family == "sort" or _is_routed(node) or (normalised and feeds_weights)
             normalised |= node.family in ("reduce", "layer_norm")
             results.update(node.op.writes)
         return False
@@ -164,17 +188,33 @@ class _Splitter:
             return
         for kernel in node.kernels:
             if isinstance(kernel, Attention):
-                if kernel.heads % self.devices:
-                    raise RuncastError(
-                        f"tp={self.devices} does not divide the model's {kernel.heads} attention heads. "
-                        f"Choose from {', '.join(str(n) for n in range(1, 17) if kernel.heads % n == 0)}."
-                    )
+                self._check_heads(kernel.heads, "attention")
                 # With fewer key heads than devices, each is kept on several.
-                self.kv_share = ceil(kernel.kv_heads / self.devices) / kernel.kv_heads
+                self.cache_shares[node.op.module] = ceil(kernel.kv_heads / self.devices) / kernel.kv_heads
         node.kernels = _split(node.kernels, "batch", self.devices)
         if self.serving:  # it may have absorbed a layer's weights
             self.by_output.update({self.graph.weights[i]: True for i in node.reads if i in self.graph.weights})
         self.split.update(dict.fromkeys(node.op.writes, 0))
+
+    def _scan(self, node: Node) -> None:
+        """Each device has some of the heads, with their states. The convolution before it goes by channel."""
+        for index in node.reads:
+            self._reduce(index)
+        if not self._is_split(node.reads[0]):
+            return
+        for kernel in node.kernels:
+            if isinstance(kernel, Scan):
+                self._check_heads(kernel.heads, "linear-attention or state-space")
+        node.kernels = _split(node.kernels, "batch", self.devices)
+        self.by_output.update({self.graph.weights[i]: True for i in node.reads if i in self.graph.weights})
+        self.split.update(dict.fromkeys(node.op.writes, 0))
+
+    def _check_heads(self, heads: int, kind: str) -> None:
+        if heads % self.devices:
+            raise RuncastError(
+                f"tp={self.devices} does not divide the model's {heads} {kind} heads. "
+                f"Choose from {', '.join(str(n) for n in range(1, 17) if heads % n == 0)}."
+            )
 
     def _other(self, node: Node) -> None:
         if self.split.keys().isdisjoint(node.reads) and self.partial.keys().isdisjoint(node.reads):
@@ -186,6 +226,8 @@ class _Splitter:
             for index in sums:
                 self.partial.pop(index, None)
             self.partial[node.op.writes[0]] = size_bytes
+            if not self.from_experts.isdisjoint(sums):
+                self.from_experts.add(node.op.writes[0])
             return
         for index in sums:
             self._reduce(index)
@@ -271,8 +313,15 @@ def _repeated_share(graph: Graph, whole_kernels: list[tuple[Kernel, ...]]) -> fl
 def _divide_buffers(graph: Graph, splitter: _Splitter) -> None:
     buffers, share = graph.buffers, 1 / splitter.devices
     split_parameters = {buffers[index].name for index in splitter.by_output}
+    cache_shares = {
+        index: splitter.cache_shares[node.op.module]
+        for node in graph.nodes
+        if node.op.module in splitter.cache_shares
+        for index in node.op.reads + node.op.writes
+        if buffers[index].role == "kv_cache"
+    }
     for index in splitter.split.keys() - splitter.gathered - splitter.whole:
-        buffers[index].share = splitter.kv_share if buffers[index].role == "kv_cache" else share
+        buffers[index].share = cache_shares.get(index, share)
     for index, buffer in enumerate(buffers):
         if buffer.name:
             buffer.share = share if buffer.name in split_parameters else 1.0
@@ -294,6 +343,8 @@ def _split(kernels: tuple[Kernel, ...], axis: str, devices: int) -> tuple[Kernel
     def part(kernel: Kernel) -> Kernel:
         if isinstance(kernel, Attention):
             return replace(kernel, heads=ceil(kernel.heads / devices), kv_heads=ceil(kernel.kv_heads / devices))
+        if isinstance(kernel, Scan):
+            return replace(kernel, heads=ceil(kernel.heads / devices), key_heads=ceil(kernel.key_heads / devices))
         if isinstance(kernel, Matmul):
             return replace(kernel, **{axis: ceil(getattr(kernel, axis) / devices)})
         return kernel
