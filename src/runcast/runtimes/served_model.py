@@ -117,7 +117,7 @@ def _served_model(trace: Trace, target: Target) -> ServedModel:
     state_sizes = {storages[index].size_bytes // ITEM_BYTES[storages[index].dtype] for index in unknown_states}
     reference_layers = {node.op.module for node in graph.nodes if not unknown_states.isdisjoint(node.op.writes)}
     scanned = {node.op.module for node in graph.nodes if node.family == "scan"}
-    launches = _launches(graph, head, state_sizes, target.layout.tp)
+    launches = _launches(graph, head, state_sizes, reference_layers, target.layout.tp)
     if not any(each.routed for each in launches) and any(idle_parameters(trace).values()):
         raise NotServable(
             f"{trace.name} runs its experts one by one, which says nothing of other batches. Use predict."
@@ -178,7 +178,7 @@ def _recurrent_states(graph: Graph) -> set[int]:
     return {index for index in lasting if graph.buffers[index].role == "kv_cache" and index not in keys}
 
 
-def _launches(graph: Graph, head: int, state_sizes: set[int], tp: int) -> dict[ServedKernel, list[str]]:
+def _launches(graph: Graph, head: int, state_sizes: set[int], reference_layers: set[str], tp: int) -> dict[ServedKernel, list[str]]:
     def updates_state(node: Node, kernel: Kernel) -> bool:
         # A fused kernel belongs to the last of its operators, which may be a small one.
         is_fused = isinstance(kernel, MemoryBoundKernel) and {kernel.elements, kernel.elements * tp} & state_sizes
@@ -192,7 +192,7 @@ def _launches(graph: Graph, head: int, state_sizes: set[int], tp: int) -> dict[S
             part = "tokens"
             if at >= head:
                 part = "logits"
-            elif updates_state(node, kernel):
+            elif node.op.module in reference_layers and updates_state(node, kernel):
                 part = "states"
             routed = routed_part(node) if isinstance(kernel, Matmul) else None
             launches[ServedKernel(kernel, part, routed)].append(node.module)

@@ -5,6 +5,7 @@ in a function with the same arguments, for machines without those packages. Eith
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -75,14 +76,15 @@ def logical_scans() -> Iterator[None]:
 
         def divert(namespace: MutableMapping[str, Any], names: Sequence[str]) -> None:
             for name in names:
-                if _is_known(function := namespace.get(name)):
-                    namespace[name] = _as_one_operator(function)
+                if form := _form_of(function := namespace.get(name)):
+                    namespace[name] = _as_one_operator(function, form)
                     stack.callback(namespace.__setitem__, name, function)
 
         def on_enter(module: nn.Module, args: Any) -> None:
             if (kind := type(module)) not in seen:
                 seen.add(kind)
-                divert(getattr(inspect.unwrap(kind.forward), "__globals__", {}), tuple(_FORMS))
+                for base in kind.__mro__:
+                    divert(getattr(sys.modules.get(base.__module__), "__dict__", {}), tuple(_FORMS))
             if "causal_conv1d_update" in vars(module):  # older releases of transformers choose them for each layer
                 divert(vars(module), _ATTRIBUTES)
 
@@ -90,18 +92,21 @@ def logical_scans() -> Iterator[None]:
         yield
 
 
-def _is_known(function: Any) -> bool:
+def _form_of(function: Any) -> _Form | None:
+    """Where the package `kernels` is installed, transformers' functions are modules that name their kernel."""
+    if isinstance(function, nn.Module):
+        return _FORMS.get(getattr(function, "kernel_layer_name", ""))
     if not inspect.isfunction(function) or hasattr(function, "is_one_operator"):
-        return False
-    return function.__name__ in _FORMS and function.__module__.startswith(_PACKAGES)
+        return None
+    return _FORMS.get(function.__name__) if function.__module__.startswith(_PACKAGES) else None
 
 
 @cache
-def _as_one_operator(function: Callable[..., Any]) -> Callable[..., Any]:
-    form, signature = _FORMS[function.__name__], inspect.signature(function)
+def _as_one_operator(function: Callable[..., Any], form: _Form) -> Callable[..., Any]:
+    signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     names = list(signature.parameters)
 
-    @wraps(function)
+    @wraps(function, updated=())
     def one_operator(*positional: Any, **keywords: Any) -> Any:
         bound = signature.bind(*positional, **keywords)
         given = bound.arguments
