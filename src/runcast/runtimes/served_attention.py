@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from runcast.runtimes.kernels import Attention, Kernel
+from runcast.runtimes.kernels import Attention, Kernel, Scan
 from runcast.runtimes.passes.engine_attention import Requests, attending
 from runcast.runtimes.served_model import AttentionLayer
 from runcast.runtimes.served_replica import Serving
@@ -24,6 +24,19 @@ def attention_launches(serving: Serving, shape: StepShape) -> Iterator[Attention
     for layer, modules in serving.model.attention.items():
         for kernel, runs in _layer_kernels(serving, layer, shape):
             yield AttentionLaunch(kernel, runs, modules)
+    for scan, modules in serving.model.scans.items():
+        for kernel, runs in _scan_kernels(serving, scan, shape):
+            yield AttentionLaunch(kernel, runs, modules)
+
+
+def _scan_kernels(serving: Serving, scan: Scan, shape: StepShape) -> Iterator[tuple[Kernel, float]]:
+    """One kernel updates the states of the requests that decode, and another goes through all the prompts' chunks."""
+    if shape.decodes:
+        yield replace(scan, sequences=shape.num_decodes), serving.drafting.attention_runs
+    if shape.prefill_tokens:
+        prompts = sum(each.requests for each in shape.prefills)
+        tokens = round(sum(each.requests * each.tokens for each in shape.prefills) / prompts)
+        yield replace(scan, sequences=prompts, tokens=tokens), shape.prefill_share
 
 
 def _layer_kernels(serving: Serving, layer: AttentionLayer, shape: StepShape) -> Iterator[tuple[Attention, float]]:

@@ -36,12 +36,23 @@ def _of_operators(trace: Trace, models_routing: bool) -> Iterator[str]:
         yield "Tokens are taken to spread evenly over the experts."
 
 
+def _has_scans(trace: Trace) -> bool:
+    return any(op.call.name == "scan" for segment in trace.segments for op in segment.ops)
+
+
 def _of_target(trace: Trace, lowered: Lowered) -> Iterator[str]:
     target, options = lowered.target, trace.options
     if options.quantize and not any(each.quantized == options.quantize for each in trace.parameters):
         yield f"{options.quantize} is a what-if for the linear layers' weights, and not how the checkpoint is stored."
     if target.cpu and target.runtime.compiled:
         yield f"No measurement backs the {target.runtime.name} engine on a CPU: only the fusion is modelled."
+    if _has_scans(trace) and target.cpu:
+        yield "Linear attention and state-space layers are priced roughly, as the plain torch code that a CPU runs."
+    elif _has_scans(trace) and not target.runtime.server:
+        yield (
+            "Linear attention and state-space layers are priced as the kernels of flash-linear-attention, mamba-ssm "
+            "and causal-conv1d. Without those, transformers runs plain torch code that is slower and needs more memory."
+        )
     if any(segment.chunked_tokens > PREFILL_CHUNK_TOKENS for segment in lowered.lifetimes):
         yield f"Peak memory assumes that the engine prefills {PREFILL_CHUNK_TOKENS:,} tokens at a time."
     first = lowered.lifetimes[0]

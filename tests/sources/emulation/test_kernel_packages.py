@@ -74,14 +74,19 @@ def test_a_kernel_package_that_the_script_does_without_is_named(project, run_loo
     assert [note.split()[0] for note in ran.notes if "could not be imported" in note] == ["sageattention", "apex"]
 
 
-def test_a_model_that_falls_back_from_its_kernels_says_so(run_loop):
+def test_a_state_space_model_is_priced_with_its_kernels_and_says_so(run_loop):
     ran = run_loop("""
         from transformers import MambaConfig, MambaForCausalLM
         mamba = MambaForCausalLM(MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=1)).cuda()
-        mamba(torch.ones(1, 4, dtype=torch.long, device="cuda"))
+        optimizer = torch.optim.AdamW(mamba.parameters())
+        tokens = torch.ones(2, 16, dtype=torch.long, device="cuda")
+        for _ in range(100):
+            mamba(tokens, labels=tokens).loss.backward()
+            optimizer.step()
     """)
-    missing = {note.split()[0] for note in ran.notes if "could not be imported" in note}
-    assert missing == {"mamba_ssm", "causal_conv1d"}
+    names = {op.call.name for segment in trace_of(ran.profile).segments for op in segment.ops}
+    assert {"scan", "scan_backward", "short_convolution", "short_convolution_backward"} <= names
+    assert not [note for note in ran.notes if "could not be imported" in note]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from math import ceil
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import DTYPE_BYTES, Attention, Kernel, Matmul, MemoryBoundKernel
-from runcast.runtimes.passes.engine_scans import update_states_in_place
+from runcast.runtimes.passes.engine_scans import fold_gates, update_states_in_place
 from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
 from runcast.trace.trace import Trace, Window
 
@@ -43,6 +43,7 @@ def attending(kernel: Attention, requests: Requests, window: Window) -> Attentio
 def use_engine_attention(graph: Graph, context: Context) -> None:
     graph.served = True
     update_states_in_place(graph)
+    fold_gates(graph)
     writer: dict[int, Node] = {}
     dropped: list[int] = []
     for position, node in enumerate(graph.nodes):

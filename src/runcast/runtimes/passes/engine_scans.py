@@ -2,6 +2,7 @@
 
 from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import MemoryBoundKernel
+from runcast.trace.work import ScanPass
 
 
 def update_states_in_place(graph: Graph) -> None:
@@ -23,6 +24,17 @@ def update_states_in_place(graph: Graph) -> None:
     for index in new_states:
         if graph.buffers[index].role == "activation":
             graph.buffers[index].size_bytes = 0
+
+
+def fold_gates(graph: Graph) -> None:
+    """The kernel works out each head's gates and step size itself."""
+    parts = {node.op.module: node.facts.work.parts[0] for node in graph.nodes if node.facts.call.name == "scan"}
+    for node in graph.nodes:
+        part = parts.get(node.op.module)
+        if not isinstance(part, ScanPass) or part.rule == "mamba":  # Mamba's heads are its channels
+            continue
+        if node.family in ("elementwise", "copy") and node.facts.elements <= part.batch * part.tokens * part.heads:
+            node.kernels = ()
 
 
 def _new_states(graph: Graph, node: Node, writer: dict[int, Node]) -> tuple[int, ...]:

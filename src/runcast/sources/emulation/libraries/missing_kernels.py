@@ -12,6 +12,7 @@ from runcast.sources.emulation.cuda.device_queries import EmulatedGpu
 from runcast.sources.emulation.libraries.stand_in_modules import asking_frame, is_asked_by, is_installed
 from runcast.sources.emulation.patching import around, on_import
 from runcast.sources.emulation.user_code import UserCode, frames
+from runcast.sources.tracing.logical.scans import packages_stood_for
 
 # The layers of state-space and linear-attention models, which transformers otherwise spells out in plain torch.
 _OF_MODELS = ("mamba_ssm", "causal_conv1d", "fla")
@@ -57,7 +58,8 @@ def _note(package: str) -> str:
 @cache
 def _named_in(model_file: ModuleType | None) -> list[str]:
     source = "".join(linecache.getlines(getattr(model_file, "__file__", None) or ""))
-    return [package for package in _OF_MODELS if re.search(rf"""(from |["']){package}\b""", source)]
+    named = [package for package in _OF_MODELS if re.search(rf"""(from |["']){package}\b""", source)]
+    return [package for package in named if package not in packages_stood_for(vars(model_file))]
 
 
 def _is_importing() -> bool:

@@ -26,6 +26,7 @@ from runcast.sources.workloads.tensors import tensors_in
 from runcast.trace.formulas.scans import CHUNK_TOKENS, scan_pass
 
 _PACKAGES = ("transformers.", "transformers_modules.", "fla.ops.", "mamba_ssm.", "causal_conv1d.")
+_PACKAGE_OF_RULE = {"gated_delta": "fla", "kda": "fla", "mamba": "mamba_ssm", "mamba2": "mamba_ssm", "": "causal_conv1d"}
 _FIRST_STATES = ("initial_state", "initial_states")
 _LAST_STATES = ("output_final_state", "return_final_states", "return_last_state")
 _REFERENCE_COPIES = 16  # of the states and scores of all chunks, that the spelled-out code holds at once
@@ -92,6 +93,12 @@ def logical_scans() -> Iterator[None]:
         yield
 
 
+def packages_stood_for(namespace: Mapping[str, Any]) -> set[str]:
+    """Those whose kernels a model's file calls, or spells out, in functions that become logical operators."""
+    forms = (_form_of(namespace.get(name)) for name in _FORMS)
+    return {_PACKAGE_OF_RULE[form.rule] for form in forms if form}
+
+
 def _form_of(function: Any) -> _Form | None:
     """Where the package `kernels` is installed, transformers' functions are modules that name their kernel."""
     if isinstance(function, nn.Module):
@@ -127,7 +134,7 @@ def _as_one_operator(function: Callable[..., Any], form: _Form) -> Callable[...,
             results = tensors_in(function(*bound.args, **bound.kwargs))
             if not isinstance(recorder.execute, Real):  # the user's own run gets the function's own results
                 return results
-            return [result.to(like.dtype) for result, like in zip(results, logical.outputs, strict=True)]
+            return [results[0].to(args["value"].dtype), *(state.float() for state in results[1:])]
 
         gives_state = any(given.get(name) for name in _LAST_STATES)
         logical = _scan(form, operands, run, gives_state) if form.rule else _convolution(operands, run)
