@@ -178,7 +178,9 @@ def _recurrent_states(graph: Graph) -> set[int]:
     return {index for index in lasting if graph.buffers[index].role == "kv_cache" and index not in keys}
 
 
-def _launches(graph: Graph, head: int, state_sizes: set[int], reference_layers: set[str], tp: int) -> dict[ServedKernel, list[str]]:
+def _launches(
+    graph: Graph, head: int, state_sizes: set[int], reference_layers: set[str], tp: int
+) -> dict[ServedKernel, list[str]]:
     def updates_state(node: Node, kernel: Kernel) -> bool:
         # A fused kernel belongs to the last of its operators, which may be a small one.
         is_fused = isinstance(kernel, MemoryBoundKernel) and {kernel.elements, kernel.elements * tp} & state_sizes

@@ -102,7 +102,9 @@ def _attention(recorder: Recorder, run: Any, args: dict[str, Any], grouped: bool
         args=args | {"window": window if slides else 0, "kv_repeats": repeats if isinstance(repeats, int) else 1},
         run=run,
         outputs=[
-            dense_operand((*rows, value.shape[-1]), query.dtype, query.stride() if len(rows) + 1 == query.ndim else None)
+            dense_operand(
+                (*rows, value.shape[-1]), query.dtype, query.stride() if len(rows) + 1 == query.ndim else None
+            )
         ],
         state=dense_operand(rows, torch.float32),
         scratch_bytes=12 * prod(rows) * key.shape[-2],

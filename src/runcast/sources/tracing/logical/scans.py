@@ -26,7 +26,13 @@ from runcast.sources.workloads.tensors import tensors_in
 from runcast.trace.formulas.scans import CHUNK_TOKENS, scan_pass
 
 _PACKAGES = ("transformers.", "transformers_modules.", "fla.ops.", "mamba_ssm.", "causal_conv1d.")
-_PACKAGE_OF_RULE = {"gated_delta": "fla", "kda": "fla", "mamba": "mamba_ssm", "mamba2": "mamba_ssm", "": "causal_conv1d"}
+_PACKAGE_OF_RULE = {
+    "gated_delta": "fla",
+    "kda": "fla",
+    "mamba": "mamba_ssm",
+    "mamba2": "mamba_ssm",
+    "": "causal_conv1d",
+}
 _FIRST_STATES = ("initial_state", "initial_states")
 _LAST_STATES = ("output_final_state", "return_final_states", "return_last_state")
 _REFERENCE_COPIES = 16  # of the states and scores of all chunks, that the spelled-out code holds at once
