@@ -59,12 +59,11 @@ def _dense_kernels(serving: Serving, part: str, rows: int) -> Iterator[tuple[Ker
     for launch, modules in mixture.other_launches.items():
         if launch.part == part:
             yield _with_rows(launch.kernel, rows / model.rows), modules
-    if part != "tokens":
-        return
-    for layer, modules in mixture.layers.items():
-        for kernel in routed_kernels(layer, rows, layout):
-            yield kernel, modules
-    if layout.pp > 1:
+    if part == "experts":
+        for layer, modules in mixture.layers.items():
+            for kernel in routed_kernels(layer, rows, layout):
+                yield kernel, modules
+    if part == "tokens" and layout.pp > 1:
         yield Collective("send", round(model.hidden_bytes * rows), 2, stride=layout.tp), [""] * (layout.pp - 1)
 
 
@@ -108,8 +107,10 @@ class _StepLowering:
         )
 
     def _step(self, shape: StepShape) -> Iterator[_Launch]:
-        drafting = self.serving.drafting
-        for part, rows, count in dense_work(shape.num_decodes, shape.num_prompts, shape.prefill_tokens, drafting):
+        work = dense_work(
+            shape.num_decodes, shape.num_prompts, shape.prefill_tokens, self.serving.drafting, shape.balance
+        )
+        for part, rows, count in work:
             if part in shape.parts:
                 for size, share in sizes_around(rows):
                     yield from (each._replace(runs=each.runs * count * share) for each in self._dense(part, size))

@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# What the rows of a kernel are: all tokens, those that are sampled from, or updates of a recurrent state.
-DENSE_PARTS = ("tokens", "logits", "states")
+# What the rows of a kernel are: all tokens, those that are sampled from, or updates of a recurrent state. Experts get
+# the tokens of all the replicas that share them, so their rows are those of the mean replica, and not of the busiest.
+DENSE_PARTS = ("tokens", "logits", "states", "experts")
 MODEL_PARTS = (*DENSE_PARTS, "attention")
 KV_TRANSFER = "kv_transfer"  # sending the prompts' cache to another replica, which is no part of a step
 
@@ -42,6 +43,7 @@ class StepShape(NamedTuple):
     prefill_share: float = 1.0  # of `prefills`, where several steps or replicas divide them evenly
     parts: tuple[str, ...] = MODEL_PARTS  # a table of steps prices each part by itself
     repeats: float = 1.0
+    balance: float = 1.0  # the mean replica's tokens of prompts against this one's, where several step together
 
     @property
     def num_decodes(self) -> int:
@@ -97,7 +99,7 @@ def sizes_around(rows: float) -> list[tuple[int, float]]:
 
 
 def dense_work(
-    num_decodes: int, num_prompts: float, prefill_tokens: float, drafting: Drafting
+    num_decodes: int, num_prompts: float, prefill_tokens: float, drafting: Drafting, balance: float = 1.0
 ) -> list[tuple[str, float, float]]:
     """(one of `DENSE_PARTS`, its rows, how often it runs) for all that a step runs besides attention."""
     checked_tokens = num_decodes * (1 + drafting.tokens)
@@ -105,8 +107,9 @@ def dense_work(
         ("tokens", max(checked_tokens + prefill_tokens, 1), 1.0),
         ("logits", max(checked_tokens + num_prompts, 1), 1.0),
         ("states", max(num_decodes + num_prompts + prefill_tokens / STATE_TOKENS, 1), 1.0),
+        ("experts", max(checked_tokens + balance * prefill_tokens, 1), 1.0),
     ]
     if drafting.tokens and num_decodes:
-        work.append(("tokens", num_decodes, drafting.tokens / drafting.model_layers))
+        work += [(part, num_decodes, drafting.tokens / drafting.model_layers) for part in ("tokens", "experts")]
         work.append(("logits", num_decodes, drafting.tokens))
     return work

@@ -172,8 +172,9 @@ class Scheduler:
         prefills: list[tuple[Request, Chunk]] = []
         while budget > 0:
             if len(prefills) == len(prefilling):
-                # A step's first prompt may be longer than its budget.
-                if not (may_admit and self._waiting and self._admit(self._waiting[0], budget if prefills else inf)):
+                # A replica's first prompt in a step may be longer than its budget.
+                room = inf if len(prefills) < policy.dp_attention_size else budget
+                if not (may_admit and self._waiting and self._admit(self._waiting[0], room)):
                     break
                 if len(prefills) == len(prefilling):  # it came with its cache, and decodes at once
                     budget -= policy.decode_tokens

@@ -76,7 +76,7 @@ class StepTable:
                 more_alone = max(more_alone, more)
             share = self._busiest_share(chunks)
             num_prompts, prefill_tokens = share * len(chunks), share * prefill_tokens
-            device_seconds = self._dense_seconds(num_decodes, num_prompts, prefill_tokens)
+            device_seconds = self._dense_seconds(num_decodes, num_prompts, prefill_tokens, self._balance(share))
             device_seconds += share * attention + more_alone
         if num_decodes:
             device_seconds += along(self._contexts, decode_attention, context)
@@ -86,7 +86,10 @@ class StepTable:
     def shape_of(self, decoding: int, context: float, chunks: Sequence[Chunk] = ()) -> StepShape:
         """The same step, for `price`."""
         decodes = (Decodes(ceil(decoding / self.dp_attention_size), round(context)),) if decoding else ()
-        return StepShape(decodes, prefills_of(chunks), self._busiest_share(chunks) if chunks else 1.0)
+        if not chunks:
+            return StepShape(decodes)
+        share = self._busiest_share(chunks)
+        return StepShape(decodes, prefills_of(chunks), share, balance=self._balance(share))
 
     def kv_transfer_seconds(self, tokens: int) -> float:
         """To send the cache of a prompt to another replica."""
@@ -103,9 +106,14 @@ class StepTable:
             return 1.0
         return max(max(chunks)[0] / sum(tokens for tokens, _ in chunks), 1 / self.dp_attention_size)
 
-    def _dense_seconds(self, num_decodes: int, num_prompts: float = 0, prefill_tokens: float = 0) -> float:
+    def _balance(self, busiest_share: float) -> float:
+        return 1 / (busiest_share * self.dp_attention_size)
+
+    def _dense_seconds(
+        self, num_decodes: int, num_prompts: float = 0, prefill_tokens: float = 0, balance: float = 1.0
+    ) -> float:
         seconds = 0.0
-        for part, rows, count in dense_work(num_decodes, num_prompts, prefill_tokens, self.drafting):
+        for part, rows, count in dense_work(num_decodes, num_prompts, prefill_tokens, self.drafting, balance):
             seconds += count * along(ROWS, self._dense[part], rows)
         return seconds
 
