@@ -1,39 +1,41 @@
-"""How far `runcast simulate` is from published serving runs that were left out of its fit.
+"""How far `runcast simulate` is from published serving runs whose whole origin was left out of its fit.
 
-    python benchmarks/serving_accuracy.py ../shared/data/serving [--fit] [--cache FOLDER] [--rows FILE]
+    python benchmarks/serving_accuracy.py ../shared/data/serving [--fit] [--fits FOLDER] [--cache FOLDER] [--rows FILE]
 
-Each layout, which is a model with its tp and pp, is predicted by a fit that saw none of its rows in any table. --fit
-also writes the fit on all rows to src/runcast/runtimes/serving_fit.json. Exits with 1 if a target is missed.
+--fit also writes the fit on all rows to src/runcast/runtimes/serving_fit.json. Exits with 1 if a target is missed.
 """
 
 import argparse
 import csv
-import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from serving_suite.left_out import fit_and_leave_out
 from serving_suite.runs import read_runs
-from serving_suite.targets import COLUMNS, intervals_of, report
+from serving_suite.targets import COLUMNS, report, report_peer
 
-from runcast.runtimes.serving_fit import SHIPPED, shipped_fit
+from runcast.runtimes.serving_fit import SHIPPED, default_serving_fit, write_serving_fit
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--fit", action="store_true")
-    parser.add_argument("--by-model", action="store_true", help="leaves out whole models instead")
+    parser.add_argument("--fits", type=Path, help="gets the fit without each origin, for RUNCAST_SERVING_FIT")
     parser.add_argument("--cache", type=Path, help="keeps the models' profiles for the next run")
     parser.add_argument("--rows", type=Path, help="a CSV file for every row with its left-out prediction")
     arguments = parser.parse_args()
     with TemporaryDirectory() as folder:
         runs = list(read_runs(arguments.data, arguments.cache or Path(folder)))
-    fit, outcomes = fit_and_leave_out(runs, shipped_fit(), by_model=arguments.by_model)
+    fits = fit_and_leave_out(runs, default_serving_fit())
+    outcomes = fits.outcomes
     if arguments.fit:
-        text = json.dumps({"values": fit.values, "intervals": intervals_of(outcomes)}, indent=1)
-        SHIPPED.write_text(text + "\n", encoding="utf-8")
+        write_serving_fit(fits.whole, SHIPPED)
+    if arguments.fits:
+        arguments.fits.mkdir(parents=True, exist_ok=True)
+        for origin, fit in fits.without.items():
+            write_serving_fit(fit, arguments.fits / f"without-{origin}.json")
     if arguments.rows:
         rows = [
             {"table": run.table, **run.row, **{f"predicted_{name}": predicted[name] for name in COLUMNS}}
@@ -43,9 +45,11 @@ def main() -> int:
             writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
             writer.writeheader()
             writer.writerows(rows)
-    met = report(outcomes)
+    met = report(outcomes, fits)
+    print()
+    report_peer(outcomes)
     print("\nWithout the rows that their stated settings cannot explain:\n")
-    report([each for each in outcomes if not each.run.unexplained])
+    report([each for each in outcomes if not each.run.unexplained], fits)
     return int(not met)
 
 

@@ -23,7 +23,9 @@ from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.jobs.simulate import parse_serving_jobs
 from runcast.runtimes.serving_fit import ServingFit
 from runcast.step.job import Job
+from runcast.step.serving import interval_kind, serving_of
 
+_SAME_ORIGIN = {"inferencex-2026": "inferencex"}  # one harness on the same machines
 # Unflagged rows that their stated settings cannot explain. They are scored, but nothing is fitted on them.
 _UNEXPLAINED = (
     # 512 requests at once, with a time per token that 100 would not reach.
@@ -51,13 +53,17 @@ class MeasuredRun:
     traffic: Traffic
 
     @property
-    def layout(self) -> tuple[str, ...]:
-        """Rows that differ only in load, GPU or engine stay together."""
-        return self.row["model"], self.row["tp"], self.row["pp"]
+    def origin(self) -> str:
+        return _SAME_ORIGIN.get(self.table, self.table)
+
+    @property
+    def series(self) -> tuple[str, ...]:
+        """The rows of one differ only in load."""
+        return tuple(self.row[name] for name in ("model", "tp", "pp", "device", "engine", "engine_version", "quantize"))
 
     @cached_property
-    def engine(self) -> str:
-        return self.job.engine.facts.label
+    def interval_kind(self) -> str:
+        return interval_kind(self.job, serving_of(self.job).model)
 
     @property
     def unexplained(self) -> bool:
@@ -82,8 +88,7 @@ class MeasuredRun:
             ttft_seconds=(self.measured("ttft_ms") or math.nan) / 1e3,
             output_tokens_per_second=self.measured("output_tokens_per_s") or math.nan,
         )
-        series = (*self.layout, *(self.row[name] for name in ("device", "engine", "engine_version", "quantize")))
-        return Benchmarked(typical_steps(*simulated), measured, series)
+        return Benchmarked(typical_steps(*simulated), measured, self.origin, self.series)
 
     def logged_memory(self, fit: ServingFit) -> LoggedMemory:
         """For the fit of the engines' memory."""
@@ -107,8 +112,11 @@ def read_runs(folder: Path, cache: Path) -> Iterator[MeasuredRun]:
             json.loads(path.with_name("model_configs.json").read_text(encoding="utf-8")), path.parent, cache
         )
         with path.open(newline="", encoding="utf-8") as file:
-            for row in csv.DictReader(file):
-                if not row.get("flag"):
-                    profile = predictor.profile(row["model"], row["dtype"], weights_format(row))
-                    (job,), traffic = parse_serving_jobs(profile, row["device"], settings(row) | predictor.load(row))
-                    yield MeasuredRun(path.parent.name, row, with_room_for_prompts(job, traffic)[0], traffic)
+            rows = [row for row in csv.DictReader(file) if not row.get("flag")]
+        # Rows that share a table of steps come one after another.
+        for row in sorted(
+            rows, key=lambda row: [row[name] for name in ("model", "quantize", "tp", "device", "engine")]
+        ):
+            profile = predictor.profile(row["model"], row["dtype"], weights_format(row))
+            (job,), traffic = parse_serving_jobs(profile, row["device"], settings(row) | predictor.load(row))
+            yield MeasuredRun(path.parent.name, row, with_room_for_prompts(job, traffic)[0], traffic)

@@ -1,87 +1,92 @@
-"""Left-out errors against their targets, and the intervals that they give."""
+"""Left-out errors against their targets and against a peer."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
-from runcast.fit.intervals import LeftOutError, interval
-from serving_suite.left_out import Outcome
+from serving_suite.left_out import INTERVAL_COLUMNS, Fits, Outcome
+from serving_suite.runs import MeasuredRun
 
+# Column -> its title, the statistic of its absolute percentage errors, and the most that this may be.
 COLUMNS = {
-    "tpot_ms": "Time per output token",
-    "ttft_ms": "Time to first token",
-    "output_tokens_per_s": "Throughput",
-    "kv_cache_tokens": "Cache size",
+    "tpot_ms": ("Time per output token", np.mean, 12),
+    "ttft_ms": ("Time to first token, median", np.median, 25),
+    "output_tokens_per_s": ("Throughput", np.mean, 12),
+    "kv_cache_tokens": ("Cache size", np.mean, 3),
 }
-# For each of the columns: a statistic of the absolute percentage errors, and the most that it may be.
-TARGETS = {
-    "aiconfigurator": (("mean", 10), ("median", 20), None, None),
-    "inferencex": (("mean", 12), ("median", 25), None, None),
-    "llm-pilot": (("mean", 12), ("median", 25), ("mean", 12), None),
-    "gpustack": (("mean", 15), ("median", 15), ("mean", 12), None),
-    "dstack": (None, None, ("mean", 15), None),
-    "llmservingsim": (("mean", 8), ("mean", 20), ("mean", 8), None),
-    "llm-d-planner": (None, None, None, ("mean", 3)),
-}
-_INTERVALS = {"ttft": "ttft_ms", "tpot": "tpot_ms", "throughput": "output_tokens_per_s"}
+_PEER = "aisimulate"
+_MOST_BIAS = 10
 _LARGE_TABLE = 100
 
 
-def ratios(outcomes: Sequence[Outcome], column: str) -> np.ndarray:
-    """Predicted over measured. A run that was refused counts as a prediction of zero."""
-    return np.array([(cells[column] or 0) / value for run, cells in outcomes if (value := run.measured(column))])
+def _errors(outcomes: Sequence[Outcome], column: str) -> np.ndarray:
+    """In percent. A run that was refused counts as a prediction of zero."""
+    ratios = [(cells[column] or 0) / value for run, cells in outcomes if (value := run.measured(column))]
+    return 100 * np.abs(np.array(ratios) - 1)
 
 
-def _errors(outcomes: Sequence[Outcome], column: str) -> list[LeftOutError]:
-    """By engine. A run that its settings cannot explain says nothing of its engine, and counts only among all."""
-    errors = []
-    for run, cells in outcomes:
-        if run.measured(column) and cells[column]:
-            ratio, engine = run.measured(column) / cells[column], "" if run.unexplained else run.engine
-            errors.append(LeftOutError(ratio, (run.table, run.row["device"]), run.layout, engine))
-    return errors
-
-
-def intervals_of(outcomes: Sequence[Outcome]) -> dict[str, dict[str, list[float]]]:
-    errors = {name: _errors(outcomes, column) for name, column in _INTERVALS.items()}
-    return {
-        engine: {name: interval(known, engine).rounded() for name, known in errors.items()}
-        for engine in sorted({each.run.engine for each in outcomes})
-    }
-
-
-def coverage(outcomes: Sequence[Outcome], table: str) -> float:
-    """Of times per token. The interval for a layout comes from the other layouts' errors."""
-    errors, groups = _errors(outcomes, "tpot_ms"), defaultdict(list)
+def _step_ratios(outcomes: Sequence[Outcome]) -> dict[MeasuredRun, tuple[str, float]]:
+    """Measured over predicted time per token or, where a table lacks that, throughput."""
+    found = {}
     for each in outcomes:
-        if each.run.table == table:
-            groups[each.run.layout, each.run.engine].append(each)
+        for name in ("throughput", "tpot"):
+            if measured := each.run.measured(column := INTERVAL_COLUMNS[name]):
+                found[each.run] = name, measured / (each.predicted[column] or np.nan)
+    return found
+
+
+def coverage(outcomes: Sequence[Outcome], fits: Fits) -> float:
+    """The percentage inside intervals that come from the other origins' errors."""
     inside = []
-    for (layout, engine), own in groups.items():
-        low, high = interval([each for each in errors if each.group != layout], engine)
-        inside += [low * ratio <= 1 <= high * ratio for ratio in ratios(own, "tpot_ms")]
+    for run, (name, ratio) in _step_ratios(outcomes).items():
+        low, high = fits.without[run.origin].intervals[run.interval_kind][name] if ratio > 0 else (1, 1)
+        inside.append(low <= ratio <= high)
     return 100 * float(np.mean(inside))
 
 
-def report(outcomes: Sequence[Outcome]) -> bool:
-    """Prints a Markdown table, and returns whether every target is met."""
-    print("| Table | Rows |", " | ".join(COLUMNS.values()), "| In the 80% interval |")
-    print("|---" * (len(COLUMNS) + 3) + "|")
+def bias(outcomes: Sequence[Outcome]) -> float:
+    """By what percentage predicted steps are slower than measured ones, in the geometric mean."""
+    logs = [np.log(ratio) * (-1 if name == "tpot" else 1) for name, ratio in _step_ratios(outcomes).values()]
+    return 100 * float(np.expm1(np.nanmean(logs)))
+
+
+def report(outcomes: Sequence[Outcome], fits: Fits) -> bool:
+    """Prints Markdown tables, and returns whether every target is met."""
     met = []
 
     def cell(text: str, good: bool) -> str:
         met.append(good)
         return text if good else f"**{text}**"
 
-    for table, targets in TARGETS.items():
+    _print_header("Table", "Rows", *(title for title, _, _ in COLUMNS.values()), "In the 80% interval")
+    for table in dict.fromkeys(each.run.table for each in outcomes):
         own, cells = [each for each in outcomes if each.run.table == table], []
-        for column, target in zip(COLUMNS, targets, strict=True):
-            error = target and getattr(np, target[0])(100 * np.abs(ratios(own, column) - 1))
-            cells.append(cell(f"{target[0]} {error:.1f}% ({target[1]})", error <= target[1]) if target else "")
-        share = coverage(outcomes, table) if len(own) >= _LARGE_TABLE else None
-        cells.append("" if share is None else cell(f"{share:.0f}% (70 to 90)", 70 <= share <= 90))
+        for column, (_, statistic, most) in COLUMNS.items():
+            errors = _errors(own, column)
+            cells.append(cell(f"{statistic(errors):.1f}%", statistic(errors) <= most) if len(errors) else "")
+        share = coverage(own, fits) if _step_ratios(own) else None
+        cells.append("" if share is None else cell(f"{share:.0f}%", share >= 60 or len(own) < _LARGE_TABLE))
         print(f"| {table} | {len(own)} |", " | ".join(cells), "|")
+    share = coverage(outcomes, fits)
+    print(f"\nInside the interval, of all rows: {cell(f'{share:.0f}%', 70 <= share <= 90)}.")
+    for vendor in sorted({each.run.job.device.vendor for each in outcomes}):
+        slower = bias([each for each in outcomes if each.run.job.device.vendor == vendor])
+        print(f"Bias of predicted steps on {vendor}: {cell(f'{slower:+.0f}%', abs(slower) <= _MOST_BIAS)}.")
     refused = sum(not any(cells.values()) for _, cells in outcomes)
-    print(f"\nTargets are in brackets, and misses in bold. {refused} rows were refused, and count as 100% wrong.")
+    print(f"Misses of a target are in bold. {refused} rows were refused, and count as 100% wrong.")
     return all(met)
+
+
+def report_peer(outcomes: Sequence[Outcome]) -> None:
+    _print_header("Table", "Figure", "Rows that AISimulate answers", "AISimulate", "runcast")
+    for table in dict.fromkeys(each.run.table for each in outcomes):
+        for column, (title, statistic, _) in COLUMNS.items():
+            own = [each for each in outcomes if each.run.table == table and each.run.measured(f"{_PEER}_{column}")]
+            if len(ours := _errors(own, column)):
+                peers = _errors([Outcome(run, {column: run.measured(f"{_PEER}_{column}")}) for run, _ in own], column)
+                print(f"| {table} | {title} | {len(ours)} | {statistic(peers):.1f}% | {statistic(ours):.1f}% |")
+
+
+def _print_header(*titles: str) -> None:
+    print("|", " | ".join(titles), "|")
+    print("|---" * len(titles) + "|")

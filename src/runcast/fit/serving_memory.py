@@ -8,7 +8,7 @@ import numpy as np
 
 from runcast.fit.least_squares import Belief, solve_numbers
 from runcast.jobs.serving.replica import Replica
-from runcast.runtimes.serving_fit import SHARED, ServingFit
+from runcast.runtimes.serving_fit import ServingFit
 from runcast.step.costs.cost_model import Array
 from runcast.step.kv_cache import StepLimits, cache_shape
 from runcast.step.serving import serving_of
@@ -64,7 +64,7 @@ def _cache_tokens(replica: Replica, fit: ServingFit) -> int:
 
 
 def _with_shared(fit: ServingFit, values: Mapping[str, float]) -> ServingFit:
-    return replace(fit, values={**fit.values, SHARED: {**fit.values[SHARED], **values}})
+    return replace(fit, values={**fit.values, **values})
 
 
 def _rounded(values: Mapping[str, float]) -> dict[str, float]:

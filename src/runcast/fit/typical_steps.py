@@ -18,8 +18,8 @@ from runcast.jobs.serving.simulation import Simulation
 from runcast.step.costs.cost_model import Array
 from runcast.step.engine_costs import KERNEL_FACTORS, factor_of_each
 from runcast.step.pricing import price
-
-FRONT_END = ("request_ms", "prompt_token_us")  # the fitted numbers of the time before the scheduler has a request
+from runcast.step.step import Step
+from runcast.step.timeline import Flags
 
 
 class RunFigures(NamedTuple):
@@ -32,14 +32,18 @@ class RunFigures(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TypicalSteps:
-    engine: str  # its label
+    traits: tuple[str, ...]  # of its engine
+    async_scheduling: bool
+    stages: int
+    launches: Array  # of a step that no graph replays, by `LAUNCH_COSTS`
+    prompt_tokens: float  # the mean
+    front_end_seconds: float  # as it was simulated
     predicted: RunFigures
     seconds: Array  # of each step, as it was simulated
     kernel_seconds: Array  # [step, KERNEL_FACTORS], before those factors
     requests: Array  # in each step
-    launch_seconds: Array  # of launching each step's kernels one by one, before its factor; 0 where a graph replays
-    shares: Array  # [figure, step]
-    front_end_shares: Array  # [figure, FRONT_END], for each unit of those numbers
+    is_replayed: Flags
+    shares: Array  # [figure, step]. The rest of each figure passes in the front end
 
 
 def typical_steps(replica: Replica, served: Served, simulation: Simulation) -> TypicalSteps:
@@ -49,25 +53,32 @@ def typical_steps(replica: Replica, served: Served, simulation: Simulation) -> T
     priced = price(job, [replica.table.shape_of(each.decoding, each.context, each.chunks) for each in typical])
     assert priced.engine_host is not None
     steps = [schedule.engine_step for schedule in priced.lowered.schedules if schedule.engine_step]
-    line = priced.timeline
-    kernel_seconds = np.zeros((len(steps), len(KERNEL_FACTORS)))
-    factor = factor_of_each(line.kernels, priced.costs)[line.kernel]
-    np.add.at(kernel_seconds, (line.schedule_of, factor), line.launch_runs * priced.costs.seconds[line.kernel])
-    is_replayed = [job.engine.facts.replays(each.tokens, each.context, each.has_prompts) for each in steps]
-    by_step = _shares_of_figures(replica, served, simulation)
-    shares = np.array([by_step[:, members].sum(axis=1) for members in groups]).T
+    by_step, facts = _shares_of_figures(replica, served, simulation), job.engine.facts
+    prompt_tokens = round(np.mean([each.prompt for each in served.requests]))
     return TypicalSteps(
-        engine=job.engine.facts.label,
+        traits=job.engine.traits,
+        async_scheduling=facts.async_scheduling,
+        stages=job.layout.pp,
+        launches=priced.engine_host.launches,
+        prompt_tokens=prompt_tokens,
+        front_end_seconds=replica.front_end_seconds(prompt_tokens),
         predicted=RunFigures(
             simulation.tpot_seconds or 0, simulation.ttft_seconds or 0, simulation.output_tokens_per_second or 0
         ),
         seconds=priced.path.seconds + priced.between,
-        kernel_seconds=kernel_seconds,
+        kernel_seconds=_seconds_by_factor(priced),
         requests=np.array([each.requests for each in steps]),
-        launch_seconds=np.where(is_replayed, 0, priced.engine_host.launch_seconds / job.engine.fitted["launch_cost"]),
-        shares=shares,
-        front_end_shares=np.outer(1 - shares.sum(axis=1), _front_end_shares(replica, served)),
+        is_replayed=np.array([facts.replays(each.tokens, each.context, each.has_prompts) for each in steps]),
+        shares=np.array([by_step[:, members].sum(axis=1) for members in groups]).T,
     )
+
+
+def _seconds_by_factor(priced: Step) -> Array:
+    line = priced.timeline
+    seconds = np.zeros((len(line.schedules), len(KERNEL_FACTORS)))
+    factor = factor_of_each(line.kernels, priced.costs)[line.kernel]
+    np.add.at(seconds, (line.schedule_of, factor), line.launch_runs * priced.costs.seconds[line.kernel])
+    return seconds
 
 
 def _alike_steps(log: Sequence[Steps]) -> list[list[int]]:
@@ -113,9 +124,3 @@ def _overlap(begins: Array, ends: Array, weights: Array, start: Array, end: Arra
     level = np.concatenate((weights, -weights))[order].cumsum()
     total = np.concatenate(([0], (level[:-1] * np.diff(times[order])).cumsum()))
     return np.asarray(np.interp(end, times[order], total) - np.interp(start, times[order], total))
-
-
-def _front_end_shares(replica: Replica, served: Served) -> Array:
-    """The share of the front end's time that one unit of each of its numbers makes."""
-    unit_seconds = np.array([1e-3, 1e-6 * np.mean([each.prompt for each in served.requests])])
-    return np.asarray(unit_seconds / (unit_seconds @ [replica.job.engine.fitted[name] for name in FRONT_END]))

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from runcast.hardware.device import Device
 from runcast.runtimes.server_settings import ServerSettings
 from runcast.runtimes.serving_facts import Release, Server, ServingFacts
-from runcast.runtimes.serving_fit import Intervals, ServingFit
+from runcast.runtimes.serving_fit import ServingFit
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,9 +16,17 @@ class Engine:
     server: Server
     release: Release
     facts: ServingFacts
-    fitted: Mapping[str, float]
-    intervals: Intervals
-    is_fitted: bool  # on runs of its own
+    traits: tuple[str, ...]  # what its fitted numbers go by
+    fit: ServingFit
+
+    @cached_property
+    def fitted(self) -> Mapping[str, float]:
+        return self.fit.resolve(self.traits)
+
+    @property
+    def is_fitted(self) -> bool:
+        """On runs of its own."""
+        return self.traits[0] in self.fit.factors
 
     @property
     def version(self) -> str | None:
@@ -31,7 +40,7 @@ class Engine:
 
 
 def start_engine(
-    server: Server, release: Release, device: Device, tp: int, settings: ServerSettings, fit: ServingFit
+    name: str, server: Server, release: Release, device: Device, tp: int, settings: ServerSettings, fit: ServingFit
 ) -> Engine:
     defaults = server.defaults(release, device, tp)
     graph_tokens = 0 if settings.enforce_eager else settings.max_cudagraph_capture_size
@@ -47,5 +56,5 @@ def start_engine(
     if settings.enable_chunked_prefill and defaults.mixes_chunks:
         asked["mixed_batches"] = True
     facts = replace(defaults, **{name: value for name, value in asked.items() if value is not None})
-    label = facts.label
-    return Engine(server, release, facts, fit.values_of(label), fit.intervals_of(label), label in fit.intervals)
+    sampler = "python" if facts.samples_in_python else "batched"
+    return Engine(server, release, facts, (f"engine={name}", f"sampler={sampler}", f"vendor={device.vendor}"), fit)

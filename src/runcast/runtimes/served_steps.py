@@ -117,6 +117,8 @@ class _StepLowering:
         if "attention" in shape.parts:
             for kernel, runs, modules in attention_launches(self.serving, shape):
                 yield _Launch(self.index.number(kernel), runs, modules)
+            if self.serving.copies_cache and shape.decodes:
+                yield _Launch(self.index.number(self._cache_copy(shape)), 1, [""])
         if KV_TRANSFER in shape.parts:
             yield _Launch(self.index.number(self._kv_transfer(shape.prefill_tokens)), 1, [""])
 
@@ -125,6 +127,11 @@ class _StepLowering:
             _Launch(self.index.number(kernel), 1, modules)
             for kernel, modules in _dense_kernels(self.serving, part, rows)
         ]
+
+    def _cache_copy(self, shape: StepShape) -> MemoryBoundKernel:
+        token_bytes = sum(block.token_bytes for block in self.model.blocks) * self.serving.cache_share
+        size_bytes = round(token_bytes * sum(each.requests * each.context for each in shape.decodes))
+        return MemoryBoundKernel("concat", size_bytes, size_bytes, size_bytes // 2, "fp16", name="cat")
 
     def _kv_transfer(self, tokens: float) -> Collective:
         layout = self.serving.layout

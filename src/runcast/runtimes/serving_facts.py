@@ -59,8 +59,6 @@ class MemoryNeeds(NamedTuple):
 class ServingFacts:
     """Of one release on one GPU."""
 
-    label: str  # of its fitted numbers, such as "vllm<0.8"
-
     max_num_batched_tokens: int
     max_num_seqs: int
     chunked_prefill: bool
@@ -74,6 +72,8 @@ class ServingFacts:
     reserve_full_kv: bool  # a request is admitted only if its whole answer fits, so none is preempted
     async_scheduling: bool  # a step is scheduled while the one before it runs, so it misses what arrives meanwhile
     pads_decodes: bool = False  # under FlashAttention 2, a step with prompts gives every request a prompt's kernel
+    samples_in_python: bool = False  # it prepares and samples each request by itself, as the first engines did
+    pages_cache: bool = True  # otherwise each step copies the whole cache, to make room for its tokens
     max_waiting_steps: int = 0  # how long it may hold prompts back, to prefill more of them together
 
     # The largest steps that are replayed from a CUDA graph.

@@ -1,35 +1,47 @@
 """The numbers of serving engines that were fitted on whole runs. `runcast.fit.serving` makes them."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
+from runcast.base.errors import RuncastError, describe
+from runcast.base.files.documents import read_json
+from runcast.base.files.writing import StrPath, write_text
+
 SHIPPED = Path(__file__).with_name("serving_fit.json")
-SHARED = ""  # the label of what all engines have in common
 
 Intervals = Mapping[str, list[float]]  # the two factors on each of ttft, tpot and throughput
 
 
 @dataclass(frozen=True, eq=False)
 class ServingFit:
-    """Both tables go by an engine's label."""
+    values: Mapping[str, float]  # of all engines
+    factors: Mapping[str, Mapping[str, float]]  # trait, such as "engine=vllm" -> name -> factor
+    intervals: Mapping[str, Intervals]  # by the kind of deployment; see `step.serving.interval_kind`
 
-    values: Mapping[str, Mapping[str, float]]
-    intervals: Mapping[str, Intervals]
+    def resolve(self, traits: Iterable[str]) -> dict[str, float]:
+        values = dict(self.values)
+        for trait in traits:
+            for name, factor in self.factors.get(trait, {}).items():
+                values[name] *= factor
+        return values
 
-    def values_of(self, label: str) -> dict[str, float]:
-        return {**self.values[SHARED], **self.values.get(label, {})}
 
-    def intervals_of(self, label: str) -> Intervals:
-        """An engine without measured runs gets the widest of any."""
-        if label in self.intervals:
-            return self.intervals[label]
-        known = list(self.intervals.values())
-        return {name: [min(each[name][0] for each in known), max(each[name][1] for each in known)] for name in known[0]}
+def write_serving_fit(fit: ServingFit, path: StrPath) -> None:
+    write_text(path, json.dumps(asdict(fit), indent=1) + "\n")
 
 
 @cache
-def shipped_fit() -> ServingFit:
-    return ServingFit(**json.loads(SHIPPED.read_text(encoding="utf-8")))
+def _read(path: StrPath) -> ServingFit:
+    try:
+        return ServingFit(**read_json(path))
+    except TypeError as error:
+        raise RuncastError(f"{path} is no fit of serving engines ({describe(error)}).") from error
+
+
+def default_serving_fit() -> ServingFit:
+    """The variable lets a benchmark score a fit that left an origin out."""
+    return _read(os.environ.get("RUNCAST_SERVING_FIT") or SHIPPED)

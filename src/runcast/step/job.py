@@ -19,7 +19,7 @@ from runcast.runtimes.recipe import Recipe
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.server_settings import ServerSettings
 from runcast.runtimes.serving_facts import Release
-from runcast.runtimes.serving_fit import ServingFit, shipped_fit
+from runcast.runtimes.serving_fit import ServingFit, default_serving_fit
 from runcast.step.costs.datasheet.parameters import Parameters
 from runcast.trace.source import OneTrace, Source
 from runcast.trace.trace import Trace
@@ -143,8 +143,10 @@ class Job:
     def engine(self) -> Engine:
         """The serving engine, if the runtime is one, as it starts on this device."""
         assert self.runtime.server is not None
-        release, fit = Release.named(self.choice.engine_version), self.serving_fit or shipped_fit()
-        return start_engine(self.runtime.server, release, self.device, self.layout.tp, self.server, fit)
+        release, fit = Release.named(self.choice.engine_version), self.serving_fit or default_serving_fit()
+        return start_engine(
+            self.runtime.name, self.runtime.server, release, self.device, self.layout.tp, self.server, fit
+        )
 
     @property
     def rental(self) -> Price | None:

@@ -19,7 +19,7 @@ from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.cost_model import LINK, Array, CostModel, Costs
 from runcast.step.costs.datasheet.datasheet_model import DatasheetModel
 from runcast.step.costs.datasheet.parameters import training_traits
-from runcast.step.engine_costs import EngineHost, factor_of_each, factor_values
+from runcast.step.engine_costs import EngineHost, count_launches, factor_of_each, factor_values
 from runcast.step.job import Job
 from runcast.step.matrix_share import matrix_share_of
 from runcast.step.serving import serving_of
@@ -113,7 +113,7 @@ def _engine_factors(job: Job, timeline: Timeline, costs: Costs) -> Array:
 
 
 def _with_engine_host(step: Step) -> Step:
-    host = EngineHost.of(step.job.engine.facts, step.job.engine.fitted, _eager_launch_seconds(step))
+    host = EngineHost.of(step.job.engine, _launches(step), step.job.layout.pp)
     between = []
     for schedule, device_seconds in zip(step.lowered.schedules, step.path.seconds.tolist(), strict=True):
         seconds, shape = device_seconds, schedule.engine_step
@@ -123,9 +123,9 @@ def _with_engine_host(step: Step) -> Step:
     return replace(step, between=np.array(between), engine_host=host)
 
 
-def _eager_launch_seconds(step: Step) -> float:
-    """What PyTorch would take to launch the kernels of one step."""
-    if step.serving is None:
-        return float(step.costs.host_seconds[step.lowered.schedules[-1].kernel].sum())
-    kernels, counts = zip(*eager_launches(step.serving), strict=True)
-    return float(step.model.price(kernels).host_seconds @ counts)
+def _launches(step: Step) -> Array:
+    """Those of one step that no graph replays."""
+    if step.serving:
+        return count_launches(eager_launches(step.serving))
+    kernels = step.lowered.kernels
+    return count_launches((kernels[number], 1) for number in step.lowered.schedules[-1].kernel.tolist())

@@ -33,6 +33,7 @@ def serving_of(job: Job) -> Serving:
         cache_share=DTYPE_BYTES.get(cache_dtype_of(job).partition("-")[0], own_bytes) / own_bytes,
         drafts=job.server.num_speculative_tokens or 0,
         pads_decodes=job.engine.facts.pads_decodes and has_flash_2 and not model.sinks,
+        copies_cache=not job.engine.facts.pages_cache,
         attention_library="triton" if _attends_in_triton(job, model) else "",
     )
 
@@ -56,17 +57,25 @@ def cache_dtype_of(job: Job) -> str:
     return checkpoint_cache_dtype(trace) or "auto"
 
 
+def interval_kind(job: Job, model: ServedModel) -> str:
+    """The kind of deployment whose errors set this one's intervals."""
+    if job.device.vendor != "nvidia":  # how fast they are depends far more on which kernels a release has tuned
+        return "other vendors"
+    return "experts" if model.experts else "dense"
+
+
 def engine_intervals(job: Job, model: ServedModel) -> Intervals:
-    """Twice as wide, on a log scale, where something is unchecked."""
+    """Half as wide again, on a log scale, where something is unchecked."""
+    intervals = job.engine.fit.intervals[interval_kind(job, model)]
     if not _unchecked(job, model):
-        return job.engine.intervals
-    return {name: [end**2 for end in ends] for name, ends in job.engine.intervals.items()}
+        return intervals
+    return {name: [end**1.5 for end in ends] for name, ends in intervals.items()}
 
 
 def engine_notes(job: Job, model: ServedModel) -> list[str]:
     notes = []
     if unchecked := _unchecked(job, model):
-        notes.append(f"No measured run checks {' or '.join(unchecked)}, so the intervals are twice as wide.")
+        notes.append(f"No measured run checks {' or '.join(unchecked)}, so the intervals are wider.")
     if job.engine.is_newer_than_known:
         notes.append(f"The defaults are those of {job.runtime.name} {job.engine.server.newest_release}.")
     return notes
@@ -76,11 +85,9 @@ def _unchecked(job: Job, model: ServedModel) -> list[str]:
     layout, settings = job.layout, job.server
     used = {
         "this engine": not job.engine.is_fitted,
-        "pipelines": layout.pp > 1,
         "layers that span nodes": max(layout.tp, layout.ep) > job.cluster.node_devices,
         "speculative decoding": settings.num_speculative_tokens,
         "prefill on separate devices": settings.prefill_replicas,
-        "the speed of latent attention": any(layer.is_latent for layer in model.attention),
-        "recurrent layers": model.state_layers,
+        "layers that are priced as their reference code": model.reference_layers,
     }
     return [name for name, is_used in used.items() if is_used]

@@ -21,7 +21,6 @@ _LONG_CONTEXT_SHARE = 0.85
 def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
     graphs_prompts = device.vendor == "nvidia" and not release.is_before("0.5.10")
     return ServingFacts(
-        label="sglang",
         max_num_batched_tokens=_by_memory(device, _chunk_tokens(release)),
         max_num_seqs=2048,
         chunked_prefill=True,

@@ -8,7 +8,6 @@ from runcast.runtimes.serving_facts import MemoryNeeds, Release, Server, Serving
 
 def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
     return ServingFacts(
-        label="tensorrt-llm<1.1" if release.is_before("1.1") else "tensorrt-llm",
         max_num_batched_tokens=8192,
         max_num_seqs=2048,
         chunked_prefill=False,

@@ -8,7 +8,6 @@ from runcast.runtimes.serving_facts import Release, Server, ServingFacts
 
 def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
     return ServingFacts(
-        label="tgis",
         max_num_batched_tokens=16384,
         max_num_seqs=256,
         chunked_prefill=False,
@@ -16,6 +15,8 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         mixed_batches=False,
         reserve_full_kv=True,
         async_scheduling=False,
+        samples_in_python=True,
+        pages_cache=False,
         max_waiting_steps=24,
         decode_graph_tokens=0,
         prompt_graph_tokens=0,

@@ -24,7 +24,6 @@ _HEAD_NODE, _DRAFT_MODEL = "HEAD_NODE_IP", "DRAFT_MODEL"
 def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
     tokens, requests = _step_limits(release, device)
     facts = ServingFacts(
-        label="vllm",
         max_num_batched_tokens=tokens,
         max_num_seqs=requests,
         chunked_prefill=True,
@@ -48,11 +47,11 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
     if release.is_before("0.20"):
         facts = replace(facts, gpu_memory_utilization=0.9)
     if release.is_before("0.14"):
-        facts = replace(facts, label="vllm<0.14", async_scheduling=False, reads_cache_dtype=False)
+        facts = replace(facts, async_scheduling=False, reads_cache_dtype=False)
     if release.is_before("0.8"):
         facts = replace(
             facts,
-            label="vllm<0.8",
+            samples_in_python=True,
             chunked_prefill=False,
             needs_state_blocks=False,
             prefix_caching=False,
