@@ -16,7 +16,7 @@ from runcast.fit.serving import Benchmarked
 from runcast.fit.serving_memory import LoggedMemory
 from runcast.fit.typical_steps import RunFigures, typical_steps
 from runcast.jobs.serving.fleet import Served, run_load
-from runcast.jobs.serving.long_prompts import with_room_for_prompts
+from runcast.jobs.serving.needed_settings import replica_for
 from runcast.jobs.serving.replica import Replica, replica_of
 from runcast.jobs.serving.simulation import summarise
 from runcast.jobs.serving.traffic import Targets, Traffic
@@ -98,7 +98,7 @@ class MeasuredRun:
     def _simulate(self, fit: ServingFit) -> _Simulated | None:
         """As `runcast.simulate` does, but for its search for the highest rate. None if it cannot run."""
         try:
-            replica = replica_of(replace(self.job, serving_fit=fit))
+            replica = replica_for(replace(self.job, serving_fit=fit), self.traffic)
             served = run_load(replica, self.traffic)
         except runcast.RuncastError:
             return None
@@ -119,4 +119,4 @@ def read_runs(folder: Path, cache: Path) -> Iterator[MeasuredRun]:
         ):
             profile = predictor.profile(row["model"], row["dtype"], weights_format(row))
             (job,), traffic = parse_serving_jobs(profile, row["device"], settings(row) | predictor.load(row))
-            yield MeasuredRun(path.parent.name, row, with_room_for_prompts(job, traffic)[0], traffic)
+            yield MeasuredRun(path.parent.name, row, job, traffic)

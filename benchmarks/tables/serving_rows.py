@@ -31,6 +31,7 @@ MEASURED = (*FIELDS, "activations_gib", "non_torch_gib", "cuda_graphs_gib")
 _COUNTS = {
     **{name: name for name in ("tp", "pp", "ep", "dp", "max_model_len")},
     **{"max_batched_tokens": "max_num_batched_tokens", "max_sequences": "max_num_seqs"},
+    "speculative_tokens": "num_speculative_tokens",
 }
 # An engine's flag -> runcast's option, and its value or its type.
 _SWITCHES = {

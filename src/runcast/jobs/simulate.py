@@ -17,7 +17,7 @@ from runcast.hardware.own_prices import Prices
 from runcast.jobs.parsing import Devices, find_devices, one_or_all, parse_parts
 from runcast.jobs.serving.bench_files import BenchResult, correction, read_bench
 from runcast.jobs.serving.deployment import NOT_DEPLOYED, check_deployment
-from runcast.jobs.serving.long_prompts import with_room_for_prompts
+from runcast.jobs.serving.needed_settings import replica_for
 from runcast.jobs.serving.replica import replica_of
 from runcast.jobs.serving.simulation import Simulation, described, simulate_load
 from runcast.jobs.serving.traffic import Load, Targets, Traffic
@@ -81,9 +81,8 @@ def simulate(
     with progress("Simulating", len(jobs)) as advance:
         for job in jobs:
             try:
-                started, changes = with_room_for_prompts(job, traffic)
-                replica = replica_of(started)
-                replica = replace(replica.slowed(slowdown), notes=(*notes, *changes, *replica.notes))
+                replica = replica_for(job, traffic)
+                replica = replace(replica.slowed(slowdown), notes=(*notes, *replica.notes))
                 simulations.append(simulate_load(replica, traffic, targets))
             except RuncastError as error:
                 simulations.append(Simulation(**described(job), error=str(error)))

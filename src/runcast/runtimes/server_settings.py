@@ -6,6 +6,7 @@ from runcast.base.errors import RuncastError
 from runcast.base.options import Share, Whole, declared, one_of, option
 
 MAX_DRAFTS = 64
+USUAL_ACCEPTANCE = 0.8  # DeepSeek report 0.85 to 0.9 for the first token that V3 drafts, and later ones do worse
 
 
 @declared
@@ -27,12 +28,18 @@ class ServerSettings:
         None, "Tokens of the largest graphed step. Default: the engine's."
     )
     num_speculative_tokens: Whole | None = option(None, "Tokens that a one-layer draft model proposes in each step.")
-    acceptance_rate: Share | None = option(None, "The chance that each of those is accepted.")
+    acceptance_rate: Share | None = option(None, f"The chance that each is accepted. Default: {USUAL_ACCEPTANCE}.")
 
     def __post_init__(self) -> None:
-        if (self.num_speculative_tokens is None) != (self.acceptance_rate is None):
-            raise RuncastError("speculative decoding needs both num_speculative_tokens and acceptance_rate.")
+        if self.acceptance_rate is not None and self.num_speculative_tokens is None:
+            raise RuncastError("acceptance_rate is for speculative decoding, which needs num_speculative_tokens.")
         if (self.num_speculative_tokens or 0) > MAX_DRAFTS:
             raise RuncastError(f"num_speculative_tokens is over the limit of {MAX_DRAFTS}.")
         if self.gpu_memory_utilization == 0:
             raise RuncastError("gpu_memory_utilization must be above zero.")
+
+    @property
+    def accepted_tokens(self) -> float:
+        """That a request gains in a step, on average. A draft ends at its first wrong token."""
+        rate = USUAL_ACCEPTANCE if self.acceptance_rate is None else self.acceptance_rate
+        return sum(rate**accepted for accepted in range(1 + (self.num_speculative_tokens or 0)))

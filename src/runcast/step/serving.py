@@ -6,6 +6,7 @@ from runcast.runtimes.parallel.expert_parallel import check_ep
 from runcast.runtimes.passes.quantize import checkpoint_cache_dtype, is_as_stored
 from runcast.runtimes.served_model import NotServable, ServedModel, served_model
 from runcast.runtimes.served_replica import Serving
+from runcast.runtimes.server_settings import USUAL_ACCEPTANCE
 from runcast.runtimes.serving_fit import Intervals
 from runcast.runtimes.target import Target
 from runcast.step.costs.choosing import cost_model_for
@@ -76,6 +77,8 @@ def engine_notes(job: Job, model: ServedModel) -> list[str]:
     notes = []
     if unchecked := _unchecked(job, model):
         notes.append(f"No measured run checks {' or '.join(unchecked)}, so the intervals are wider.")
+    if job.server.num_speculative_tokens and job.server.acceptance_rate is None:
+        notes.append(f"Each drafted token is taken to be accepted with a chance of {USUAL_ACCEPTANCE}.")
     if job.engine.is_newer_than_known:
         notes.append(f"The defaults are those of {job.runtime.name} {job.engine.server.newest_release}.")
     return notes

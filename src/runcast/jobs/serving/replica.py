@@ -192,7 +192,7 @@ def _cache(job: Job, serving: Serving, limits: StepLimits) -> CacheShape:
 
 def _policy(job: Job, limits: StepLimits) -> Policy:
     facts = job.engine.facts
-    drafts, acceptance_rate = job.server.num_speculative_tokens or 0, job.server.acceptance_rate or 0
+    drafts = job.server.num_speculative_tokens or 0
     return Policy(
         max_tokens=limits.tokens,
         max_requests=limits.requests,
@@ -203,7 +203,7 @@ def _policy(job: Job, limits: StepLimits) -> Policy:
         max_waiting_steps=facts.max_waiting_steps,
         prefix_caching=facts.prefix_caching,
         decode_tokens=1 + drafts,
-        accepted_tokens=sum(acceptance_rate**accepted for accepted in range(1 + drafts)),
+        accepted_tokens=job.server.accepted_tokens,
         dp_attention_size=job.layout.dp_attention_size,
     )
 
