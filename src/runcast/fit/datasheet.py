@@ -13,14 +13,14 @@ from runcast.fit.observations import Evaluation, Observations, evaluate
 from runcast.fit.priors import Prior, prior_parameters, priors
 from runcast.hardware.catalogue import shipped_devices
 from runcast.step.costs.cost_model import Array
-from runcast.step.costs.datasheet.parameters import TRAINING_TRAITS, Parameters, traits_of
+from runcast.step.costs.datasheet.parameters import TRAINING_TRAITS, Parameters, all_traits
 
 _NOISE = 0.08  # two runs of one kernel differ by about this much
 # Priors on one device or setup have heavy tails, so an odd one keeps its oddity from its relatives.
 _HEAVY_TAILED = ("device=", "setup=")
 # After so many rounds, a factor that lies within so many standard errors of 1 is dropped.
 _PRUNED_AFTER, _SIGNIFICANT = 3, 0.5
-_PRUNED = ("device=", "architecture=", "chip=", "memory=", "segment=", "vendor=")
+_PRUNED = ("device=", "architecture=", "chip=", "memory=", "segment=", "vendor=", "engine")
 _SETTLED = 0.002  # share of the loss
 # A formula that takes the best of several tiles has kinks. Damping holds back the loosely known numbers that would
 # leap over one, and lets the well-known ones move all the way.
@@ -31,7 +31,7 @@ Freedom = Callable[[Prior, str], float]
 
 
 def all_that_is_shared(prior: Prior, kind: str) -> float:
-    return 0 if kind in TRAINING_TRAITS else prior.spreads.get(kind, 0)
+    return 0 if kind in TRAINING_TRAITS or prior.of_kernel_tables else prior.spreads.get(kind, 0)
 
 
 def own_devices_only(prior: Prior, kind: str) -> float:
@@ -39,7 +39,7 @@ def own_devices_only(prior: Prior, kind: str) -> float:
     if kind in ("setup", "machine"):
         # One table cannot tell its card from its method, and what goes to the method is in no prediction.
         return 0 if "device" in prior.spreads else prior.spreads.get(kind, 0)
-    if kind != "device":
+    if kind != "device" or prior.of_kernel_tables:
         return 0
     return math.hypot(*(prior.spreads.get(each, 0) for each in ("vendor", "chip", "architecture", "memory", "device")))
 
@@ -121,8 +121,9 @@ class _Problem:
     def _ranges(self) -> Iterator[Range]:
         """One for each value that a parameter takes on any device that it will be used for."""
         trained = {seen.traits for seen in self.rows if "training=all" in seen.traits}
+        engines = {(trait,) for seen in self.rows for trait in seen.traits if trait.startswith("engine=")}
         devices = {*shipped_devices(), *(seen.device for seen in self.rows)}
-        for traits in {traits_of(device) + extra for device in devices for extra in {(), *trained}}:
+        for traits in {all_traits(device, extra) for device in devices for extra in {(), *trained, *engines}}:
             for name, value in self.base.resolve(traits).items():
                 if unknowns := self._unknowns_of(name, traits):
                     prior = priors()[name]

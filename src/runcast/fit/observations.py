@@ -12,7 +12,7 @@ from runcast.hardware.cluster import Cluster
 from runcast.hardware.device import Device
 from runcast.step.costs.datasheet.datasheet_model import KernelTable
 from runcast.step.costs.datasheet.gpu import USUAL_MATRIX_SHARE, Array, Gpu
-from runcast.step.costs.datasheet.parameters import Parameters, all_traits
+from runcast.step.costs.datasheet.parameters import Parameters, all_traits, names_an_engine
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ def evaluate(
 ) -> Evaluation:
     """`along` keeps an earlier evaluation's critical path, which is much quicker than finding it again."""
     fitted = _Reads(parameters.resolve(seen.all_traits))
-    gpu = Gpu(seen.cluster, fitted, seen.clock_mhz, seen.matrix_share)
+    gpu = Gpu(seen.cluster, fitted, seen.clock_mhz, seen.matrix_share, names_an_engine(seen.traits))
     kernels = _price_kernels(seen.table, gpu, fitted, nudging=slopes)
     linear = along or seen.rows.linearise(kernels.seconds, kernels.host_seconds, gpu)
     fitted.read.clear()

@@ -20,23 +20,28 @@ class Prior:
     most: float
     known: Mapping[str, float]
     spreads: Mapping[str, float]  # "all", or the first half of a trait such as "architecture=ada"
+    of_kernel_tables: bool = False  # only the tables of today's kernels set it
 
 
-def _prior(name: str, entry: dict[str, Any]) -> Prior:
+def _prior(name: str, entry: dict[str, Any], of_kernel_tables: bool) -> Prior:
     value = entry.pop("value")
     least = 1 if name.endswith(("traffic", "overlap")) else value / _WIDEST_FACTOR
     most = 1 if name.endswith(("efficiency", "share")) else value * _WIDEST_FACTOR
     known = entry.pop("known", {})
     if factor := known.pop("frameworks", None):
         known |= {runtime.traits[0]: factor for name, runtime in FRAMEWORKS.items() if name != "pytorch"}
-    return Prior(value, entry.pop("least", least), entry.pop("most", most), known, entry)
+    return Prior(value, entry.pop("least", least), entry.pop("most", most), known, entry, of_kernel_tables)
 
 
 @cache
 def priors() -> dict[str, Prior]:
-    sections = tomllib.loads(Path(__file__).with_name("priors.toml").read_text(encoding="utf-8"))
+    return _read("priors.toml", of_kernel_tables=False) | _read("kernel_priors.toml", of_kernel_tables=True)
+
+
+def _read(file_name: str, *, of_kernel_tables: bool) -> dict[str, Prior]:
+    sections = tomllib.loads(Path(__file__).with_name(file_name).read_text(encoding="utf-8"))
     return {
-        f"{section}.{name}": _prior(name, entry)
+        f"{section}.{name}": _prior(name, entry, of_kernel_tables)
         for section, entries in sections.items()
         for name, entry in entries.items()
     }

@@ -74,7 +74,7 @@ def test_a_device_says_what_it_rests_on():
     assert "whole models" in cost_model_for(find_device("rtx-4090")).basis()
     assert "single operators" in cost_model_for(find_device("b200")).basis()
     assert "other ada GPUs" in cost_model_for(find_device("rtx-4080")).basis()
-    assert "no GPU of this architecture" in cost_model_for(find_device("mi300x")).basis()
+    assert "no GPU of this architecture" in cost_model_for(find_device("rx-7900-xtx")).basis()
 
 
 def test_what_belongs_to_one_measured_machine_is_in_no_prediction():

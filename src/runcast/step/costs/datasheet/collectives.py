@@ -5,8 +5,9 @@ Between nodes there is a ring for each of the group's devices in a node, so each
 
 import numpy as np
 
+from runcast.hardware.cluster import Tier
 from runcast.runtimes.kernels import Collective
-from runcast.step.costs.datasheet.gpu import MICRO, Array, Gpu, GroupCost
+from runcast.step.costs.datasheet.gpu import MICRO, Amount, Array, Gpu, GroupCost
 
 
 def describe_collective(kernel: Collective) -> tuple[tuple[object, ...], tuple[float, ...]]:
@@ -32,9 +33,8 @@ def price_collective(gpu: Gpu, columns: Array, kind: str, serving: bool) -> Grou
         fabric = "switched" if tier.fabric == "mesh" else tier.fabric
         rate = np.full(len(size), tier.bytes_per_second * fitted[f"{fabric}.efficiency"])
         peers = np.minimum(members, 2) if kind == "send" else members
-        if tier.fabric == "mesh":  # one link to each peer
-            rate *= np.clip((peers - 1) / (gpu.device.link_devices - 1), 1e-9, 1)
-        elif fabric == "pcie":  # past two devices, traffic shares the host's bridges
+        rate *= mesh_share(gpu, tier, peers)
+        if fabric == "pcie":  # past two devices, traffic shares the host's bridges
             rate /= np.maximum(peers / 2, 1) ** fitted["pcie.contention_exponent"]
         parts = members / inner
         if kind == "send":
@@ -51,8 +51,21 @@ def price_collective(gpu: Gpu, columns: Array, kind: str, serving: bool) -> Grou
         switched &= ~crosses | (fabric == "switched")
         inner = members
     latency = (fitted["collective.start_us"] + hops_us) * MICRO
+    ramp: Amount = fitted["collective.ramp_us"] * MICRO
     if serving and kind == "all_reduce":
+        # An engine's own kernel reads its peers' memory directly, with no ring to go round.
+        direct = switched & (devices * stride <= gpu.cluster.node_devices)
         latency = latency * np.where(switched, fitted["collective.serving_latency_share"], 1)
+        own_latency = (fitted["own_all_reduce.start_us"] + devices * fitted["own_all_reduce.peer_us"]) * MICRO
+        latency = np.where(direct, own_latency, latency)
+        transfer = transfer * np.where(direct, fitted["own_all_reduce.cost"], 1)
+        ramp = np.where(direct, fitted["own_all_reduce.ramp_us"] * MICRO, ramp)
     # Messages of middling size reach only part of the link's rate.
-    ramp = fitted["collective.ramp_us"] * MICRO
     return GroupCost(latency + transfer + ramp * transfer / (transfer + ramp), False, gpu.host_seconds("collective"))
+
+
+def mesh_share(gpu: Gpu, tier: Tier, peers: Array) -> Amount:
+    """Of a device's links, those that lead into its group. A mesh has one to each peer, and a switch joins them all."""
+    if tier.fabric != "mesh":
+        return 1.0
+    return np.asarray(np.clip((peers - 1) / (gpu.device.link_devices - 1), 1e-9, 1))

@@ -40,7 +40,7 @@ from runcast.step.costs.datasheet import (
     scan_cost,
 )
 from runcast.step.costs.datasheet.gpu import Array, Gpu, GroupCost
-from runcast.step.costs.datasheet.parameters import Parameters, all_traits
+from runcast.step.costs.datasheet.parameters import Parameters, all_traits, names_an_engine
 from runcast.trace.trace import Segment
 
 _NARROW_TYPES = ("fp8", "int8", "fp4")
@@ -112,7 +112,7 @@ def topic_of(kernel: Kernel) -> str:
     if isinstance(kernel, ExpertExchange):
         return "dispatch and combine"
     if isinstance(kernel, Scan):
-        step = "backward" if kernel.backward else "decoding" if kernel.tokens == 1 else "scan"
+        step = "backward" if kernel.backward else "decoding" if scan_cost.updates_in_place(kernel) else "scan"
         return f"{_SCANS[kernel.rule]} {step}"
     if isinstance(kernel, Indexer) or (isinstance(kernel, Attention) and kernel.selected):
         return "sparse attention backward" if kernel.backward else "sparse attention"
@@ -138,7 +138,8 @@ class DatasheetModel:
                 f"a clock of {clock_mhz:g} MHz is out of range for {device.name}. Its own is {device.clock_mhz:g} MHz."
             )
         self.parameters = parameters
-        self.gpu = Gpu(cluster, parameters.resolve(all_traits(device, traits)), clock_mhz)
+        fitted = parameters.resolve(all_traits(device, traits))
+        self.gpu = Gpu(cluster, fitted, clock_mhz, serving=names_an_engine(traits))
 
     def at_matrix_share(self, share: float) -> "DatasheetModel":
         model = copy(self)

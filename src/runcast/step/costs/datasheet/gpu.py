@@ -46,6 +46,7 @@ class Gpu:
     fitted: Mapping[str, float]
     clock_mhz: float | None = None
     matrix_share: float = USUAL_MATRIX_SHARE  # of the time that kernels take
+    serving: bool = False  # a serving engine chooses the kernels
 
     @property
     def device(self) -> Device:
@@ -122,6 +123,11 @@ class Gpu:
     def dram_seconds(self, size_bytes: Amount) -> Array:
         rate = self.device.memory_bytes_per_second * min(1.0, self.fitted["memory.efficiency"])
         return np.asarray(size_bytes / rate)
+
+    def resident_seconds(self, size_bytes: Amount) -> Array:
+        """For weights and states, which were last read a whole step ago. Only a timing loop finds them in the cache."""
+        dram, cached = self.dram_seconds(size_bytes), self.fitted["table.cached_share"]
+        return np.asarray(dram - min(1.0, cached) * np.maximum(dram - self.traffic_seconds(size_bytes), 0))
 
     def traffic_seconds(self, size_bytes: Amount) -> Array:
         """For activations, which a kernel finds in the L2 cache if they are small enough."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runcast.runtimes.kernels import DTYPE_BYTES, Matmul, Recurrent
+from runcast.runtimes.kernels import DTYPE_BYTES, Matmul, Recurrent, Scaling
 from runcast.step.costs.datasheet.gpu import MICRO, Amount, Array, Gpu, GroupCost, round_up, soft_max
 
 # The longer side of a tile lies along the longer side of the result.
@@ -14,9 +14,20 @@ _LEAST_ROWS = 16  # of a matrix-core instruction
 
 
 def product_seconds(
-    gpu: Gpu, unit: str, batch: Amount, m: Array, n: Array, k: Array, *, alignment: Amount = _VECTOR_BYTES
+    gpu: Gpu,
+    unit: str,
+    batch: Amount,
+    m: Array,
+    n: Array,
+    k: Array,
+    *,
+    alignment: Amount = _VECTOR_BYTES,
+    step_cost: float = 1.0,
 ) -> Array:
-    """Arithmetic and on-chip traffic alone. `alignment` is the bytes that one load can fetch."""
+    """Arithmetic and on-chip traffic alone.
+
+    `alignment` is the bytes that one load can fetch, and `step_cost` a factor on the inner loop.
+    """
     fitted, count = gpu.fitted, gpu.device.multiprocessors
     scalar = unit in ("fp32", "fp64")
     kind = "scalar" if scalar else "matrix"
@@ -33,7 +44,7 @@ def product_seconds(
         feed *= (flops_per_cycle * width / 2 / _REFERENCE_FLOPS_PER_CYCLE) ** fitted["matrix.feed_exponent"]
         narrow = fitted["matrix.unaligned_bytes_per_cycle"] * np.sqrt(alignment / 2)
         feed = np.where(alignment < _VECTOR_BYTES, np.minimum(narrow, feed), feed)
-    step = soft_max(multiply, (long + short) * width / feed, 4)
+    step = soft_max(multiply, (long + short) * width / feed, 4) * step_cost
 
     tiles = batch * np.ceil(np.maximum(m, n) / long) * np.ceil(np.minimum(m, n) / short)
     # With fewer tiles than multiprocessors, k is split among them, at the price of adding up the parts.
@@ -59,7 +70,10 @@ def describe_matmul(kernel: Matmul) -> tuple[tuple[object, ...], tuple[float, ..
     # Rows of k and of n elements must start on a vector boundary. A matrix-vector product has its own kernels.
     rows = k if min(m, n) == 1 else k | n
     alignment = min(_VECTOR_BYTES, (rows & -rows) * DTYPE_BYTES[kernel.dtype]) if rows else _VECTOR_BYTES
-    group = (kernel.dtype, kernel.weight_dtype, kernel.shared, kernel.weight_size, kernel.narrow_input)
+    if kernel.grouped:  # an expert's rows are padded, wherever they lie in the product
+        alignment = _VECTOR_BYTES
+    formats = (kernel.dtype, kernel.weight_dtype, kernel.shared, kernel.weight_size, kernel.narrow_input)
+    group = (*formats, kernel.scaling, kernel.grouped)
     return group, (max(batch, 1), max(m, 1), max(n, 1), max(k, 1), alignment, kernel.layout == "tn")
 
 
@@ -71,40 +85,64 @@ def price_matmul(
     shared: bool = False,
     weight_size: float = 1.0,
     narrow_input: bool = False,
+    scaling: Scaling = "tensor",
+    grouped: bool = False,
 ) -> GroupCost:
     batch, m, n, k, alignment, by_columns = columns
     fitted, unit, width = gpu.fitted, gpu.runs_as(dtype), DTYPE_BYTES[dtype]
-    compute = product_seconds(gpu, unit, batch, m, n, k, alignment=alignment)
+    scaled = scaled_format(dtype, scaling)
+    step_cost = fitted[f"{scaled}_matmul.cost"] if scaled else 1
+    if grouped:
+        step_cost *= fitted["grouped_matmul.cost"]
+    compute = product_seconds(gpu, unit, batch, m, n, k, alignment=alignment, step_cost=step_cost)
     if unit in ("fp32", "fp64"):
         compute = compute * fitted["scalar.weight_gradient_cost"] ** by_columns
-    # A weight was last read a whole step ago, so it is not in the cache.
+    if scaled and gpu.serving:  # these kernels seldom split the depth, so one tile walks all of it
+        compute = soft_max(compute, k * fitted[f"{scaled}_matmul.depth_cycles"] / gpu.cycles_per_second, 4)
     weights_count = (1 if shared else batch) * k * n
     weights = weights_count * DTYPE_BYTES[weight_dtype or dtype] * weight_size
     activations = batch * m * (k * width + n * max(width, 2))
-    memory = (gpu.dram_seconds(weights) + gpu.traffic_seconds(activations)) * fitted["matmul.traffic"]
-    if weight_dtype:
+    memory = (gpu.resident_seconds(weights) + gpu.traffic_seconds(activations)) * fitted["matmul.traffic"]
+    if scaled:
+        memory = memory * fitted[f"{scaled}_matmul.traffic"]
+    elif weight_dtype:
         compute = _unpacking_seconds(gpu, unit, compute, (batch, m, n, k), weights + weights_count * width)
         memory = memory * fitted["matmul.unpack_cost"]
     seconds = overlap(
         gpu, "scalar" if unit in ("fp32", "fp64") else "matrix", unit, 2 * batch * m * n * k, compute, memory
     )
     seconds = seconds + fitted["matmul.ramp_us"] * MICRO * memory / (memory + fitted["matmul.ramp_us"] * MICRO)
+    if scaled and gpu.serving:
+        seconds = seconds + fitted[f"{scaled}_matmul.start_us"] * MICRO
     if width <= 1 and not narrow_input:  # a kernel of its own scales and narrows the activations first
         seconds = seconds + gpu.traffic_seconds(batch * m * k * fitted["matmul.narrowing_bytes"])
         seconds = seconds + fitted["matmul.narrowing_us"] * MICRO
-    host = gpu.host_seconds("matmul") + (gpu.host_seconds("unpack") if weight_dtype else 0)
+    host = gpu.host_seconds("matmul") + (gpu.host_seconds("unpack") if weight_dtype and not scaled else 0)
     # With so few rows, the tiles only wait for the weights to arrive.
     return GroupCost(seconds, (compute > memory) & (np.minimum(m, n) > _LEAST_ROWS), host)
 
 
+def scaled_format(dtype: str, scaling: Scaling) -> str:
+    """The family of kernels that multiply narrow numbers and apply their scales. Empty for wider arithmetic."""
+    if dtype == "fp4":
+        return "fp4"
+    if dtype in ("fp8", "int8"):
+        return "fp8" if scaling == "tensor" else "block"
+    return ""
+
+
 def _unpacking_seconds(gpu: Gpu, unit: str, plain: Array, sizes: tuple[Array, ...], widened_bytes: Array) -> Array:
-    """The quicker of two ways: a kernel such as Marlin, which widens the weights in registers and deals them evenly to
-    the multiprocessors, or widening them all in memory for the ordinary product."""
+    """A kernel such as Marlin widens the weights in registers, and deals them evenly to the multiprocessors.
+
+    Outside serving engines, libraries widen them all in memory for the ordinary product, where that is quicker.
+    """
     batch, m, n, k = sizes
     flops = 2 * batch * round_up(m, _LEAST_ROWS) * n * k
     even = gpu.throttled(flops / (gpu.peak(unit) * gpu.fitted["matrix.efficiency"]), flops, unit)
-    fused = np.where(m <= 4 * _LEAST_ROWS, even, np.maximum(even, plain)) * gpu.fitted["matmul.unpack_cost"]
-    return np.asarray(np.minimum(fused, plain + gpu.dram_seconds(widened_bytes)))
+    fused = np.where(m <= 4 * _LEAST_ROWS, even, np.maximum(even, plain))
+    if gpu.serving:
+        return np.asarray(fused * gpu.fitted["unpacking.cost"])
+    return np.asarray(np.minimum(fused * gpu.fitted["matmul.unpack_cost"], plain + gpu.dram_seconds(widened_bytes)))
 
 
 def describe_recurrent(kernel: Recurrent) -> tuple[tuple[object, ...], tuple[float, ...]]:

@@ -26,6 +26,8 @@ def _routine(kernel: MemoryBoundKernel) -> str:
         return "group_norm"
     if kind == "pool" and "upsample" in name:
         return "interpolate" if "linear" in name or "cubic" in name else "resample"
+    if kind == "fused" and name == "short_convolution":
+        return name
     if kind == "fused" and name == "pool":
         return "fused_pool"
     if kind == "batch_norm" and kernel.plane == 1:  # [rows, channels] has its channels last

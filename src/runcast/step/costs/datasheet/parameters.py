@@ -16,6 +16,8 @@ from runcast.hardware.device import Device
 FORMAT, VERSION = "runcast-parameters", 1
 # Factors of these kinds come from whole training runs, in a second fit on top of the first.
 TRAINING_TRAITS = ("framework", "layers", "training", "training_architecture")
+# Factors of these kinds come from the timings of serving engines' kernels, in a fit of their own.
+ENGINE_TRAITS = ("engines", "engines_vendor", "engines_architecture", "engine", "engine_architecture")
 SHIPPED = Path(__file__).with_name("parameters.json")
 
 
@@ -66,6 +68,10 @@ def all_traits(device: Device, of_software: tuple[str, ...]) -> tuple[str, ...]:
     return traits
 
 
+def names_an_engine(traits: Iterable[str]) -> bool:
+    return any(trait.startswith("engine=") for trait in traits)
+
+
 def training_traits(device: Device) -> tuple[str, ...]:
     """For long runs of large models, which keep a device at its power limit and its network busy."""
     return "training=all", f"training_architecture={device.architecture}"
@@ -73,7 +79,8 @@ def training_traits(device: Device) -> tuple[str, ...]:
 
 def for_predicting(parameters: Parameters) -> Parameters:
     """Without the factors that only describe how a table was timed."""
-    factors = {trait: of for trait, of in parameters.factors.items() if not trait.startswith(("setup=", "machine="))}
+    of_tables = ("setup=", "machine=", "method=", "collector=", "cache=")
+    factors = {trait: of for trait, of in parameters.factors.items() if not trait.startswith(of_tables)}
     return replace(parameters, factors=factors)
 
 
