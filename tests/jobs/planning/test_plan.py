@@ -28,6 +28,21 @@ def test_best_is_the_cheapest_within_the_limit_and_agrees_with_predict(llama, se
     assert json.loads(json.dumps(served.to_dict()))["best"]["largest_batch"] == best.largest_batch
 
 
+def test_a_device_that_little_has_measured_must_be_clearly_cheaper(llama):
+    model, asked = llama(**GENERATE), {"on": ["h100-sxm", "mi300x"], "engine": "serving", "max_devices": 1}
+    known, doubtful = sorted(
+        runcast.plan(model, prices={"h100-sxm": 1, "mi300x": 1}, **asked).choices, key=lambda each: each.device
+    )
+
+    def plan_at(cost_share):
+        price = cost_share * known.cost_per_million_tokens / doubtful.cost_per_million_tokens
+        return runcast.plan(model, prices={"h100-sxm": 1, "mi300x": price}, **asked)
+
+    assert plan_at(0.95).best.device == "h100-sxm"
+    assert "dearer at the slow end of the 80% interval: mi300x" in plan_at(0.95).notes[0]
+    assert plan_at(0.3).best.device == "mi300x"
+
+
 def test_pareto_front_trades_latency_for_cost(served):
     seconds, costs = zip(*((each.seconds, each.cost_per_million_tokens) for each in served.pareto), strict=True)
     assert len(seconds) > 2

@@ -88,11 +88,32 @@ def test_a_prefix_is_shared_in_whole_pages(dense, engine, version, shared):
     assert simulate(dense, engine=engine, engine_version=version, **load).prefix_hit_share == shared / 400
 
 
-def test_tensorrt_llm_refuses_a_prompt_that_is_longer_than_its_step(dense):
+def test_a_prompt_that_is_longer_than_tensorrt_llms_step_gets_the_setting_that_it_needs(dense):
+    def first_note(**options):
+        return simulate(dense, engine="tensorrt-llm", seq=9000, **options).notes[0]
+
+    assert "max_num_batched_tokens of 9,000" in first_note()
+    assert "with chunked prefill" in first_note(max_num_batched_tokens=4096)
     with pytest.raises(RuncastError, match=r"longer than a step of 8,192 tokens.*max_num_batched_tokens to 9,000"):
-        simulate(dense, engine="tensorrt-llm", seq=9000)
-    for way_out in ({"max_num_batched_tokens": 9000}, {"enable_chunked_prefill": True}):
-        assert simulate(dense, engine="tensorrt-llm", seq=9000, **way_out).ttft_seconds
+        first_note(enable_chunked_prefill=False)
+
+
+def test_a_model_that_only_a_larger_share_of_memory_holds_gets_that_share(small):
+    model = small("llama", hidden_size=8192, intermediate_size=370_000)  # 69 GiB
+    assert "gpu_memory_utilization of 0.95" in simulate(model, engine="sglang").notes[0]
+    with pytest.raises(RuncastError, match="no room"):
+        simulate(model, engine="sglang", gpu_memory_utilization=0.85)
+
+
+def test_tensorrt_llm_takes_fp8_weights_to_come_with_an_fp8_cache(dense):
+    def token_bytes(**options):
+        result = simulate(dense, engine="tensorrt-llm", **options)
+        return result.kv_cache_bytes / result.kv_cache_tokens
+
+    whole = 3 * 2 * 4 * 128 * 2
+    assert token_bytes(quantize="fp8") == pytest.approx(whole / 2, rel=0.01)
+    assert token_bytes(quantize="fp8-block") == pytest.approx(whole, rel=0.01)
+    assert token_bytes(quantize="fp8", kv_cache_dtype="bf16") == pytest.approx(whole, rel=0.01)
 
 
 def test_without_chunks_a_step_of_vllm_holds_the_whole_context(dense):

@@ -84,6 +84,9 @@ def test_speculation_pays_only_if_drafts_are_accepted(dense):
     assert always.tpot_seconds < plain.tpot_seconds < never.tpot_seconds
     assert never.tpot_seconds == pytest.approx(3 * always.tpot_seconds, rel=0.02)
     assert always.tpot_high_seconds / always.tpot_seconds > plain.tpot_high_seconds / plain.tpot_seconds
+    usual = simulate(dense, **ALONE, num_speculative_tokens=2)
+    assert always.tpot_seconds < usual.tpot_seconds < never.tpot_seconds
+    assert any("a chance of 0.8" in note for note in usual.notes)
 
 
 def test_separate_prefill_keeps_prompts_out_of_decode_steps(dense):
@@ -151,7 +154,7 @@ def test_llama_8b_has_the_cache_that_vllm_reports_on_an_h100():
         ({"rate": 1, "ep": 4, "tp": 2}, r"must divide tp \(2\), or be tp times a divisor of dp \(1\)"),
         ({"rate": 1, "ep": 4, "tp": 2, "dp": 3}, r"a divisor of dp \(3\)"),
         ({"rate": 1, "ep": 0}, "ep must be a whole number"),
-        ({"rate": 1, "num_speculative_tokens": 2}, "acceptance_rate"),
+        ({"rate": 1, "acceptance_rate": 0.5}, "needs num_speculative_tokens"),
         ({"rate": 1, "batch": 2}, "takes no batch"),
         ({"rate": 1, "seq": 16000, "max_num_batched_tokens": 1}, "limit of 5,000,000 steps"),
         ({"concurrency": 10**7}, "over the limit"),
