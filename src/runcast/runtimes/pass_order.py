@@ -21,6 +21,7 @@ from runcast.runtimes.passes.offloading import offload_activations
 from runcast.runtimes.passes.quantize import store_weights
 from runcast.runtimes.passes.recomputation import recompute
 from runcast.runtimes.passes.scratch import add_scratch
+from runcast.runtimes.passes.sparse_attention import train_sparsely
 from runcast.runtimes.passes.training_state import keep_training_state
 from runcast.runtimes.runtime import LoweringPass, OwnPass
 
@@ -34,6 +35,7 @@ _COMMON: tuple[Callable[..., Any], ...] = (
     recompute,
     # The tokens are divided among devices before anything is sized by them.
     split_tokens,
+    train_sparsely,
     store_weights,
     # Each layer is divided among devices, and the other kinds of parallelism build on that.
     split_tensors,

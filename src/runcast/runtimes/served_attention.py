@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from runcast.runtimes.kernels import Attention, Kernel, Scan
-from runcast.runtimes.passes.engine_attention import Requests, attending
+from runcast.runtimes.passes.engine_attention import attending
+from runcast.runtimes.passes.sparse_attention import Requests, sparse_kernels
 from runcast.runtimes.served_model import AttentionLayer
 from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.step_shape import StepShape
@@ -39,20 +40,25 @@ def _scan_kernels(serving: Serving, scan: Scan, shape: StepShape) -> Iterator[tu
         yield replace(scan, sequences=prompts, tokens=tokens), shape.prefill_share
 
 
-def _layer_kernels(serving: Serving, layer: AttentionLayer, shape: StepShape) -> Iterator[tuple[Attention, float]]:
+def _layer_kernels(serving: Serving, layer: AttentionLayer, shape: StepShape) -> Iterator[tuple[Kernel, float]]:
     if shape.decodes:
         is_padded = serving.pads_decodes and bool(shape.prefills)
-        queries = _QUERY_BLOCK if is_padded and not layer.is_latent else 1
+        queries = _QUERY_BLOCK if is_padded and not (layer.is_latent or layer.window.sparsity) else 1
         requests = tuple((each.requests, queries, each.context) for each in shape.decodes)
         window = layer.window
         if window.chunked and max(each.context for each in shape.decodes) > window.tokens:
             window = Window(window.tokens // 2)  # it sees half a chunk on average
-        yield _over(serving, layer.decode, requests, window), serving.drafting.attention_runs
+        for kernel in _over(serving, layer.decode, requests, window):
+            yield kernel, serving.drafting.attention_runs
     if shape.prefill_tokens:
         requests = tuple((each.requests, each.tokens, each.computed + each.tokens) for each in shape.prefills)
-        yield _over(serving, layer.prefill, requests, layer.window), shape.prefill_share
+        for kernel in _over(serving, layer.prefill, requests, layer.window):
+            yield kernel, shape.prefill_share
 
 
-def _over(serving: Serving, kernel: Attention, requests: Requests, window: Window) -> Attention:
-    key_bytes = kernel.key_bytes * serving.cache_share
-    return attending(replace(kernel, key_bytes=key_bytes, library=serving.attention_library), requests, window)
+def _over(serving: Serving, kernel: Attention, requests: Requests, window: Window) -> tuple[Kernel, ...]:
+    kernel = replace(kernel, library=serving.attention_library)
+    indexers, kernel = (
+        sparse_kernels(kernel, requests, window) if window.sparsity else ((), attending(kernel, requests, window))
+    )
+    return (*indexers, replace(kernel, key_bytes=kernel.key_bytes * serving.cache_share))

@@ -9,11 +9,17 @@ from typing import NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.runtimes.graph import Graph, Node
-from runcast.runtimes.kernels import Attention, Kernel, Matmul, MemoryBoundKernel, Scan
+from runcast.runtimes.kernels import Attention, Indexer, Kernel, Matmul, MemoryBoundKernel, Scan
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import last_step, narrowed
 from runcast.runtimes.passes.engine_attention import cached_bytes, window_of
 from runcast.runtimes.passes.serving import routed_part
+from runcast.runtimes.passes.sparse_attention import (
+    fp8_extra_bytes,
+    index_bytes,
+    unfinished_entry_bytes,
+    unknown_indexers,
+)
 from runcast.runtimes.peak import PARTS, lifetimes_of
 from runcast.runtimes.step_shape import STATE_TOKENS
 from runcast.runtimes.target import Target
@@ -50,6 +56,14 @@ class HeldBlock:
     experts_bytes: float = 0.0  # among the weights
     token_bytes: float = 0.0  # of its cache
     kept_tokens: int = 0  # of each request; 0: all
+    index_bytes: float = 0.0  # of a token's index key, whatever the cache's type
+    narrow_extra_bytes: float = 0.0  # that a token has besides in a narrower cache
+    request_bytes: float = 0.0  # beside compressed entries, whatever the request's length
+
+    def cached_bytes(self, cache_share: float) -> float:
+        """Of one token, in a cache whose type has that size against the model's."""
+        extra_bytes = self.narrow_extra_bytes if cache_share < 1 else 0
+        return self.token_bytes * cache_share + extra_bytes + self.index_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +80,7 @@ class ServedModel:
     blocks: tuple[HeldBlock, ...]
     state_bytes: float  # of each request, whatever its length
     state_layers: int
-    reference_layers: int  # whose state no known kernel updates, so that they are priced as the model's own code
+    reference_layers: int  # for which no engine's kernel is known, so that they are priced as the model's own code
     hidden_bytes: float  # of one token, between layers
     activation_bytes: float  # of one token, at the peak
     vocabulary: int
@@ -131,6 +145,11 @@ def _served_model(trace: Trace, target: Target) -> ServedModel:
             f"No engine's kernel is known for {kinds}, so it is priced as the model's own code. A prompt is taken to "
             f"update its state once for every {STATE_TOKENS} tokens."
         )
+    if indexers := unknown_indexers(trace):
+        notes.append(
+            f"No engine's kernel is known for {trace.modules[indexers[0]]}, so it is priced as the model's own code, "
+            "and its layer's attention as dense. A profile from an older runcast does not describe it: make it again."
+        )
     return ServedModel(
         name=trace.name,
         target=target,
@@ -142,7 +161,7 @@ def _served_model(trace: Trace, target: Target) -> ServedModel:
         blocks=_blocks(graph, trace, vector_bytes, hidden.shape[-1]),
         state_bytes=sum(graph.buffers[index].held_bytes for index in states) / rows,
         state_layers=len(scanned | reference_layers),
-        reference_layers=len(reference_layers),
+        reference_layers=len(reference_layers) + len(indexers),
         hidden_bytes=hidden.stored_bytes / rows,
         activation_bytes=_activation_bytes(graph, head, state_sizes) / rows,
         vocabulary=logits.shape[-1],
@@ -174,7 +193,10 @@ def _head_position(graph: Graph, trace: Trace) -> int:
 def _recurrent_states(graph: Graph) -> set[int]:
     """The buffers of the cache that no attention reads."""
     keys = {index for node in graph.nodes if node.family == "attention" for index in node.reads}
-    lasting = (index for index, each in enumerate(graph.buffers) if each.freed == len(graph.nodes))
+    touched = {index for node in graph.nodes for index in node.op.reads + node.op.writes}
+    lasting = (
+        index for index in touched if graph.buffers[index].size_bytes and graph.buffers[index].freed == len(graph.nodes)
+    )
     return {index for index in lasting if graph.buffers[index].role == "kv_cache" and index not in keys}
 
 
@@ -189,7 +211,7 @@ def _launches(
     launches: dict[ServedKernel, list[str]] = defaultdict(list)
     for at, node in enumerate(graph.nodes):
         for kernel in (*node.before, *node.kernels, *node.collectives):
-            if isinstance(kernel, Attention | Scan):
+            if isinstance(kernel, Attention | Indexer | Scan):
                 continue
             part = "tokens"
             if at >= head:
@@ -225,9 +247,9 @@ def _attention_layers(graph: Graph, trace: Trace, rows: int) -> dict[AttentionLa
             continue
         if sum(requests for requests, _, _ in kernel.requests) != rows:
             raise NotServable(f"{trace.name} decodes several sequences for each request, as beams do. Use predict.")
-        decode = replace(kernel, requests=(), key_bytes=cached_bytes(kernel))
+        decode = replace(kernel, requests=(), key_bytes=cached_bytes(kernel), selected=0, compression=1)
         prefill = replace(decode, causal=True)
-        if kernel.key_bytes:  # a prompt's latent cache is expanded
+        if kernel.key_bytes and node.reads[1] != node.reads[2]:  # a prompt's latent cache is expanded
             args = node.facts.call.args
             width = (args["query"].shape[-1] + args["value"].shape[-1]) // 2
             prefill = replace(prefill, kv_heads=kernel.heads, head_dim=width, key_bytes=0)
@@ -259,8 +281,7 @@ def _blocks(graph: Graph, trace: Trace, vector_bytes: float, hidden_size: int) -
             has_layer = True
         if attention:
             if node.reads[1] not in caches:  # some layers share an earlier one's
-                blocks[-1].token_bytes = attention.kv_heads * cached_bytes(attention)
-            blocks[-1].kept_tokens = window_of(node, trace).kept_tokens
+                _hold_cache(blocks[-1], attention, window_of(node, trace))
             caches.add(node.reads[1])
         size_bytes = sum(graph.buffers[index].held_bytes for index in unread.intersection(node.op.reads))
         if (part := routed_part(node)) and isinstance(product := node.kernels[-1], Matmul):
@@ -270,6 +291,16 @@ def _blocks(graph: Graph, trace: Trace, vector_bytes: float, hidden_size: int) -
         unread.difference_update(node.op.reads)
     blocks[0].weights_bytes += sum(graph.buffers[index].held_bytes for index in unread)
     return tuple(blocks)
+
+
+def _hold_cache(block: HeldBlock, attention: Attention, window: Window) -> None:
+    block.token_bytes, block.kept_tokens = attention.kv_heads * cached_bytes(attention), window.kept_tokens
+    if not (sparsity := window.sparsity):
+        return
+    block.request_bytes = window.tokens * block.token_bytes + unfinished_entry_bytes(sparsity, attention.head_dim)
+    block.narrow_extra_bytes = fp8_extra_bytes(sparsity, cached_bytes(attention)) / sparsity.compression
+    block.token_bytes, block.kept_tokens = block.token_bytes / sparsity.compression, 0
+    block.index_bytes = index_bytes(sparsity)
 
 
 def _padding(kernel: Matmul, part: GroupedProduct, hidden_size: int) -> float:

@@ -69,7 +69,7 @@ def _stage_cache(
     capacity_bytes = engine.server.cache_bytes(engine.facts, needs)
     by_kept_tokens: dict[int, float] = defaultdict(float)
     for block in blocks:
-        by_kept_tokens[block.kept_tokens] += block.token_bytes * serving.cache_share
+        by_kept_tokens[block.kept_tokens] += block.cached_bytes(serving.cache_share)
     reported_token_bytes = sum(by_kept_tokens.values()) * (1 + model.state_layers / len(model.blocks))
     page_tokens, tokens = engine.facts.page_tokens, 0
     if reported_token_bytes:
@@ -77,7 +77,7 @@ def _stage_cache(
     return CacheShape(
         capacity_bytes=capacity_bytes,
         layers=tuple((token_bytes, kept_tokens) for kept_tokens, token_bytes in by_kept_tokens.items()),
-        state_bytes=model.state_bytes / serving.layout.pp,
+        state_bytes=model.state_bytes / serving.layout.pp + sum(block.request_bytes for block in blocks),
         weights_bytes=needs.weights_bytes,
         tokens=tokens,
         page_tokens=page_tokens,

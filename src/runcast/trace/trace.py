@@ -184,12 +184,26 @@ class Checkpoint:
     notes: tuple[str, ...] = ()  # on how the config was read; they are among the trace's too
 
 
+class Sparsity(NamedTuple):
+    """How an attention layer chooses among its keys, or compresses them."""
+
+    chooser: str = ""  # the child module that does; none where the layer takes an earlier one's choice
+    selected: int = 0  # the most cached entries that a query reads besides its window; 0: all
+    compression: int = 1  # the tokens that a cached entry stands for
+    index_heads: int = 0  # of the indexer that scores the entries, if it has one
+    index_dim: int = 0
+    index_compression: int = 1  # the tokens that an index key stands for
+    latent_dim: int = 0  # in latent attention, of a cached entry without its rotary part
+    rotary_dim: int = 0
+
+
 class Window(NamedTuple):
     """How many keys an attention layer reads for each query, and how many its cache keeps."""
 
     tokens: int  # 0: all
     chunked: bool = False  # it reads to the start of the token's own chunk of that size, instead of sliding
     keeps_all: bool = False  # it chooses the keys that it reads among all earlier ones, as sparse attention does
+    sparsity: Sparsity | None = None  # with it, `tokens` are read as they are, besides what it chooses
 
     @property
     def kept_tokens(self) -> int:

@@ -220,6 +220,9 @@ def _check(trace: Trace) -> None:
     _expect("" in trace.modules, "model")
     for window in trace.windows.values():
         _expect(window.tokens > 0 if window.chunked else window.tokens >= 0, "window")
+        if sparsity := window.sparsity:
+            is_valid = min(sparsity[1:]) >= 0 and min(sparsity.compression, sparsity.index_compression) >= 1
+            _expect(is_valid, "sparse attention")
     _expect(all(0 < size <= 8 for size in trace.checkpoint.bytes_per_weight.values()), "size of a weight")
     _expect(trace.checkpoint.fp8_format in FP8_FORMATS, "format of fp8 weights")
     _expect(trace.checkpoint.kv_cache_dtype in (None, "fp8", "nvfp4"), "type of the cache")

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 from runcast.base.files.writing import StrPath, write_text
-from runcast.trace.trace import Call, Op, Parameter, Segment, Storage, Tensor, Trace
+from runcast.trace.trace import Call, Op, Parameter, Segment, Storage, Tensor, Trace, Window
 
 FORMAT = "runcast-profile"
 VERSION = 3
@@ -52,7 +52,7 @@ def trace_text(trace: Trace, totals: Mapping[str, Any]) -> str:
         "unpriced_bytes": trace.unpriced_bytes,
         "versions": dict(trace.versions),
         "max_context": trace.max_context,
-        "windows": {path: window._asdict() for path, window in trace.windows.items()},
+        "windows": {path: _window_document(window) for path, window in trace.windows.items()},
         "checkpoint": asdict(trace.checkpoint),
         "modules": list(trace.modules.items()),
         "parameters": _columns(Parameter, trace.parameters),
@@ -94,3 +94,10 @@ def call_document(call: Call) -> dict[str, Any]:
         "outputs": encoded(call.outputs),
         **{name: value for name, value in optional.items() if value},
     }
+
+
+def _window_document(window: Window) -> dict[str, Any]:
+    document = window._asdict()
+    if sparsity := document.pop("sparsity"):
+        document["sparsity"] = sparsity._asdict()
+    return document

@@ -8,12 +8,14 @@ are reduced as late as possible. A split tensor that meets an operator that need
 from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from math import ceil
 
 from runcast.base.errors import RuncastError
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node, scaled_traffic
 from runcast.runtimes.kernels import Attention, Collective, Kernel, Matmul, MemoryBoundKernel, Scan
+from runcast.runtimes.passes.sparse_attention import choosers_of
 from runcast.trace.trace import Tensor
 from runcast.trace.work import GroupedProduct
 
@@ -31,6 +33,10 @@ def _has_one_head(node: Node) -> bool:
     return len(shape) == 4 and shape[1] == 1
 
 
+def _has_one_key_head(node: Node) -> bool:
+    return any(isinstance(kernel, Attention) and kernel.kv_heads == 1 for kernel in node.kernels)
+
+
 def _is_routed(node: Node) -> bool:
     return any(isinstance(part, GroupedProduct) for part in node.facts.work.parts)
 
@@ -38,10 +44,14 @@ def _is_routed(node: Node) -> bool:
 class _Splitter:
     """It follows the graph in order, and knows of each buffer whether it is whole, split or a partial sum."""
 
-    def __init__(self, graph: Graph, devices: int, serving: bool) -> None:
-        self.graph, self.devices, self.serving = graph, devices, serving
+    def __init__(self, graph: Graph, devices: int, serving: bool, repeated: tuple[str, ...]) -> None:
+        """Every device runs all of the modules whose paths begin as in `repeated`."""
+        self.graph, self.devices, self.serving, self.repeated = graph, devices, serving, repeated
         appends = (node for node in graph.nodes if node.facts.call.name == "cat" and _has_one_head(node))
-        caches = {index for index, buffer in enumerate(graph.buffers) if buffer.role == "kv_cache"}
+        divided = (node for node in graph.nodes if not self._is_repeated(node))
+        touched = {index for node in divided for index in node.op.reads + node.op.writes}
+        caches = {index for index in touched if graph.buffers[index].role == "kv_cache"}
+        caches -= {index for node in graph.nodes if self._is_repeated(node) for index in node.op.writes}
         # A cache with one head, as in latent or multi-query attention, is whole on every device.
         self.whole = caches & {index for node in appends for index in node.op.reads + node.op.writes}
         # Split buffers, with the width of the layer that they came from (0 once attention has mixed it away).
@@ -53,13 +63,18 @@ class _Splitter:
         self.biases = {node.op.writes[0] for node in picks}
         self.writer: dict[int, Node] = {}
         self.by_output: dict[int, bool] = {}  # for each split weight: whether by output features
+        self.by_group: set[int] = set()  # those of them that go with the heads instead
         self.readers = Counter(index for node in graph.nodes if node.kernels for index in node.reads)
         self.from_experts: set[int] = set()  # among the partial sums
         self.cache_shares: dict[str, float] = {}  # by the module that attends, where it is not one device's
 
     def run(self) -> None:
         for position, node in enumerate(self.graph.nodes):
-            if node.family == "matmul" and node.kernels:
+            if self._is_repeated(node):
+                for index in node.reads:
+                    self._reduce(index)
+                    self._gather(index)
+            elif node.family == "matmul" and node.kernels:
                 self._product(node, position)
             elif node.family == "attention":
                 self._attention(node)
@@ -74,6 +89,9 @@ class _Splitter:
         for index in list(self.partial):
             if self.graph.buffers[index].freed == len(self.graph.nodes):
                 self._reduce(index)
+
+    def _is_repeated(self, node: Node) -> bool:
+        return bool(self.repeated) and f"{node.op.module}.".startswith(self.repeated)
 
     def _copies_weight(self, node: Node) -> bool:
         return node.family == "copy" and node.op.writes[0] in self.graph.weights
@@ -139,7 +157,14 @@ class _Splitter:
             source, output_axis, width = node.reads[left], "n", kernel.n
         else:
             source, output_axis, width = node.reads[right], "m", kernel.m
-        if node.op.phase == "backward" and not node.op.recomputed:
+        is_backward = node.op.phase == "backward" and not node.op.recomputed
+        after_attention = self._is_split(source) and not self.split[source] and not is_backward
+        if weight in self.by_group or (after_attention and kernel.batch > 1 and not _is_routed(node)):
+            self.by_group.add(weight)  # each group of heads has weights of its own
+            self.by_output[weight], self.split[out] = True, 0
+            node.kernels = _split(node.kernels, "batch", self.devices)
+            return
+        if is_backward:
             if weight not in self.by_output:
                 return
             by_output = not self.by_output[weight]
@@ -162,11 +187,17 @@ class _Splitter:
                 self.from_experts.add(out)
 
     def _is_needed_whole(self, position: int) -> bool:
-        """Whether the layer is a router, or a bottleneck before experts, or before a norm and other weights."""
+        """Whether the layer is a router, or a bottleneck before experts, or before a norm and other weights.
+
+        So is the layer that makes the only key head.
+        """
         results, normalised = set(self.graph.nodes[position].op.writes), False
-        for node in self.graph.nodes[position + 1 : position + _LOOK_AHEAD]:
+        following = (self.graph.nodes[at] for at in range(position + 1, len(self.graph.nodes)))
+        for node in islice((each for each in following if each.reads and not self._is_repeated(each)), _LOOK_AHEAD):
             if results.isdisjoint(node.reads):
                 continue
+            if _has_one_key_head(node) and node.reads[0] not in results:
+                return True
             if node.family in ("sort", "matmul", "attention", "scan"):
                 feeds_weights = node.family != "scan" and not self.graph.weights.keys().isdisjoint(node.reads)
                 return node.family == "sort" or _is_routed(node) or (normalised and feeds_weights)
@@ -288,7 +319,7 @@ class _Splitter:
 def split_tensors(graph: Graph, context: Context) -> None:
     if (devices := context.layout.tp) == 1:
         return
-    splitter = _Splitter(graph, devices, graph.served)
+    splitter = _Splitter(graph, devices, graph.served, choosers_of(context.trace))
     whole_kernels = [node.kernels for node in graph.nodes]
     splitter.run()
     if (repeated := _repeated_share(graph, whole_kernels)) > 0.1:

@@ -10,9 +10,14 @@ from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import DTYPE_BYTES, Attention, Kernel, Matmul, MemoryBoundKernel
 from runcast.runtimes.passes.engine_scans import fold_gates, update_states_in_place
 from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
+from runcast.runtimes.passes.sparse_attention import (
+    Requests,
+    choosers_of,
+    fuse_choosers,
+    hold_sparse_cache,
+    sparse_kernels,
+)
 from runcast.trace.trace import Trace, Window
-
-Requests = tuple[tuple[int, int, int], ...]
 
 _SHUFFLES = ("clone", "_to_copy", "repeat_interleave", "index_select", "repeat", "constant_pad_nd")
 
@@ -52,6 +57,9 @@ def use_engine_attention(graph: Graph, context: Context) -> None:
             _replace_attention(graph, context, position, kernel, writer)
         for index in node.op.writes:
             writer[index] = node
+    if choosers := choosers_of(context.trace):
+        dropped += fuse_choosers(graph, context.trace)
+        writer = {index: node for index, node in writer.items() if not f"{node.op.module}.".startswith(choosers)}
     _drop_unread(graph, dropped, writer)
 
 
@@ -59,13 +67,17 @@ def _replace_attention(graph: Graph, context: Context, at: int, kernel: Attentio
     node, generated = graph.nodes[at], context.generated
     args, window = node.facts.call.args, window_of(node, context.trace)
     (key, repeats), (value, _) = (_behind(index, writer) for index in node.reads[1:3])
-    mask = args["mask"]
+    is_compressed = window.sparsity is not None and window.sparsity.compression > 1
+    if is_compressed and key == value:  # the model has joined the compressed entries to those in its window
+        key = value = writer[key].reads[0]
+    mask = None if window.sparsity else args["mask"]
     biased = mask is not None and len(mask.shape) == 4 and mask.shape[1] > 1 and 1 not in mask.broadcast_axes
     node.reads = (node.reads[0], key, value, *(node.reads[3:] if biased else ()))
     ((batch, queries, keys),), heads = kernel.requests, kernel.heads
     kv_heads = max(1, kernel.kv_heads // args.get("kv_repeats", repeats))
     if not generated:
         queries, keys = (node.op.call.args[name].shape[-2] for name in ("query", "key"))  # still padded
+        keys = queries if is_compressed else keys
     elif 1 < queries != keys:  # a model may pass the heads that share a key as if they were several tokens
         heads, kv_heads, queries = heads * queries, kernel.kv_heads, 1
     lengths = context.trace.options.lengths
@@ -74,6 +86,9 @@ def _replace_attention(graph: Graph, context: Context, at: int, kernel: Attentio
     causal = bool(args["causal"]) and queries > 1
     kernel = Attention((), heads, kv_heads, kernel.head_dim, kernel.dtype, causal, masked=biased, serving=True)
     caches, absorbed = [key, value], tuple[Kernel, ...]()
+    if key == value:
+        kernel = replace(kernel, key_bytes=kernel.head_dim * DTYPE_BYTES[kernel.dtype])
+        _keep_once(graph, at, key)
     if latents := _latents(graph, at, writer.get(value), writer):
         caches = latents
         if generated:
@@ -82,10 +97,30 @@ def _replace_attention(graph: Graph, context: Context, at: int, kernel: Attentio
     if narrower := checkpoint_cache_dtype(context.trace):
         cache_share = DTYPE_BYTES[narrower] / DTYPE_BYTES[kernel.dtype]
         kernel = replace(kernel, key_bytes=cached_bytes(kernel) * cache_share)
-    node.kernels = (*absorbed, attending(kernel, _requests(batch, queries, keys, lengths, generated), window))
-    for index in caches:
+    requests = _requests(batch, queries, keys, lengths, generated)
+    if window.sparsity:
+        node.before, kernel = sparse_kernels(kernel, requests, window)
+        if graph.buffers[caches[0]].role == "kv_cache":
+            tokens = batch * (max(lengths, default=keys) + context.generated_at_end)
+            hold_sparse_cache(graph, at, window.sparsity, cached_bytes(kernel), tokens)
+    else:
+        kernel = attending(kernel, requests, window)
+    node.kernels = (*absorbed, kernel)
+    for index in dict.fromkeys(caches):
         if index in writer and writer[index].facts.call.name == "cat" and len(writer[index].reads) == 2:
             _append_in_place(graph, writer[index], window.kept_tokens, cache_share)
+
+
+def _keep_once(graph: Graph, at: int, key: int) -> None:
+    """Where the keys are also the values, the model's own cache has them twice."""
+    following = graph.nodes[graph.buffers[key].born + 1 : at] if graph.buffers[key].role == "kv_cache" else []
+    for node in following:
+        is_append = node.facts.call.name == "cat" and graph.buffers[node.op.writes[0]].role == "kv_cache"
+        if is_append and node.op.module == graph.nodes[at].op.module:
+            for index in node.reads:
+                if graph.buffers[index].role == "kv_cache":
+                    graph.buffers[index].size_bytes = 0
+            graph.remove(node)
 
 
 def _behind(index: int, writer: dict[int, Node]) -> tuple[int, int]:
@@ -105,7 +140,10 @@ def _latents(graph: Graph, at: int, expansion: Node | None, writer: dict[int, No
     latent = _behind(expansion.reads[expansion.facts.factors[0]], writer)[0]
     if graph.buffers[latent].role != "kv_cache" or latent not in writer:
         return []
-    written = (index for node in graph.nodes[graph.buffers[latent].born : at] for index in node.op.writes)
+    since = (
+        node for node in graph.nodes[graph.buffers[latent].born : at] if node.op.module == writer[latent].op.module
+    )
+    written = (index for node in since for index in node.op.writes)
     return [index for index in written if graph.buffers[index].role == "kv_cache"]
 
 
