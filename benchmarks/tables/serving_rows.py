@@ -23,7 +23,7 @@ FIELDS = {
     **{f"{name}_ms": (f"{name}_seconds", 1e3) for name in _MILLISECONDS},
     **{f"{name}_tokens_per_s": (f"{name}_tokens_per_second", 1) for name in ("output", "output_low", "output_high")},
     "duration_s": ("duration_seconds", 1),
-    "kv_cache_tokens": ("kv_cache_tokens", 1),
+    "kv_cache_tokens": ("kv_cache_logged_tokens", 1),
     "kv_cache_gib": ("kv_cache_bytes", 2**-30),
     "weights_gib": ("weights_bytes", 2**-30),
 }

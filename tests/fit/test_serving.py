@@ -61,10 +61,10 @@ def test_the_memory_beside_the_cache_is_learned_from_the_logged_sizes(profile):
     start, real = fit_of(), fit_of(runtime_gib=1.5, peers_gib=3)
     logs = []
     for tp in (1, 2, 4):
-        logged_tokens = simulate(profile, real, tp=tp)[0].cache.tokens
+        logged_tokens = simulate(profile, real, tp=tp)[0].cache.logged_tokens
         logs.append(LoggedMemory(simulate(profile, start, tp=tp)[0], logged_tokens, None))
     fitted = fit_engine_memory(logs, start)
     assert fitted.values["peers_gib"] == pytest.approx(3, rel=0.1)
-    assert simulate(profile, fitted, tp=8)[0].cache.tokens == pytest.approx(
-        simulate(profile, real, tp=8)[0].cache.tokens, rel=0.002
+    assert simulate(profile, fitted, tp=8)[0].cache.logged_tokens == pytest.approx(
+        simulate(profile, real, tp=8)[0].cache.logged_tokens, rel=0.002
     )

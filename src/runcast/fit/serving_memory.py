@@ -60,7 +60,7 @@ def _fit_graphs(logs: Sequence[LoggedMemory]) -> dict[str, float]:
 def _cache_tokens(replica: Replica, fit: ServingFit) -> int:
     job = replace(replica.job, serving_fit=fit)
     limits = StepLimits(replica.policy.max_tokens, replica.policy.max_requests, replica.max_model_len)
-    return cache_shape(job, serving_of(replica.job), limits).tokens
+    return cache_shape(job, serving_of(replica.job), limits).logged_tokens
 
 
 def _with_shared(fit: ServingFit, values: Mapping[str, float]) -> ServingFit:

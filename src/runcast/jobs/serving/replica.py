@@ -17,7 +17,7 @@ from runcast.runtimes.server_start import ServeCommands, ServedCheckpoint, Serve
 from runcast.runtimes.serving_facts import ServingFacts
 from runcast.runtimes.serving_fit import Intervals
 from runcast.step.job import Job
-from runcast.step.kv_cache import CacheShape, StepLimits, cache_shape, state_blocks
+from runcast.step.kv_cache import CacheShape, StepLimits, cache_shape, memory_sum, state_blocks
 from runcast.step.serving import cache_dtype_of, engine_intervals, engine_notes, serving_of
 from runcast.trace.trace import Trace
 
@@ -182,9 +182,9 @@ def replica_of(job: Job) -> Replica:
 def _cache(job: Job, serving: Serving, limits: StepLimits) -> CacheShape:
     cache, device = cache_shape(job, serving, limits), job.device
     if cache.capacity_bytes <= 0:
+        assert cache.needs is not None
         raise RuncastError(
-            f"{format_bytes(cache.weights_bytes)} of weights and steps of {limits.tokens:,} tokens leave no room for a "
-            f"cache on {device.name}, which has {format_bytes(device.memory_bytes)}. "
+            f"there is no room for a cache on {device.name}: {memory_sum(job, cache.needs)}. "
             f"{_more_memory(job.engine.facts)}, or quantize the weights."
         )
     return cache

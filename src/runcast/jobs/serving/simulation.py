@@ -83,7 +83,9 @@ class Simulation:
 
     weights_bytes: int | None = None  # of one device, as is the cache
     kv_cache_bytes: int | None = None
-    kv_cache_tokens: int | None = None
+    kv_cache_tokens: int | None = None  # that it holds, in requests of the longest context
+    kv_cache_requests: int | None = None  # of the load's mean length, that it holds at once
+    kv_cache_logged_tokens: int | None = None  # as vLLM 0.19 logs it, as if every layer kept every token
     kv_cache_mean_share: float | None = None
     kv_cache_peak_share: float | None = None
     prefix_hit_share: float | None = None  # of the prompts' tokens
@@ -195,7 +197,9 @@ def summarise(
         total_tokens_per_second=rate * (prompt + output),
         weights_bytes=round(cache.weights_bytes),
         kv_cache_bytes=round(cache.capacity_bytes),
-        kv_cache_tokens=cache.tokens,
+        kv_cache_tokens=cache.tokens_held(replica.max_model_len) or None,
+        kv_cache_requests=cache.requests_held(round(prompt + output)),
+        kv_cache_logged_tokens=cache.logged_tokens,
         notes=tuple(notes),
         _run=SimulatedRun(replica, traffic, served),
         **figures,

@@ -47,6 +47,7 @@ def attending(kernel: Attention, requests: Requests, window: Window) -> Attentio
 
 def use_engine_attention(graph: Graph, context: Context) -> None:
     graph.served = True
+    _cast_weights_once(graph)
     update_states_in_place(graph)
     fold_gates(graph)
     writer: dict[int, Node] = {}
@@ -61,6 +62,14 @@ def use_engine_attention(graph: Graph, context: Context) -> None:
         dropped += fuse_choosers(graph, context.trace)
         writer = {index: node for index, node in writer.items() if not f"{node.op.module}.".startswith(choosers)}
     _drop_unread(graph, dropped, writer)
+
+
+def _cast_weights_once(graph: Graph) -> None:
+    """The model's own code may widen a weight in every step. An engine does it as it loads."""
+    for node in graph.nodes:
+        if node.facts.call.name == "_to_copy" and node.op.writes[0] in graph.weights:
+            node.kernels = ()
+            graph.buffers[node.op.writes[0]].size_bytes = 0
 
 
 def _replace_attention(graph: Graph, context: Context, at: int, kernel: Attention, writer: dict[int, Node]) -> None:

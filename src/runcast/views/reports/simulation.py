@@ -97,6 +97,7 @@ def _throughput_table(simulations: Sequence[Simulation]) -> Table:
 def _cache_table(simulations: Sequence[Simulation]) -> Table:
     cells: Cells[Simulation] = {
         ">Tokens": lambda each: _in_full(each.kv_cache_tokens),
+        ">Requests": lambda each: _in_full(each.kv_cache_requests),
         ">Mean use": lambda each: share_text(each.kv_cache_mean_share),
         ">Peak use": lambda each: share_text(each.kv_cache_peak_share),
         ">Preemptions": lambda each: _in_full(each.preemptions),
