@@ -33,7 +33,8 @@ def attention_launches(serving: Serving, shape: StepShape) -> Iterator[Attention
 def _scan_kernels(serving: Serving, scan: Scan, shape: StepShape) -> Iterator[tuple[Kernel, float]]:
     """One kernel updates the states of the requests that decode, and another goes through all the prompts' chunks."""
     if shape.decodes:
-        yield replace(scan, sequences=shape.num_decodes), serving.drafting.attention_runs
+        # With draft tokens, it reads a state once and writes one for each token.
+        yield replace(scan, sequences=shape.num_decodes), 1 + serving.drafts / 2
     if shape.prefill_tokens:
         prompts = sum(each.requests for each in shape.prefills)
         tokens = round(sum(each.requests * each.tokens for each in shape.prefills) / prompts)
@@ -48,12 +49,25 @@ def _layer_kernels(serving: Serving, layer: AttentionLayer, shape: StepShape) ->
         window = layer.window
         if window.chunked and max(each.context for each in shape.decodes) > window.tokens:
             window = Window(window.tokens // 2)  # it sees half a chunk on average
-        for kernel in _over(serving, layer.decode, requests, window):
-            yield kernel, serving.drafting.attention_runs
+        for kernel in _checking(serving, layer.decode, requests, window):
+            yield kernel, 1
+        for kernel in _over(serving, layer.decode, requests, window) if serving.drafts else ():
+            yield kernel, serving.drafts / serving.model.attention_layers  # the draft layer's
     if shape.prefill_tokens:
         requests = tuple((each.requests, each.tokens, each.computed + each.tokens) for each in shape.prefills)
         for kernel in _over(serving, layer.prefill, requests, layer.window):
             yield kernel, shape.prefill_share
+
+
+def _checking(serving: Serving, kernel: Attention, requests: Requests, window: Window) -> tuple[Kernel, ...]:
+    """A request's draft tokens read its keys together, as further heads would, unless each chooses its own."""
+    tokens = 1 + serving.drafts
+    if window.sparsity:
+        return _over(
+            serving, kernel, tuple((count * tokens, queries, keys) for count, queries, keys in requests), window
+        )
+    is_padded = any(queries > 1 for _, queries, _ in requests)
+    return _over(serving, kernel if is_padded else replace(kernel, heads=kernel.heads * tokens), requests, window)
 
 
 def _over(serving: Serving, kernel: Attention, requests: Requests, window: Window) -> tuple[Kernel, ...]:

@@ -129,13 +129,13 @@ class _StepLowering:
         ]
 
     def _cache_copy(self, shape: StepShape) -> MemoryBoundKernel:
-        token_bytes = sum(block.token_bytes for block in self.model.blocks) * self.serving.cache_share
+        token_bytes = sum(block.cached_bytes(self.serving.cache_share) for block in self.model.blocks)
         size_bytes = round(token_bytes * sum(each.requests * each.context for each in shape.decodes))
         return MemoryBoundKernel("concat", size_bytes, size_bytes, size_bytes // 2, "fp16", name="cat")
 
     def _kv_transfer(self, tokens: float) -> Collective:
         layout = self.serving.layout
-        token_bytes = sum(block.token_bytes for block in self.model.blocks) * self.serving.cache_share
+        token_bytes = sum(block.cached_bytes(self.serving.cache_share) for block in self.model.blocks)
         size_bytes = round((tokens * token_bytes + self.model.state_bytes) / layout.pp)
         return Collective("send", size_bytes, 2, stride=layout.tp * layout.pp)
 

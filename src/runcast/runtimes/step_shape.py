@@ -73,11 +73,6 @@ class Drafting(NamedTuple):
     tokens: int = 0  # that it proposes for each request
     model_layers: int = 1
 
-    @property
-    def attention_runs(self) -> float:
-        """How often a step runs the attention of all the model's layers."""
-        return 1 + self.tokens / self.model_layers
-
 
 def place(grid: Sequence[float], value: float) -> tuple[int, float]:
     """The interval of the grid that holds the value, and how far along it lies. The end intervals go on for ever."""

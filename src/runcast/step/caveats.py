@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
+from runcast.runtimes.kernels import Attention, Kernel
 from runcast.runtimes.lower import Lowered
+from runcast.runtimes.passes.sparse_attention import unknown_indexers
 from runcast.runtimes.peak import PARTS, PREFILL_CHUNK_TOKENS
 from runcast.step.serving import engine_notes
 from runcast.step.step import Step
@@ -36,6 +38,10 @@ def _of_operators(trace: Trace, models_routing: bool) -> Iterator[str]:
         yield "Tokens are taken to spread evenly over the experts."
 
 
+def _is_sparse(kernel: Kernel) -> bool:
+    return isinstance(kernel, Attention) and (kernel.selected > 0 or kernel.compression > 1)
+
+
 def _has_scans(trace: Trace) -> bool:
     return any(op.call.name == "scan" for segment in trace.segments for op in segment.ops)
 
@@ -52,6 +58,12 @@ def _of_target(trace: Trace, lowered: Lowered) -> Iterator[str]:
         yield (
             "Linear attention and state-space layers are priced as the kernels of flash-linear-attention, mamba-ssm "
             "and causal-conv1d. Without those, transformers runs plain torch code that is slower and needs more memory."
+        )
+    is_sparse = any(window.sparsity for window in trace.windows.values()) or unknown_indexers(trace)
+    if is_sparse and not target.runtime.server and not any(map(_is_sparse, lowered.kernels)):
+        yield (
+            "Sparse attention is priced as transformers runs it: over all keys, under a mask. Serving engines, and "
+            "frameworks with attention kernels of their own, read only the chosen keys of a long sequence."
         )
     if any(segment.chunked_tokens > PREFILL_CHUNK_TOKENS for segment in lowered.lifetimes):
         yield f"Peak memory assumes that the engine prefills {PREFILL_CHUNK_TOKENS:,} tokens at a time."

@@ -149,7 +149,10 @@ def test_llama_8b_has_the_cache_that_vllm_reports_on_an_h100():
         ({"rate": 1, "concurrency": 2}, "a rate or a concurrency"),
         ({"rate": 1, "seq": 16384}, "longer than the model's context of 16,384"),
         ({"rate": 1, "max_model_len": 100}, "longer than max_model_len"),
-        ({"rate": 1, "seq": 16000, "gpu_memory_utilization": 0.01}, "no room for a cache .* of weights . .* of activations .* against the"),
+        (
+            {"rate": 1, "seq": 16000, "gpu_memory_utilization": 0.01},
+            "no room for a cache .* of weights . .* of activations .* against the",
+        ),
         ({"rate": 1, "ep": 2, "tp": 2}, "has none that run together"),
         ({"rate": 1, "ep": 4, "tp": 2}, r"must divide tp \(2\), or be tp times a divisor of dp \(1\)"),
         ({"rate": 1, "ep": 4, "tp": 2, "dp": 3}, r"a divisor of dp \(3\)"),

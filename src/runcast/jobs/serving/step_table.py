@@ -51,11 +51,13 @@ class StepTable:
         windows = (layer.window.tokens for layer in serving.model.attention)
         self._contexts = sorted({*CONTEXTS, *(edge for tokens in windows if tokens for edge in (tokens, tokens + 1))})
         sections = _sections(tuple(self._contexts), pads_decodes=serving.pads_decodes)
-        step = price(self._job, [shape for rows in sections.values() for row in rows for shape in row])
+        step = price(self._job, _shapes_in(sections))
         assert step.engine_host is not None
         self.host, self.notes = step.engine_host, step.costs.notes
-        seconds = iter(step.path.seconds.tolist())
-        tables = {name: [[next(seconds) for _ in row] for row in rows] for name, rows in sections.items()}
+        tables = _filled(sections, step.path.seconds.tolist())
+        if serving.drafts:  # attention checks the draft tokens together with the request's own
+            decodes = {name: rows for name, rows in sections.items() if name.endswith("decode")}
+            tables |= _filled(decodes, price(job, _shapes_in(decodes)).path.seconds.tolist())
         self._dense = dict(zip(DENSE_PARTS, tables["dense"], strict=True))
         self._decode, self._mixed_decode = tables["decode"], tables.get("padded decode", tables["decode"])
         self._prefill, self._lone_prefill = tables["prefill"], tables["lone prefill"]
@@ -119,8 +121,8 @@ class StepTable:
 
     def _decode_step(self, num_decodes: int, has_prompts: bool) -> tuple[float, list[float]]:
         """The time of all but attention where there are no prompts, and that of attention at each context."""
-        table, runs = self._mixed_decode if has_prompts else self._decode, self.drafting.attention_runs
-        return self._dense_seconds(num_decodes), [runs * along(REQUESTS, row, max(num_decodes, 1)) for row in table]
+        table = self._mixed_decode if has_prompts else self._decode
+        return self._dense_seconds(num_decodes), [along(REQUESTS, row, max(num_decodes, 1)) for row in table]
 
     def _chunk_attention(self, chunk: Chunk) -> tuple[float, float]:
         """Its time among many, and what it would take on top of that alone."""
@@ -132,6 +134,15 @@ class StepTable:
 
         among_many = between_entries(self._prefill)
         return among_many, max(between_entries(self._lone_prefill) - among_many, 0.0)
+
+
+def _shapes_in(sections: dict[str, list[list[StepShape]]]) -> list[StepShape]:
+    return [shape for rows in sections.values() for row in rows for shape in row]
+
+
+def _filled(sections: dict[str, list[list[StepShape]]], seconds: list[float]) -> dict[str, Table]:
+    following = iter(seconds)
+    return {name: [[next(following) for _ in row] for row in rows] for name, rows in sections.items()}
 
 
 @lru_cache(maxsize=8)

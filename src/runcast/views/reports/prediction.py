@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from runcast.base.units import format_money, format_seconds
+from runcast.base.units import format_bytes, format_money, format_seconds
 from runcast.jobs.planning.advice import Advice
 from runcast.jobs.prediction.predictor import PricedJob
 from runcast.jobs.prediction.result import Prediction
@@ -147,4 +147,12 @@ def _measured_notes(measured: StoredTimings) -> Iterator[str]:
 def _memory_notes(predictions: Sequence[Prediction]) -> list[str]:
     where = " on each device" if predictions[0].layout.devices > 1 else ""
     peaks = wording.by_device(predictions, lambda each: [f"At the memory peak{where}: {text.memory_text(each)}."])
-    return [*peaks, f"To fit, it must leave {HEADROOM}."]
+    return [*peaks, f"To fit, it must leave {HEADROOM}.", *wording.by_device(predictions, _memory_sum)]
+
+
+def _memory_sum(prediction: Prediction) -> list[str]:
+    peak, headroom = prediction.peak_memory_bytes or 0, prediction.headroom_bytes or 0
+    if peak + headroom <= (available := prediction.device_memory_bytes or 0):
+        return []
+    needed = f"{format_bytes(peak)} at the peak + {format_bytes(headroom)} left free = {format_bytes(peak + headroom)}"
+    return [f"It needs {needed}, against the device's {format_bytes(available)}."]
