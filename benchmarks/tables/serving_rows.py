@@ -100,6 +100,8 @@ class Predictor:
             load["num_requests"] = int(float(row["requests"]))
         if row.get("input_max"):
             load["length_spread"] = float(row["input_max"]) / means["input_tokens"] - 1
+        elif row.get("dataset") not in (None, "", "random"):  # real texts, of which the row has only the means
+            load["length_spread"] = 1
         return load | {"seq": round(means["input_tokens"]), "new_tokens": round(means["output_tokens"])}
 
 

@@ -73,6 +73,7 @@ class ServingFacts:
     async_scheduling: bool  # a step is scheduled while the one before it runs, so it misses what arrives meanwhile
     pads_decodes: bool = False  # under FlashAttention 2, a step with prompts gives every request a prompt's kernel
     samples_in_python: bool = False  # it prepares and samples each request by itself, as the first engines did
+    launches_per_request: int = 0  # small kernels that it launches for each request by itself
     pages_cache: bool = True  # otherwise each step copies the whole cache, to make room for its tokens
     max_waiting_steps: int = 0  # how long it may hold prompts back, to prefill more of them together
 
@@ -83,6 +84,7 @@ class ServingFacts:
 
     gpu_memory_utilization: float | None = None
     page_tokens: int
+    frees_windows: bool = True  # a layer with a window gives back the pages that it no longer reads
     reads_cache_dtype: bool = False  # it takes the type that the checkpoint asks for
     fp8_cache_formats: tuple[str, ...] = ()  # weights that a what-if puts in these formats come with an fp8 cache
 

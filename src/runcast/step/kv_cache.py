@@ -100,7 +100,8 @@ def _stage_cache(
     capacity_bytes = engine.server.cache_bytes(engine.facts, needs)
     by_kept_tokens: dict[int, float] = defaultdict(float)
     for block in blocks:
-        by_kept_tokens[block.kept_tokens] += block.cached_bytes(serving.cache_share)
+        kept_tokens = block.kept_tokens if engine.facts.frees_windows else 0
+        by_kept_tokens[kept_tokens] += block.cached_bytes(serving.cache_share)
     logged_token_bytes = sum(by_kept_tokens.values()) * model.layers / max(model.attention_layers, 1)
     # A recurrent layer keeps a state for each draft token, since any of them may be the last that is accepted.
     state_bytes = model.state_bytes * (1 + serving.drafts) / serving.layout.pp

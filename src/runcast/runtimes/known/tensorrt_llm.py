@@ -20,6 +20,7 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         prompt_graph_tokens=0,
         gpu_memory_utilization=0.9,
         page_tokens=32,
+        frees_windows=False,  # unless it is given a max_attention_window
         reads_cache_dtype=True,
         # It serves the checkpoints of NVIDIA's Model Optimizer, which ask for that.
         fp8_cache_formats=("fp8", "nvfp4"),
