@@ -158,7 +158,7 @@ def _served_model(trace: Trace, target: Target) -> ServedModel:
         launches=launches,
         attention=_attention_layers(graph, trace, rows),
         scans=scans,
-        blocks=_blocks(graph, trace, vector_bytes, hidden.shape[-1]),
+        blocks=_blocks(graph, trace, vector_bytes, hidden.shape[-1], target.layout.tp),
         state_bytes=sum(graph.buffers[index].held_bytes for index in states) / rows,
         state_layers=len(scanned | reference_layers),
         reference_layers=len(reference_layers) + len(indexers),
@@ -268,8 +268,8 @@ def _activation_bytes(graph: Graph, head: int, state_sizes: set[int]) -> float:
     return float(live[:head].max() - live[0]) if head else 0.0
 
 
-def _blocks(graph: Graph, trace: Trace, vector_bytes: float, hidden_size: int) -> tuple[HeldBlock, ...]:
-    """Weights that the step does not read, such as a vision tower's, go with the first."""
+def _blocks(graph: Graph, trace: Trace, vector_bytes: float, hidden_size: int, tp: int) -> tuple[HeldBlock, ...]:
+    """Weights that the step does not read, such as a vision tower's, go with the first, divided by tp."""
     unread = {index for index, buffer in enumerate(graph.buffers) if buffer.role == "weight"}
     caches: set[int] = set()
     blocks, has_layer = [HeldBlock(weights_bytes=vector_bytes)], False
@@ -289,7 +289,7 @@ def _blocks(graph: Graph, trace: Trace, vector_bytes: float, hidden_size: int) -
             blocks[-1].experts_bytes += size_bytes
         blocks[-1].weights_bytes += size_bytes
         unread.difference_update(node.op.reads)
-    blocks[0].weights_bytes += sum(graph.buffers[index].held_bytes for index in unread)
+    blocks[0].weights_bytes += sum(graph.buffers[index].held_bytes for index in unread) / tp
     return tuple(blocks)
 
 
