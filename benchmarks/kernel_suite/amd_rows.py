@@ -43,7 +43,7 @@ def _tuned_product(row: Row) -> Iterator[Timed]:
         row.batch, row.m, row.n, row.k, dtype, weight_dtype, layout="nt", narrow_input=True, scaling=scaling
     )
     size = "few" if row.m <= 128 else "some" if row.m <= 2048 else "many"
-    yield Timed(f"matmul {row.dtype}", _timing(row.latency_ms, kernel, profiled=True), _OF_ENGINES, size)
+    yield Timed(f"matmul {row.dtype}", _timing(row.latency_ms, kernel, profiled=True), _OF_ENGINES, size, looped_copies=0)
 
 
 def _tuned_experts(row: Row) -> Iterator[Timed]:
@@ -57,7 +57,7 @@ def _tuned_experts(row: Row) -> Iterator[Timed]:
     # The tuner times the two products, and mostly not the kernels that choose, sort and narrow the tokens.
     untimed = 2 if dtype == "bf16" else 3
     timed = Timing((kernel,), row.latency_ms / 1e3, untimed_launches=untimed)
-    yield Timed(f"experts {row.weight_dtype}", timed, _OF_ENGINES, (row.act_dtype, row.scaling))
+    yield Timed(f"experts {row.weight_dtype}", timed, _OF_ENGINES, (row.act_dtype, row.scaling), looped_copies=0)
 
 
 def _tuned_attention(row: Row) -> Iterator[Timed]:
@@ -72,7 +72,7 @@ def _tuned_state_update(row: Row) -> Iterator[Timed]:
     shape = (row.batch, row.q_len, row.v_heads, row.k_heads, row.head_k_dim, row.head_v_dim)
     kernel = Scan("gated_delta", *shape, row.dtype, row.state_dtype)
     if row.q_len == 1:
-        yield Timed("state update", _timing(row.latency_ms, kernel, profiled=True), (*_OF_ENGINES, "cache=warm"))
+        yield Timed("state update", _timing(row.latency_ms, kernel, profiled=True), _OF_ENGINES)
 
 
 def _training_product(row: Row) -> Iterator[Timed]:

@@ -10,6 +10,7 @@ from .sweeps import Row, Table, Timed
 
 _INDEX_WIDTH, _ROTARY_WIDTH = 128, 64
 _WINDOW, _COMPRESSED_WIDTH, _OUTPUT_RANK, _GROUP_HEADS = 128, 512, 1024, 8  # of DeepSeek V4
+_WEIGHTS_IN_A_LAYER = 3  # of a size like the largest, which push each other out of the cache
 
 
 class _Sizes(NamedTuple):
@@ -68,14 +69,14 @@ def _latent_layer(row: Row) -> Iterator[Timed]:
     # SGLang's rows are eager.
     if row.engine != "sglang" and is_a_usual_step(row):
         timed = timing(row, *_latent_kernels(row, _sizes(row.model)))
-        yield Timed(f"latent attention layer {row.op}", timed, traits(row.engine))
+        yield Timed(f"latent attention layer {row.op}", timed, traits(row.engine), looped_copies=_WEIGHTS_IN_A_LAYER)
 
 
 def _sparse_layer(row: Row) -> Iterator[Timed]:
     if row.launch != "eager" and is_a_usual_step(row) and (row.launch == "graph" or row.batch <= 128):
         sizes = _sizes(row.model)
         kernels = (*_latent_kernels(row, sizes, sizes.selected), *(_indexer(row, sizes) if row.indexer else ()))
-        yield Timed(f"sparse attention layer {row.op}", timing(row, *kernels), traits(row.engine), row.indexer)
+        yield Timed(f"sparse attention layer {row.op}", timing(row, *kernels), traits(row.engine), row.indexer, _WEIGHTS_IN_A_LAYER)
 
 
 def _compressed_kernels(row: Row, sizes: _Sizes) -> Iterator[Kernel]:
@@ -112,7 +113,7 @@ def _compressed_kernels(row: Row, sizes: _Sizes) -> Iterator[Kernel]:
 def _compressed_layer(row: Row) -> Iterator[Timed]:
     if is_a_usual_step(row):
         timed = timing(row, *_compressed_kernels(row, _sizes(row.model)))
-        yield Timed(f"compressed attention layer {row.op}", timed, traits(row.engine))
+        yield Timed(f"compressed attention layer {row.op}", timed, traits(row.engine), looped_copies=_WEIGHTS_IN_A_LAYER)
 
 
 TABLES = (

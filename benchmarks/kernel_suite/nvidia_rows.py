@@ -32,6 +32,7 @@ FORMATS = {
 LATENT_WIDTH, LATENT_RANK = 576, 512
 MOST_STEP_TOKENS = 32768  # engines cut longer prompts into chunks
 _MOST_REQUESTS = 512
+_MOST_SHARING_HEADS = 16  # of one key head
 _LEAST_WIDTH = 512  # of a projection
 _CALLS_IN_A_GRAPH = 6  # where a collector captures several
 _ROUTING_DRAWS = 5
@@ -56,12 +57,12 @@ def tables(data: Path) -> list[Table]:
     ]
 
 
-def traits(engine: str, *, warm: bool = True) -> tuple[str, ...]:
+def traits(engine: str) -> tuple[str, ...]:
     """The collectors time short bursts on constant weights, which draw little power."""
     of_engine = (f"engine={'tensorrt-llm' if engine == 'trtllm' else engine}",) if engine else ()
     # vLLM's collectors compile nothing, so activations are narrowed by several plain operators.
     uncompiled = ("collector=uncompiled",) if engine == "vllm" else ()
-    return (*of_engine, "method=bursts", *uncompiled, *(("cache=warm",) if warm else ()))
+    return (*of_engine, "method=bursts", *uncompiled)
 
 
 def timing(row: Row, *kernels: Kernel, replays: float = 1.0) -> Timing:
@@ -90,14 +91,15 @@ def _rows_of(row: Row) -> str:
 def _plain_product(row: Row) -> Iterator[Timed]:
     if row.device != "arc-pro-b60" and _is_a_usual_product(row):
         timed = timing(row, product(row.m, row.n, row.k, row.dtype), replays=1 / _CALLS_IN_A_GRAPH)
-        yield Timed(f"matmul {row.dtype}", timed, traits(row.software.split()[0], warm=False), _rows_of(row))
+        yield Timed(f"matmul {row.dtype}", timed, traits(row.software.split()[0]), _rows_of(row), _CALLS_IN_A_GRAPH)
 
 
 def _scaled_product(row: Row) -> Iterator[Timed]:
     if row.launch != "eager" and _is_a_usual_product(row):
         alone = row.engine == "vllm" or row.launch == "unknown"  # the others go through several weights in a graph
-        timed = timing(row, product(row.m, row.n, row.k, row.dtype), replays=1 if alone else 1 / _CALLS_IN_A_GRAPH)
-        yield Timed(f"matmul {row.dtype}", timed, traits(row.engine, warm=alone), _rows_of(row))
+        calls = 1 if alone else _CALLS_IN_A_GRAPH
+        timed = timing(row, product(row.m, row.n, row.k, row.dtype), replays=1 / calls)
+        yield Timed(f"matmul {row.dtype}", timed, traits(row.engine), _rows_of(row), calls)
 
 
 def _routing_key(row: Row) -> tuple[object, ...]:
@@ -121,7 +123,8 @@ def _experts(routing: dict[tuple[object, ...], Row], row: Row) -> Iterator[Timed
 
 def _attention(row: Row, engine: str, cache_dtype: str) -> Iterator[Timed]:
     library = "triton" if "triton" in row.kernel else ""
-    if not is_a_usual_step(row) or row.heads < 4 or (row.head_dim > 256 and not library):
+    has_usual_heads = 4 <= row.heads <= _MOST_SHARING_HEADS * row.kv_heads
+    if not is_a_usual_step(row) or not has_usual_heads or (row.head_dim > 256 and not library):
         return
     decoding = row.op.endswith("decode")
     kernel = Attention(

@@ -31,6 +31,7 @@ class Timed(NamedTuple):
     timing: Timing
     traits: tuple[str, ...]
     part: object = ""  # rows of one label that are sampled apart
+    looped_copies: int = 1  # of the weights, that the timing loop takes in turn; 0 if none stays in the cache
 
 
 class Table(NamedTuple):
@@ -59,19 +60,21 @@ def read_rows(path: Path, most: int = _MOST_READ_ROWS) -> Iterator[Row]:
 
 
 def read_sweeps(data: Path, table: Table) -> Iterator[Sweeps]:
-    samples: dict[tuple[str, tuple[str, ...]], dict[object, list[tuple[Timed, Row]]]] = defaultdict(dict)
+    samples: dict[tuple[str, tuple[str, ...], int], dict[object, list[tuple[Timed, Row]]]] = defaultdict(dict)
     for row in read_rows(data / table.path):
         if getattr(row, "over_peak", 0) or row.device == "mi308x":  # a cut-down MI300X without a datasheet
             continue
         for timed in table.read(row):
-            sample = samples[row.device, timed.traits].setdefault((timed.label, timed.part), [])
+            sweeps = samples[row.device, timed.traits, timed.looped_copies]
+            sample = sweeps.setdefault((timed.label, timed.part), [])
             if len(sample) < SAMPLE_ROWS:
                 sample.append((timed, row))
-    for (name, traits), sweeps in sorted(samples.items()):
+    for (name, traits, copies), sweeps in sorted(samples.items()):
         cluster = cluster_of(find_device(name))
         chosen = [each for sample in sweeps.values() for each in sample]
         weights = np.concatenate([np.full(len(each), _row_weight(len(each))) for each in sweeps.values()])
         seen = observe_timings(cluster, [timed.timing for timed, _ in chosen], weights, traits)
+        seen.looped_copies = copies
         yield Sweeps(
             Path(table.path).parent.name, seen, [timed.label for timed, _ in chosen], [row for _, row in chosen]
         )

@@ -23,7 +23,7 @@ from runcast.step.costs.datasheet.parameters import ENGINE_TRAITS, TRAINING_TRAI
 
 # Neither the operator tables nor the whole models ran on these.
 _NEW_ARCHITECTURES = ("cdna3", "cdna4")
-_OF_TABLES = ("method", "collector", "cache")
+_OF_TABLES = ("method", "collector")
 _ROUNDS = 14
 
 

@@ -44,6 +44,7 @@ class Observations:
     traits: tuple[str, ...] = ()  # of the table's software and method
     clock_mhz: float | None = None
     matrix_share: float = USUAL_MATRIX_SHARE
+    looped_copies: int = 0
 
     @property
     def device(self) -> Device:
@@ -92,7 +93,7 @@ def evaluate(
 ) -> Evaluation:
     """`along` keeps an earlier evaluation's critical path, which is much quicker than finding it again."""
     fitted = _Reads(parameters.resolve(seen.all_traits))
-    gpu = Gpu(seen.cluster, fitted, seen.clock_mhz, seen.matrix_share, names_an_engine(seen.traits))
+    gpu = Gpu(seen.cluster, fitted, seen.clock_mhz, seen.matrix_share, names_an_engine(seen.traits), seen.looped_copies)
     kernels = _price_kernels(seen.table, gpu, fitted, nudging=slopes)
     linear = along or seen.rows.linearise(kernels.seconds, kernels.host_seconds, gpu)
     fitted.read.clear()

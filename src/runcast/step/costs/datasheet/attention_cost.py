@@ -1,7 +1,7 @@
 """Fused attention: blocks of queries that each walk over their keys."""
 
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runcast.runtimes.kernels import DTYPE_BYTES, Attention, keys_seen
 from runcast.step.costs.datasheet.gpu import MICRO, Amount, Array, Gpu, GroupCost, round_up, soft_max
@@ -22,13 +22,28 @@ class _Kind(NamedTuple):
     """What the kernels of a group share."""
 
     dtype: str
+    library: str
+    variant: str
     decoding: bool
     backward: bool
     masked: bool
     serving: bool
-    library: str
-    variant: str
     narrow_cache: bool
+
+
+class _Work(NamedTuple):
+    """Numbers for one kernel, or arrays for a group."""
+
+    blocks: Any
+    scores: Any  # with those of the blocks' empty rows
+    visits: Any  # of a block to a key
+    longest: Any  # the scores of the longest block
+    head_dim: Any
+    key_bytes: Any  # of one token, for one key head
+    cache_bytes: Any  # that are read
+    new_key_bytes: Any
+    query_bytes: Any
+    window_heads: Any  # that share a key, in a layer with a window
 
 
 def _keys_walked(queries: int, keys: int, causal: bool, window: int, compression: int) -> float:
@@ -59,10 +74,17 @@ def _has_narrow_cache(kernel: Attention) -> bool:
     return 0 < kernel.key_bytes < 0.75 * vectors * kernel.head_dim * DTYPE_BYTES[kernel.dtype]
 
 
+def _block_rows(kernel: Attention, rows: int) -> int:
+    if kernel.masked:
+        return 64 if rows <= 64 else _QUERY_BLOCK
+    heights = (_LEAST_ROWS, 32, 64) if kernel.serving else (_LEAST_ROWS, 64)
+    return next((height for height in heights if rows <= height), _QUERY_BLOCK)
+
+
 def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[float, ...]]:
-    heads, kv_heads = max(kernel.heads, 1), max(kernel.kv_heads, 1)
+    heads, kv_heads, head_dim = max(kernel.heads, 1), max(kernel.kv_heads, 1), max(kernel.head_dim, 1)
     most_stacked = _MOST_DRAFTS if kernel.serving else 1
-    blocks = scores = query_rows = key_rows = walked_rows = longest = 0.0
+    blocks = scores = visits = tokens = keys_read = longest = 0.0
     for count, queries, keys in kernel.requests:
         queries, keys = max(queries, 1), max(keys, 1)
         rows, lanes = queries, heads
@@ -74,80 +96,93 @@ def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[flo
             read = min(keys, queries * kernel.selected)
         elif queries <= most_stacked and not kernel.masked:  # when decoding, heads that share keys make up a block
             rows, lanes = queries * ceil(heads / kv_heads), kv_heads
-        block = _LEAST_ROWS if rows <= _LEAST_ROWS and not kernel.masked else 64 if rows <= 64 else _QUERY_BLOCK
-        own_blocks = count * lanes * ceil(rows / block)
+        block = _block_rows(kernel, rows)
+        own_blocks = kernel.share * count * lanes * ceil(rows / block)
         blocks += own_blocks
         scores += own_blocks * block * walked
-        walked_rows += own_blocks * walked
+        visits += own_blocks * walked
         longest = max(longest, block * walked)
-        query_rows += count * heads * queries
-        key_rows += count * kv_heads * read
-    totals = (blocks, scores, query_rows, key_rows, walked_rows)
-    blocks, scores, query_rows, key_rows, walked_rows = (each * kernel.share for each in totals)
+        tokens += kernel.share * count * queries
+        keys_read += kernel.share * count * read
+
+    variant, width = _variant(kernel), DTYPE_BYTES[kernel.dtype]
     decoding = all(queries <= most_stacked for _, queries, _ in kernel.requests)
-    head_dim = max(kernel.head_dim, 1)
-    key_bytes = kernel.key_bytes or 2 * head_dim * DTYPE_BYTES[kernel.dtype]
-    group = _Kind(
-        kernel.dtype,
-        decoding,
-        kernel.backward,
-        kernel.masked,
-        kernel.serving,
-        kernel.library,
-        _variant(kernel),
-        _has_narrow_cache(kernel),
+    flags = (decoding, kernel.backward, kernel.masked, kernel.serving, _has_narrow_cache(kernel))
+    key_bytes = kernel.key_bytes or 2 * head_dim * width
+    work = _Work(
+        blocks=max(blocks, 1),
+        scores=max(scores, 1),
+        visits=max(visits, 1),
+        longest=longest,
+        head_dim=head_dim,
+        key_bytes=key_bytes,
+        cache_bytes=keys_read * kv_heads * key_bytes,
+        new_key_bytes=tokens * kv_heads * key_bytes,
+        query_bytes=tokens * heads * head_dim * width,
+        window_heads=heads / kv_heads if kernel.window and not variant else 1,
     )
-    numbers = (max(blocks, 1), max(scores, 1), longest, query_rows, key_rows * key_bytes, walked_rows * key_bytes)
-    return (group,), (*numbers, head_dim, heads / kv_heads if kernel.window and not _variant(kernel) else 1)
+    return (_Kind(kernel.dtype, kernel.library, variant, *flags),), work
 
 
 def price_attention(gpu: Gpu, columns: Array, kind: _Kind) -> GroupCost:
-    blocks, scores, longest, query_rows, key_bytes, walked_bytes, head_dim, window_heads = columns
-    fitted, count = gpu.fitted, gpu.device.multiprocessors
-    phase = "decode" if kind.decoding else "prefill"
-    # In fp32 the kernel ignores the TF32 switch.
-    unit = gpu.runs_as("fp32" if kind.dtype == "tf32" else kind.dtype)
-    flops_per_score = 4 * round_up(head_dim, 32)
-    per_score = _cycles_per_score(gpu, kind, unit, flops_per_score)
-
-    per_block: Amount = fitted["attention.decode_block_cycles" if kind.decoding else "attention.block_cycles"]
-    if gpu.serving:  # a block loads its queries and stores its results
-        per_block = per_block * (head_dim / _USUAL_HEAD) ** fitted["plain_attention.block_exponent"]
-    if gpu.serving and kind.decoding:  # with a window, FlashAttention 2 goes through the keys once for each head
-        repeats = 1 + (window_heads - 1) * fitted["plain_attention.window_repeats_share"]
-        scores, blocks, walked_bytes = scores * repeats, blocks * repeats, walked_bytes * repeats
-    cycles = (scores * per_score + blocks * per_block) / count
-    if kind.masked or not kind.decoding:
-        cycles = soft_max(cycles, longest * per_score + per_block, 3)
-    elif gpu.serving:  # the keys are split among idle multiprocessors, but only into so many parts
-        splits = fitted[f"{kind.variant or 'plain'}_attention.splits"]
-        cycles = soft_max(cycles, longest * per_score / splits, 3)
-    if gpu.serving or kind.variant:  # each block loads its keys for itself, through the L2 cache
-        loading = walked_bytes / count / fitted[f"{kind.variant or 'plain'}_attention.load_bytes_per_cycle"]
-        cycles = soft_max(cycles, loading, 3)
-    compute = gpu.throttled(cycles / gpu.cycles_per_second, scores * flops_per_score, unit)
-
-    # In a model, other layers have pushed the keys out of the cache. In a timing loop they may stay.
-    cached = min(1.0, fitted["attention.cached_keys_share"])
-    memory = cached * gpu.traffic_seconds(key_bytes) + (1 - cached) * gpu.resident_seconds(key_bytes)
-    memory = memory + gpu.traffic_seconds(2 * query_rows * head_dim * DTYPE_BYTES[kind.dtype])
-    memory = memory * fitted["attention.decode_traffic" if kind.decoding else "attention.traffic"]
-    start_us = fitted["attention.start_us"]
-    if kind.variant:
-        memory = memory * fitted[f"{kind.variant}_attention.{phase}_memory_cost"]
-        start_us *= fitted[f"{kind.variant}_attention.start_cost"]
-    if gpu.serving and not kind.decoding:
-        start_us *= fitted["plain_attention.prefill_start_cost"]
-
+    work, fitted = _Work(*columns), gpu.fitted
+    compute, memory = _compute_seconds(gpu, kind, work), _memory_seconds(gpu, kind, work)
     by_parts = kind.backward and _is_asynchronous(gpu, kind)
     if by_parts:
         compute, memory = compute * _BACKWARD_ARITHMETIC, memory * _BACKWARD_TRAFFIC
+
+    start_us = fitted["attention.start_us"]
+    if kind.variant:
+        start_us *= fitted[f"{kind.variant}_attention.start_cost"]
+    if gpu.serving and not kind.decoding:
+        start_us *= fitted["plain_attention.prefill_start_cost"]
     seconds = soft_max(compute, memory, 3) + start_us * MICRO
+    if gpu.serving:  # a kernel of its own copies the new keys into the cache
+        copying = fitted["fp8_cache.copying_cost"] if kind.narrow_cache else 1
+        seconds = seconds + gpu.traffic_seconds(2 * work.new_key_bytes) * fitted["cache_write.cost"] * copying
     if kind.backward and not by_parts:
         seconds = seconds * fitted["attention.backward_cost"]
     if kind.library == "flash1":
         seconds = seconds * (_FLASH_1_BACKWARD if kind.backward else _FLASH_1_FORWARD)
     return GroupCost(seconds, compute > memory, gpu.host_seconds("attention"))
+
+
+def _compute_seconds(gpu: Gpu, kind: _Kind, work: _Work) -> Array:
+    fitted, count, family = gpu.fitted, gpu.device.multiprocessors, f"{kind.variant or 'plain'}_attention"
+    # In fp32 the kernel ignores the TF32 switch.
+    unit = gpu.runs_as("fp32" if kind.dtype == "tf32" else kind.dtype)
+    flops_per_score = 4 * round_up(work.head_dim, 32)
+    per_score = _cycles_per_score(gpu, kind, unit, flops_per_score)
+    per_block: Amount = fitted["attention.decode_block_cycles" if kind.decoding else "attention.block_cycles"]
+    repeats: Amount = 1
+    if kind.variant == "sparse" or (gpu.serving and kind.decoding):
+        # A block of few heads takes as long as the lowest tile that the kernel has.
+        rows = work.scores / work.visits
+        per_score = per_score * soft_max(rows, fitted[f"{family}.least_rows"], 4) / rows
+        # With a window, FlashAttention 2 goes through the keys once for each head.
+        repeats = 1 + (work.window_heads - 1) * fitted["plain_attention.window_repeats_share"]
+    if gpu.serving and not kind.decoding:  # a block loads its queries and stores its results
+        per_block = per_block * (work.head_dim / _USUAL_HEAD) ** fitted["plain_attention.block_exponent"]
+
+    cycles = repeats * (work.scores * per_score + work.blocks * per_block) / count
+    if kind.masked or not kind.decoding:
+        cycles = soft_max(cycles, work.longest * per_score + per_block, 3)
+    elif gpu.serving:  # the keys are split among idle multiprocessors, but only into so many parts
+        cycles = soft_max(cycles, work.longest * per_score / fitted[f"{family}.splits"], 3)
+    if gpu.serving or kind.variant:  # each block loads its keys for itself, through the L2 cache
+        loaded = repeats * work.visits * work.key_bytes
+        cycles = soft_max(cycles, loaded / count / fitted[f"{family}.load_bytes_per_cycle"], 3)
+    return gpu.throttled(cycles / gpu.cycles_per_second, work.scores * flops_per_score, unit)
+
+
+def _memory_seconds(gpu: Gpu, kind: _Kind, work: _Work) -> Array:
+    fitted, phase = gpu.fitted, "decode" if kind.decoding else "prefill"
+    # In a model, other layers have pushed the keys out of the cache. In a timing loop they may stay.
+    cached = min(1.0, fitted["attention.cached_keys_share"])
+    seconds = cached * gpu.traffic_seconds(work.cache_bytes) + (1 - cached) * gpu.resident_seconds(work.cache_bytes)
+    seconds = seconds + gpu.traffic_seconds(2 * work.query_bytes)
+    seconds = seconds * fitted["attention.decode_traffic" if kind.decoding else "attention.traffic"]
+    return seconds * fitted[f"{kind.variant}_attention.{phase}_memory_cost"] if kind.variant else seconds
 
 
 def _is_asynchronous(gpu: Gpu, kind: _Kind) -> bool:

@@ -58,8 +58,11 @@ def price_collective(gpu: Gpu, columns: Array, kind: str, serving: bool) -> Grou
         latency = latency * np.where(switched, fitted["collective.serving_latency_share"], 1)
         own_latency = (fitted["own_all_reduce.start_us"] + devices * fitted["own_all_reduce.peer_us"]) * MICRO
         latency = np.where(direct, own_latency, latency)
-        transfer = transfer * np.where(direct, fitted["own_all_reduce.cost"], 1)
-        ramp = np.where(direct, fitted["own_all_reduce.ramp_us"] * MICRO, ramp)
+        cost: Amount = fitted["own_all_reduce.cost"]
+        if gpu.cluster.tiers[0].fabric == "switched":  # a switch that adds up spares the more, the more devices it has
+            cost = cost * (4 / devices) ** fitted["own_all_reduce.switch_exponent"]
+        transfer = transfer * np.where(direct, cost, 1)
+        ramp = np.where(direct, fitted["own_all_reduce.ramp_us"] * devices / 4 * MICRO, ramp)
     # Messages of middling size reach only part of the link's rate.
     return GroupCost(latency + transfer + ramp * transfer / (transfer + ramp), False, gpu.host_seconds("collective"))
 

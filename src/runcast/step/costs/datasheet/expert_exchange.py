@@ -9,12 +9,12 @@ from runcast.step.costs.datasheet.gpu import MICRO, Array, Gpu, GroupCost
 
 def describe_exchange(kernel: ExpertExchange) -> tuple[tuple[object, ...], tuple[float, ...]]:
     sent_bytes = max(kernel.tokens, 1) * kernel.hidden * DTYPE_BYTES[kernel.dtype]
-    numbers = (sent_bytes, max(kernel.chosen, 1), max(kernel.devices, 1), kernel.stride)
+    numbers = (max(kernel.tokens, 1), sent_bytes, max(kernel.chosen, 1), max(kernel.devices, 1), kernel.stride)
     return ("low_latency" if kernel.low_latency else "throughput", kernel.direction), numbers
 
 
 def price_exchange(gpu: Gpu, columns: Array, mode: str, direction: str) -> GroupCost:
-    sent_bytes, chosen, devices, stride = columns
+    tokens, sent_bytes, chosen, devices, stride = columns
     fitted = gpu.fitted
     transfer, inner = np.zeros_like(sent_bytes), np.ones_like(sent_bytes)
     start_us = np.full(len(sent_bytes), fitted[f"{mode}_exchange.{direction}_us"], float)
@@ -34,13 +34,15 @@ def price_exchange(gpu: Gpu, columns: Array, mode: str, direction: str) -> Group
         elif tier.fabric == "pcie":
             rate *= fitted["pcie.efficiency"] / np.maximum(members / 2, 1) ** fitted["pcie.contention_exponent"]
         else:
-            rate *= fitted["exchange.efficiency"] * mesh_share(gpu, tier, members)
+            rate *= fitted[f"{mode}_exchange.efficiency"] * mesh_share(gpu, tier, members)
+            start_us += fitted["exchange.peer_us"] * np.log2(members / inner)
         transfer = np.maximum(transfer, sent_bytes * copies / rate)
         inner = members
     if mode == "throughput":
         # DeepEP leaves most multiprocessors to the model, and the others copy only so fast. A rack has other kernels.
         copies = devices * (1 - (1 - 1 / devices) ** chosen)
-        copying = sent_bytes * copies / fitted["throughput_exchange.copied_bytes_per_cycle"] / gpu.cycles_per_second
+        cycles = sent_bytes / fitted["throughput_exchange.copied_bytes_per_cycle"]
+        copying = copies * (cycles + tokens * fitted["throughput_exchange.token_cycles"]) / gpu.cycles_per_second
         in_rack = (devices * stride > gpu.cluster.node_devices) & (devices * stride <= gpu.cluster.tiers[0].devices)
         transfer = np.where(in_rack, transfer, np.maximum(transfer, copying))
     # Every copy is also gathered or summed in the device's own memory.

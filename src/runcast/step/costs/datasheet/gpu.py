@@ -47,6 +47,7 @@ class Gpu:
     clock_mhz: float | None = None
     matrix_share: float = USUAL_MATRIX_SHARE  # of the time that kernels take
     serving: bool = False  # a serving engine chooses the kernels
+    looped_copies: int = 0  # of its weights, that a timing loop takes in turn; 0 in a model
 
     @property
     def device(self) -> Device:
@@ -126,8 +127,13 @@ class Gpu:
 
     def resident_seconds(self, size_bytes: Amount) -> Array:
         """For weights and states, which were last read a whole step ago. Only a timing loop finds them in the cache."""
-        dram, cached = self.dram_seconds(size_bytes), self.fitted["table.cached_share"]
-        return np.asarray(dram - min(1.0, cached) * np.maximum(dram - self.traffic_seconds(size_bytes), 0))
+        dram, fitted = self.dram_seconds(size_bytes), self.fitted
+        if not self.looped_copies:
+            return dram
+        filled = size_bytes * self.looped_copies / (self.device.l2_bytes * fitted["table.cache_share"])
+        hits = 1 / (1 + filled ** fitted["table.cache_falloff"])
+        cached = np.minimum(self.busy_seconds(size_bytes / fitted["table.cache_bytes_per_cycle"]), dram)
+        return np.asarray(hits * cached + (1 - hits) * dram)
 
     def traffic_seconds(self, size_bytes: Amount) -> Array:
         """For activations, which a kernel finds in the L2 cache if they are small enough."""
