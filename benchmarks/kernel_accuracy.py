@@ -40,7 +40,7 @@ LEFT_OUT: dict[str, Callable[[Sweeps], str]] = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, metavar="DATA_DIR", help="the folder that holds kernels/ and gpu/")
+    parser.add_argument("data", type=Path, metavar="DATA_DIR", help="the folder that holds kernels/, gpu/ and traces/")
     parser.add_argument("--write", action="store_true", help="only fit on all rows, and write the shipped parameters")
     parser.add_argument("--json", action="store_true")
     return parser.parse_args()

@@ -18,7 +18,7 @@ from .nvidia_rows import MOST_STEP_TOKENS
 from .sweeps import Row, Table, Timed
 
 # Every engine calls AITER on these GPUs, so its rows set what engines share there.
-_OF_ENGINES = ("engine=aiter",)
+_OF_ENGINES = ("engine=aiter", "tuning=best")
 # A format -> its arithmetic, the type of its weights, and their scaling.
 _FORMATS = {
     "bf16": ("bf16", None, "tensor"),
@@ -43,11 +43,14 @@ def _tuned_product(row: Row) -> Iterator[Timed]:
         row.batch, row.m, row.n, row.k, dtype, weight_dtype, layout="nt", narrow_input=True, scaling=scaling
     )
     size = "few" if row.m <= 128 else "some" if row.m <= 2048 else "many"
-    yield Timed(f"matmul {row.dtype}", _timing(row.latency_ms, kernel, profiled=True), _OF_ENGINES, size, looped_copies=0)
+    yield Timed(
+        f"matmul {row.dtype}", _timing(row.latency_ms, kernel, profiled=True), _OF_ENGINES, size, looped_copies=0
+    )
 
 
 def _tuned_experts(row: Row) -> Iterator[Timed]:
-    if row.tag or row.tokens > MOST_STEP_TOKENS:
+    is_copied = row.source_file.endswith("ds_v3") and row.tokens > 1024  # these repeat the time of 1,024 tokens
+    if row.tag or is_copied or row.tokens > MOST_STEP_TOKENS:
         return
     dtype = "fp4" if row.act_dtype == "mxfp4" else row.act_dtype
     weight_dtype = row.weight_dtype if row.weight_dtype != dtype else None

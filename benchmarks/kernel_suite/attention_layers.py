@@ -76,7 +76,13 @@ def _sparse_layer(row: Row) -> Iterator[Timed]:
     if row.launch != "eager" and is_a_usual_step(row) and (row.launch == "graph" or row.batch <= 128):
         sizes = _sizes(row.model)
         kernels = (*_latent_kernels(row, sizes, sizes.selected), *(_indexer(row, sizes) if row.indexer else ()))
-        yield Timed(f"sparse attention layer {row.op}", timing(row, *kernels), traits(row.engine), row.indexer, _WEIGHTS_IN_A_LAYER)
+        yield Timed(
+            f"sparse attention layer {row.op}",
+            timing(row, *kernels),
+            traits(row.engine),
+            row.indexer,
+            _WEIGHTS_IN_A_LAYER,
+        )
 
 
 def _compressed_kernels(row: Row, sizes: _Sizes) -> Iterator[Kernel]:
@@ -111,9 +117,11 @@ def _compressed_kernels(row: Row, sizes: _Sizes) -> Iterator[Kernel]:
 
 
 def _compressed_layer(row: Row) -> Iterator[Timed]:
-    if is_a_usual_step(row):
+    if is_a_usual_step(row) and not row.device.startswith("rtx"):  # that card has no kernel for it, and takes 5 ms
         timed = timing(row, *_compressed_kernels(row, _sizes(row.model)))
-        yield Timed(f"compressed attention layer {row.op}", timed, traits(row.engine), looped_copies=_WEIGHTS_IN_A_LAYER)
+        yield Timed(
+            f"compressed attention layer {row.op}", timed, traits(row.engine), looped_copies=_WEIGHTS_IN_A_LAYER
+        )
 
 
 TABLES = (

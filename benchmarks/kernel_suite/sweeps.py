@@ -24,6 +24,21 @@ _MOST_READ_ROWS = 200_000
 Row = SimpleNamespace
 
 
+def existing(path: Path) -> Path:
+    if not path.is_file():
+        raise RuncastError(f"{path} is missing. Give the data folder that holds kernels/, gpu/ and traces/.")
+    return path
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """In a fixed random order."""
+    table = pyarrow.csv.read_csv(existing(path))
+    order = np.random.default_rng(0).permutation(len(table))[:_MOST_READ_ROWS]
+    for batch in table.take(order).to_batches(10_000):
+        for cells in batch.to_pylist():
+            yield Row(**cells)
+
+
 class Timed(NamedTuple):
     """What a reader makes of a row."""
 
@@ -37,6 +52,7 @@ class Timed(NamedTuple):
 class Table(NamedTuple):
     path: str  # under the data folder; its folder is its origin
     read: Callable[[Row], Iterable[Timed]]  # gives nothing for a row that is left out
+    rows: Callable[[Path], Iterable[Row]] = read_rows
 
 
 class Sweeps(NamedTuple):
@@ -48,20 +64,9 @@ class Sweeps(NamedTuple):
     rows: list[Row]
 
 
-def read_rows(path: Path, most: int = _MOST_READ_ROWS) -> Iterator[Row]:
-    """In a fixed random order."""
-    if not path.is_file():
-        raise RuncastError(f"{path} is missing. Give the data folder that holds kernels/ and gpu/.")
-    table = pyarrow.csv.read_csv(path)
-    order = np.random.default_rng(0).permutation(len(table))[:most]
-    for batch in table.take(order).to_batches(10_000):
-        for cells in batch.to_pylist():
-            yield Row(**cells)
-
-
 def read_sweeps(data: Path, table: Table) -> Iterator[Sweeps]:
     samples: dict[tuple[str, tuple[str, ...], int], dict[object, list[tuple[Timed, Row]]]] = defaultdict(dict)
-    for row in read_rows(data / table.path):
+    for row in table.rows(data / table.path):
         if getattr(row, "over_peak", 0) or row.device == "mi308x":  # a cut-down MI300X without a datasheet
             continue
         for timed in table.read(row):
@@ -69,15 +74,14 @@ def read_sweeps(data: Path, table: Table) -> Iterator[Sweeps]:
             sample = sweeps.setdefault((timed.label, timed.part), [])
             if len(sample) < SAMPLE_ROWS:
                 sample.append((timed, row))
+    origin = Path(table.path).parent.name.replace("aiconfigurator", "aisimulate")  # one project under two names
     for (name, traits, copies), sweeps in sorted(samples.items()):
         cluster = cluster_of(find_device(name))
         chosen = [each for sample in sweeps.values() for each in sample]
         weights = np.concatenate([np.full(len(each), _row_weight(len(each))) for each in sweeps.values()])
         seen = observe_timings(cluster, [timed.timing for timed, _ in chosen], weights, traits)
         seen.looped_copies = copies
-        yield Sweeps(
-            Path(table.path).parent.name, seen, [timed.label for timed, _ in chosen], [row for _, row in chosen]
-        )
+        yield Sweeps(origin, seen, [timed.label for timed, _ in chosen], [row for _, row in chosen])
 
 
 def _row_weight(rows: int) -> float:

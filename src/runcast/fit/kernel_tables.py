@@ -23,7 +23,7 @@ from runcast.step.costs.datasheet.parameters import ENGINE_TRAITS, TRAINING_TRAI
 
 # Neither the operator tables nor the whole models ran on these.
 _NEW_ARCHITECTURES = ("cdna3", "cdna4")
-_OF_TABLES = ("method", "collector")
+_OF_TABLES = ("method", "collector", "tuning")
 _ROUNDS = 14
 
 
@@ -90,7 +90,7 @@ def _of_known_architectures(prior: Prior, kind: str) -> float:
 def _of_new_architectures(prior: Prior, kind: str) -> float:
     if kind == "architecture" and not prior.of_kernel_tables:  # the vendor's older chips must not move
         return math.hypot(prior.spreads.get("vendor", 0), prior.spreads.get("architecture", 0))
-    is_free = kind in ("engines_vendor", "engines_architecture")
+    is_free = kind in ("engines_vendor", "engines_architecture", "tuning")
     is_free |= prior.of_kernel_tables and kind in ("vendor", "architecture")
     return prior.spreads.get(kind, 0) if is_free else 0
 

@@ -44,6 +44,7 @@ class _Work(NamedTuple):
     new_key_bytes: Any
     query_bytes: Any
     window_heads: Any  # that share a key, in a layer with a window
+    without_window: Any  # the scores that it would have then, over those that it has
 
 
 def _keys_walked(queries: int, keys: int, causal: bool, window: int, compression: int) -> float:
@@ -84,7 +85,7 @@ def _block_rows(kernel: Attention, rows: int) -> int:
 def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[float, ...]]:
     heads, kv_heads, head_dim = max(kernel.heads, 1), max(kernel.kv_heads, 1), max(kernel.head_dim, 1)
     most_stacked = _MOST_DRAFTS if kernel.serving else 1
-    blocks = scores = visits = tokens = keys_read = longest = 0.0
+    blocks = scores = visits = tokens = keys_read = longest = unwindowed = 0.0
     for count, queries, keys in kernel.requests:
         queries, keys = max(queries, 1), max(keys, 1)
         rows, lanes = queries, heads
@@ -100,6 +101,7 @@ def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[flo
         own_blocks = kernel.share * count * lanes * ceil(rows / block)
         blocks += own_blocks
         scores += own_blocks * block * walked
+        unwindowed += own_blocks * block * _keys_walked(queries, keys, kernel.causal, 0, kernel.compression)
         visits += own_blocks * walked
         longest = max(longest, block * walked)
         tokens += kernel.share * count * queries
@@ -119,7 +121,8 @@ def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[flo
         cache_bytes=keys_read * kv_heads * key_bytes,
         new_key_bytes=tokens * kv_heads * key_bytes,
         query_bytes=tokens * heads * head_dim * width,
-        window_heads=heads / kv_heads if kernel.window and not variant else 1,
+        window_heads=heads / kv_heads if kernel.window and not (variant or _has_narrow_cache(kernel)) else 1,
+        without_window=unwindowed / max(scores, 1),
     )
     return (_Kind(kernel.dtype, kernel.library, variant, *flags),), work
 
@@ -161,6 +164,8 @@ def _compute_seconds(gpu: Gpu, kind: _Kind, work: _Work) -> Array:
         per_score = per_score * soft_max(rows, fitted[f"{family}.least_rows"], 4) / rows
         # With a window, FlashAttention 2 goes through the keys once for each head.
         repeats = 1 + (work.window_heads - 1) * fitted["plain_attention.window_repeats_share"]
+    if kind.variant == "triton" and not kind.decoding:  # it may visit the keys outside its window, only to mask them
+        per_score = per_score * (1 + (work.without_window - 1) * fitted["triton_attention.unskipped_share"])
     if gpu.serving and not kind.decoding:  # a block loads its queries and stores its results
         per_block = per_block * (work.head_dim / _USUAL_HEAD) ** fitted["plain_attention.block_exponent"]
 

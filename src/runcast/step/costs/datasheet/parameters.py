@@ -79,7 +79,7 @@ def training_traits(device: Device) -> tuple[str, ...]:
 
 def for_predicting(parameters: Parameters) -> Parameters:
     """Without the factors that only describe how a table was timed."""
-    of_tables = ("setup=", "machine=", "method=", "collector=")
+    of_tables = ("setup=", "machine=", "method=", "collector=", "tuning=")
     factors = {trait: of for trait, of in parameters.factors.items() if not trait.startswith(of_tables)}
     return replace(parameters, factors=factors)
 
