@@ -33,6 +33,7 @@ LATENT_WIDTH, LATENT_RANK = 576, 512
 MOST_STEP_TOKENS = 32768  # engines cut longer prompts into chunks
 _MOST_REQUESTS = 512
 _MOST_SHARING_HEADS = 16  # of one key head
+_BLACKWELLS = ("b200", "b300", "gb200", "gb300")
 _LEAST_WIDTH = 512  # of a projection
 _CALLS_IN_A_GRAPH = 6  # where a collector captures several
 _ROUTING_DRAWS = 5
@@ -95,7 +96,9 @@ def _plain_product(row: Row) -> Iterator[Timed]:
 
 
 def _scaled_product(row: Row) -> Iterator[Timed]:
-    if row.launch != "eager" and _is_a_usual_product(row):
+    # TensorRT-LLM tunes its choice of kernel as it starts. These rows take up to twice as long as the other engines'.
+    untuned = row.engine == "trtllm" and row.dtype == "nvfp4" and row.device.startswith(_BLACKWELLS)
+    if row.launch != "eager" and not untuned and _is_a_usual_product(row):
         alone = row.engine == "vllm" or row.launch == "unknown"  # the others go through several weights in a graph
         calls = 1 if alone else _CALLS_IN_A_GRAPH
         timed = timing(row, product(row.m, row.n, row.k, row.dtype), replays=1 / calls)
@@ -106,13 +109,21 @@ def _routing_key(row: Row) -> tuple[object, ...]:
     return row.experts, row.topk, row.ep, row.routing, row.tokens
 
 
-def _experts(routing: dict[tuple[object, ...], Row], row: Row) -> Iterator[Timed]:
-    # SGLang's plain Triton kernel has no mxfp4, so those rows time weights that were widened beforehand.
-    widened = row.dtype == "w4a16_mxfp4" and row.kernel.startswith("sglang_fused_moe_triton")
+def _is_deployed_backend(row: Row) -> bool:
+    """Whether the row's kernel for experts is one that a tuned deployment would choose."""
+    if row.device.startswith(_BLACKWELLS):  # every engine can call TensorRT-LLM's generated kernels, the fastest there
+        is_generated = "flashinfer_trtllm" in row.kernel or (row.engine == "trtllm" and row.dtype == "w4a8_mxfp4")
+        return is_generated or row.dtype == "w4a16_int4"
+    if row.dtype == "w4a16_mxfp4" and row.kernel.startswith("sglang_fused_moe_triton"):
+        return False  # that kernel has no mxfp4, so the weights were widened beforehand
+    if row.engine == "vllm" and row.kernel.endswith("situ_as_silu"):
+        return False  # Marlin, which stands in for the usual kernel
     # A server tunes FlashInfer's CUTLASS kernels as it starts. These rows take 2 to 5 times as long as TensorRT-LLM's.
-    untuned = "flashinfer_cutlass" in row.kernel and row.dtype != "fp8_block" and not row.device.startswith("rtx")
-    stands_in = row.engine == "vllm" and row.kernel.endswith("situ_as_silu")  # Marlin, where mxfp4 has other kernels
-    if row.regrouped or widened or untuned or stands_in or row.expert_width // row.tp < 128:
+    return "flashinfer_cutlass" not in row.kernel or row.dtype == "fp8_block" or row.device.startswith("rtx")
+
+
+def _experts(routing: dict[tuple[object, ...], Row], row: Row) -> Iterator[Timed]:
+    if row.regrouped or not _is_deployed_backend(row) or row.expert_width // row.tp < 128:
         return
     load, (dtype, weight_dtype, scaling) = routing[_routing_key(row)], FORMATS[row.dtype]
     shape = (row.tokens, load.rows, load.experts_hit, row.hidden, row.expert_width // row.tp)

@@ -10,10 +10,10 @@ from runcast.step.costs.datasheet.gpu import MICRO, Array, Gpu, GroupCost
 def describe_exchange(kernel: ExpertExchange) -> tuple[tuple[object, ...], tuple[float, ...]]:
     sent_bytes = max(kernel.tokens, 1) * kernel.hidden * DTYPE_BYTES[kernel.dtype]
     numbers = (max(kernel.tokens, 1), sent_bytes, max(kernel.chosen, 1), max(kernel.devices, 1), kernel.stride)
-    return ("low_latency" if kernel.low_latency else "throughput", kernel.direction), numbers
+    return ("low_latency" if kernel.low_latency else "throughput", kernel.direction, kernel.hybrid), numbers
 
 
-def price_exchange(gpu: Gpu, columns: Array, mode: str, direction: str) -> GroupCost:
+def price_exchange(gpu: Gpu, columns: Array, mode: str, direction: str, hybrid: bool) -> GroupCost:
     tokens, sent_bytes, chosen, devices, stride = columns
     fitted = gpu.fitted
     transfer, inner = np.zeros_like(sent_bytes), np.ones_like(sent_bytes)
@@ -38,7 +38,7 @@ def price_exchange(gpu: Gpu, columns: Array, mode: str, direction: str) -> Group
             start_us += fitted["exchange.peer_us"] * np.log2(members / inner)
         transfer = np.maximum(transfer, sent_bytes * copies / rate)
         inner = members
-    if mode == "throughput":
+    if mode == "throughput" and not hybrid:
         # DeepEP leaves most multiprocessors to the model, and the others copy only so fast. A rack has other kernels.
         copies = devices * (1 - (1 - 1 / devices) ** chosen)
         cycles = sent_bytes / fitted["throughput_exchange.copied_bytes_per_cycle"]
