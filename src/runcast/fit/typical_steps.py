@@ -16,7 +16,7 @@ from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.scheduler import Steps
 from runcast.jobs.serving.simulation import Simulation
 from runcast.step.costs.cost_model import Array
-from runcast.step.engine_costs import KERNEL_FACTORS, factor_of_each
+from runcast.step.engine_costs import HostDesign, terms_of
 from runcast.step.pricing import price
 from runcast.step.step import Step
 from runcast.step.timeline import Flags
@@ -33,14 +33,14 @@ class RunFigures(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class TypicalSteps:
     traits: tuple[str, ...]  # of its engine
-    async_scheduling: bool
+    host: HostDesign
     stages: int
     launches: Array  # of a step that no graph replays, by `LAUNCH_COSTS`
     prompt_tokens: float  # the mean
     front_end_seconds: float  # as it was simulated
     predicted: RunFigures
     seconds: Array  # of each step, as it was simulated
-    kernel_seconds: Array  # [step, KERNEL_FACTORS], before those factors
+    kernel_terms: Array  # [step, term], as in `terms_of`
     requests: Array  # in each step
     is_replayed: Flags
     shares: Array  # [figure, step]. The rest of each figure passes in the front end
@@ -57,7 +57,7 @@ def typical_steps(replica: Replica, served: Served, simulation: Simulation) -> T
     prompt_tokens = round(np.mean([each.prompt for each in served.requests]))
     return TypicalSteps(
         traits=job.engine.traits,
-        async_scheduling=facts.async_scheduling,
+        host=HostDesign.of(facts),
         stages=job.layout.pp,
         launches=priced.engine_host.launches,
         prompt_tokens=prompt_tokens,
@@ -66,19 +66,17 @@ def typical_steps(replica: Replica, served: Served, simulation: Simulation) -> T
             simulation.tpot_seconds or 0, simulation.ttft_seconds or 0, simulation.output_tokens_per_second or 0
         ),
         seconds=priced.path.seconds + priced.between,
-        kernel_seconds=_seconds_by_factor(priced),
+        kernel_terms=_terms_by_step(priced),
         requests=np.array([each.requests for each in steps]),
         is_replayed=np.array([facts.replays(each.tokens, each.context, each.has_prompts) for each in steps]),
         shares=np.array([by_step[:, members].sum(axis=1) for members in groups]).T,
     )
 
 
-def _seconds_by_factor(priced: Step) -> Array:
+def _terms_by_step(priced: Step) -> Array:
     line = priced.timeline
-    seconds = np.zeros((len(line.schedules), len(KERNEL_FACTORS)))
-    factor = factor_of_each(line.kernels, priced.costs)[line.kernel]
-    np.add.at(seconds, (line.schedule_of, factor), line.launch_runs * priced.costs.seconds[line.kernel])
-    return seconds
+    by_launch = terms_of(line.kernels, priced.costs)[line.kernel] * line.launch_runs[:, None]
+    return np.asarray(np.add.reduceat(by_launch, line.starts[:-1]))
 
 
 def _alike_steps(log: Sequence[Steps]) -> list[list[int]]:

@@ -56,5 +56,4 @@ def start_engine(
     if settings.enable_chunked_prefill and defaults.mixes_chunks:
         asked["mixed_batches"] = True
     facts = replace(defaults, **{name: value for name, value in asked.items() if value is not None})
-    sampler = "python" if facts.samples_in_python else "batched"
-    return Engine(server, release, facts, (f"engine={name}", f"sampler={sampler}", f"vendor={device.vendor}"), fit)
+    return Engine(server, release, facts, (f"engine={name}", f"vendor={device.vendor}"), fit)

@@ -7,13 +7,13 @@ from functools import lru_cache
 from math import exp, lgamma, log, sqrt
 from typing import NamedTuple
 
-from runcast.runtimes.kernels import Collective, ExpertExchange, Experts, Kernel, Matmul, MemoryBoundKernel
+from runcast.runtimes.kernels import DTYPE_BYTES, Collective, ExpertExchange, Experts, Kernel, Matmul, MemoryBoundKernel
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.served_model import ServedKernel, ServedModel
 
-# Between two tokens' choices of an expert. At zero, all experts would be equally popular.
-_ROUTING_CORRELATION = 0.05
-_HALF_BYTES = 2
+# Of an expert's chance of being chosen, against the square of its mean. At zero, all would be equally popular.
+_POPULARITY_VARIANCE = 1.0
+_LEAST_CONCENTRATION = 19  # of that distribution: where experts are few, training keeps them even
 _LOW_LATENCY_TOKENS = 256  # the most that an engine's exchange for decoding takes from one device
 
 
@@ -86,7 +86,7 @@ def _expert_layer(products: Sequence[ServedKernel], rows: int) -> ExpertLayer:
 
 def experts_reached(experts: int, chosen: float, tokens: float) -> float:
     """The share of the experts that some token chooses. Their chances of being chosen have a beta distribution."""
-    total = 1 / _ROUTING_CORRELATION - 1
+    total = max((experts / chosen - 1) / _POPULARITY_VARIANCE - 1, _LEAST_CONCENTRATION)
     unchosen = total * max(1 - chosen / experts, 1e-9)
     return 1 - exp(lgamma(unchosen + tokens) - lgamma(unchosen) - lgamma(total + tokens) + lgamma(total))
 
@@ -106,7 +106,7 @@ def _busiest_experts(layer: ExpertLayer, tokens: int, layout: Layout) -> Experts
     reached = own_experts * share + lead * sqrt(own_experts * share * (1 - share))
     reached = min(own_experts, max(1, reached))
     assigned = tokens * layer.chosen / layout.ep
-    popularity_variance = _ROUTING_CORRELATION * (layer.experts / layer.chosen - 1)  # its mean is 1
+    popularity_variance = min(_POPULARITY_VARIANCE, (layer.experts / layer.chosen - 1) / (1 + _LEAST_CONCENTRATION))
     assigned = max(reached, assigned + lead * sqrt(assigned + assigned**2 * popularity_variance / own_experts))
     widening = min(layout.ep, layout.tp)  # a device has fewer experts, and more of each
     width = min(layer.width, layer.kernel.width * widening)
@@ -117,9 +117,9 @@ def _exchanges(layer: ExpertLayer, rows: int, layout: Layout) -> Iterator[Kernel
     """Where a token's experts lie on most of the devices anyway, engines send every token to all of them."""
     replicas, stride, kernel = layout.dp_attention_size, layout.tp * layout.pp, layer.kernel
     if replicas <= layer.chosen:
-        size_bytes = rows * replicas * kernel.hidden * _HALF_BYTES
-        yield Collective("all_gather", size_bytes, replicas, stride=stride)
-        yield Collective("reduce_scatter", size_bytes, replicas, stride=stride)
+        values = rows * replicas * kernel.hidden  # which are narrowed before they are sent
+        yield Collective("all_gather", round(values * DTYPE_BYTES[kernel.dtype]), replicas, stride=stride)
+        yield Collective("reduce_scatter", round(values * DTYPE_BYTES["bf16"]), replicas, stride=stride)
         return
     dispatch = ExpertExchange(
         "dispatch",

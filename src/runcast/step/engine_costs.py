@@ -2,51 +2,47 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runcast.runtimes.engine import Engine
-from runcast.runtimes.kernels import Attention, Experts, Indexer, Kernel, Matmul, MemoryBoundKernel, Scan, Transfer
-from runcast.runtimes.schedule import Indices
+from runcast.runtimes.kernels import Attention, Experts, Indexer, Kernel, Matmul, Scan, Transfer
 from runcast.runtimes.serving_facts import ServingFacts
-from runcast.step.costs.cost_model import Array, Costs
+from runcast.step.costs.cost_model import BOUNDS, Array, Costs
 from runcast.step.costs.datasheet.gpu import Amount
 
-KERNEL_FACTORS = (
-    *("small.start", "small.rows", "linear.memory", "linear.compute", "experts.memory", "experts.compute"),
-    *("link.start", "link.rows", "attention.decode", "attention.prefill", "other"),
-)
+# A kernel's time in a whole run is a sum of these terms. Kernel tables time short bursts of tuned shapes, one kernel
+# at a time, so products and attention each have a factor. An engine fuses less than the trace's lowering does, and its
+# devices wait for each other, so each small kernel and each collective has some more microseconds.
+KERNEL_TERMS = ("products.compute", "products.memory", "attention", "small_kernel_us", "collective_us")
 # The host's time for one kernel of a step that no graph replays. Fused experts and scans are several launches each.
 LAUNCH_COSTS = tuple(
-    f"launch.{name}_us" for name in ("plain", "quantized", "experts", "attention", "scan", "collective")
+    f"launch.{name}_us" for name in ("plain", "quantized", "experts", "attention", "latent", "scan", "collective")
 )
 # The power of a soft maximum: the host runs ahead in some parts of a step, and the device waits for it in others.
 _OVERLAP = 4
 _MICRO = 1e-6
+_LATENT_WIDTH = 512  # no ordinary head is wider
 
 
-def factor_of_each(kernels: Sequence[Kernel], costs: Costs) -> Indices:
-    """Which of `KERNEL_FACTORS` applies to each kernel."""
-
-    def name(kernel: Kernel, seconds: float, bound: int) -> str:
-        if isinstance(kernel, MemoryBoundKernel):
-            return "small.start" if kernel.read_bytes < 4e6 else "small.rows"
-        if isinstance(kernel, Matmul):
-            return "linear.memory" if bound else "linear.compute"
-        if isinstance(kernel, Experts):
-            return "experts.memory" if bound else "experts.compute"
-        if isinstance(kernel, Transfer):
-            return "link.start" if seconds < 40e-6 else "link.rows"
-        if isinstance(kernel, Attention):
-            return "attention.decode" if all(each[1] == 1 for each in kernel.requests) else "attention.prefill"
-        return "other"
-
-    return np.array([KERNEL_FACTORS.index(each) for each in map(name, kernels, costs.seconds, costs.bound)])
+def terms_of(kernels: Sequence[Kernel], costs: Costs) -> Array:
+    """[kernel, term]: the seconds for one unit of each of `KERNEL_TERMS`, and then those that nothing changes."""
+    terms = np.zeros((len(kernels), len(KERNEL_TERMS) + 1))
+    for row, kernel, seconds, bound in zip(terms, kernels, costs.seconds, costs.bound, strict=True):
+        if isinstance(kernel, Matmul | Experts):
+            row[KERNEL_TERMS.index(f"products.{BOUNDS[bound]}")] = seconds
+        elif isinstance(kernel, Attention | Indexer | Scan):
+            row[KERNEL_TERMS.index("attention")] = seconds
+        else:
+            row[KERNEL_TERMS.index("collective_us" if isinstance(kernel, Transfer) else "small_kernel_us")] = _MICRO
+            row[-1] = seconds
+    return terms
 
 
-def factor_values(fitted: Mapping[str, float]) -> Array:
-    return np.array([fitted[name] for name in KERNEL_FACTORS])
+def term_values(fitted: Mapping[str, float]) -> Array:
+    """For the columns of `terms_of`."""
+    return np.array([*(fitted[name] for name in KERNEL_TERMS), 1.0])
 
 
 def count_launches(launches: Iterable[tuple[Kernel, int]]) -> Array:
@@ -63,7 +59,7 @@ def _launch_cost_of(kernel: Kernel) -> str:
     if isinstance(kernel, Scan | Indexer):
         return "launch.scan_us"
     if isinstance(kernel, Attention):
-        return "launch.attention_us"
+        return "launch.latent_us" if kernel.kv_heads == 1 and kernel.head_dim > _LATENT_WIDTH else "launch.attention_us"
     if isinstance(kernel, Transfer):
         return "launch.collective_us"
     if isinstance(kernel, Matmul) and (kernel.weight_dtype or kernel.dtype in ("fp8", "fp4")):
@@ -74,6 +70,18 @@ def _launch_cost_of(kernel: Kernel) -> str:
 def launch_seconds(counts: Array, fitted: Mapping[str, float]) -> Array:
     """To launch kernels one by one. The last axis of `counts` goes by `LAUNCH_COSTS`."""
     return np.asarray(counts @ [fitted[name] for name in LAUNCH_COSTS] * fitted["launch.cost"] * _MICRO)
+
+
+class HostDesign(NamedTuple):
+    """The `ServingFacts` that decide what its host does."""
+
+    async_scheduling: bool
+    samples_in_python: bool
+    launches_per_request: int
+
+    @classmethod
+    def of(cls, facts: ServingFacts) -> "HostDesign":
+        return cls(facts.async_scheduling, facts.samples_in_python, facts.launches_per_request)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +95,14 @@ class HostTimes:
     idle_request_seconds: float
 
     @classmethod
-    def of(cls, fitted: Mapping[str, float], *, async_scheduling: bool) -> "HostTimes":
-        names = ("step_us", "sequence_us", "idle_us", "idle_sequence_us")
-        return cls(async_scheduling, *(fitted[name] * _MICRO for name in names))
+    def of(cls, fitted: Mapping[str, float], design: HostDesign) -> "HostTimes":
+        step_us, request_us = fitted["step_us"], fitted["sequence_us"]
+        if design.samples_in_python:
+            step_us, request_us = step_us + fitted["python_step_us"], request_us + fitted["python_sequence_us"]
+        if design.launches_per_request:
+            request_us += design.launches_per_request * fitted["launch.plain_us"]
+        times_us = (step_us, request_us, fitted["idle_us"], fitted["idle_sequence_us"])
+        return cls(design.async_scheduling, *(each * _MICRO for each in times_us))
 
     def whole_step(self, device: Amount, launching: Amount, requests: Amount, stages: Amount) -> Any:
         """From the seconds of its kernels and of launching them. Each stage of a pipeline has a host of its own."""
@@ -114,7 +127,7 @@ class EngineHost:
 
     @classmethod
     def of(cls, engine: Engine, launches: Array, stages: int) -> "EngineHost":
-        times = HostTimes.of(engine.fitted, async_scheduling=engine.facts.async_scheduling)
+        times = HostTimes.of(engine.fitted, HostDesign.of(engine.facts))
         return cls(engine.facts, times, launches, float(launch_seconds(launches, engine.fitted)), stages)
 
     def whole_step(

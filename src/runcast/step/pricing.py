@@ -19,7 +19,7 @@ from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.cost_model import LINK, Array, CostModel, Costs
 from runcast.step.costs.datasheet.datasheet_model import DatasheetModel
 from runcast.step.costs.datasheet.parameters import training_traits
-from runcast.step.engine_costs import EngineHost, count_launches, factor_of_each, factor_values
+from runcast.step.engine_costs import EngineHost, count_launches, term_values, terms_of
 from runcast.step.job import Job
 from runcast.step.matrix_share import matrix_share_of
 from runcast.step.serving import serving_of
@@ -108,7 +108,7 @@ def _kernel_costs(job: Job, model: CostModel, lowered: Lowered) -> Costs:
 
 def _engine_factors(job: Job, timeline: Timeline, costs: Costs) -> Array:
     """For each launch: how often it runs, times what the engine changes of its time."""
-    by_kernel = factor_values(job.engine.fitted)[factor_of_each(timeline.kernels, costs)]
+    by_kernel = terms_of(timeline.kernels, costs) @ term_values(job.engine.fitted) / costs.seconds
     return np.asarray(timeline.launch_runs * by_kernel[timeline.kernel])
 
 

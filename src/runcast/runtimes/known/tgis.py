@@ -16,6 +16,7 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         reserve_full_kv=True,
         async_scheduling=False,
         samples_in_python=True,
+        launches_per_request=30,  # an estimate: it slices the cache, warps the scores and reads the token in a loop
         pages_cache=False,
         max_waiting_steps=24,
         decode_graph_tokens=0,
