@@ -115,5 +115,45 @@ def test_real_weights_give_the_same_scans_and_the_library_is_left_as_it_was(prof
     assert all(code[name] is value for name, value in before.items())
 
 
+def test_a_recurrent_layer_with_no_known_kernel_says_so_and_widens_the_interval(profile, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(HYBRID | {"model_type": "minimax", "num_local_experts": 2}))
+    unknown, known = (
+        runcast.predict(each, on="h100-sxm")
+        for each in (runcast.profile(tmp_path, task="causal-lm", seq=300), profile("gated_delta", seq=300))
+    )
+    assert [any("own code" in note for note in each.notes) for each in (unknown, known)] == [True, False]
+    assert unknown.high_seconds / unknown.low_seconds > 1.2 * known.high_seconds / known.low_seconds
+    served = runcast.simulate(tmp_path, task="causal-lm", on="h100-sxm", concurrency=1, num_requests=2)
+    assert any("MiniMaxLightningAttention, so it is priced as the model's own code" in note for note in served.notes)
+
+
+def test_the_cache_of_a_hybrid_is_reported_as_what_it_holds(profile):
+    result = runcast.simulate(
+        short_generation(profile, "mamba2"), on="h100-sxm", concurrency=1, num_requests=2, seq=1000, new_tokens=24
+    )
+    token_bytes, state_bytes = 2 * 32 * 2, 4 * 8 * 32 * 64 + 2 * 4 * (2 * 4 * 32 + 8 * 64)
+    assert result.kv_cache_tokens == pytest.approx(result.kv_cache_bytes / token_bytes, rel=0.005)
+    assert result.kv_cache_requests == pytest.approx(result.kv_cache_bytes / (state_bytes + 1024 * token_bytes), 0.02)
+    assert result.kv_cache_logged_tokens == pytest.approx(result.kv_cache_tokens / 2, rel=0.005)
+
+
+def test_a_prompt_needs_no_memory_for_the_spelled_out_scan(profile):
+    """Per token, the engine holds the projections, the result and a share of a chunk's state."""
+    (job,), _ = parse_serving_jobs(short_generation(profile, "mamba2"), "h100-sxm", {"concurrency": 1})
+    projected_bytes = 2 * (2 * 8 * 64 + 2 * 4 * 32 + 8)
+    assert projected_bytes < serving_of(job).model.activation_bytes < 4 * projected_bytes
+
+
+def test_tp_cuts_the_experts_of_a_latent_mixture_along_their_inner_axis(tmp_path, launches):
+    experts = {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1024, "moe_latent_size": 192}
+    config = CONFIGS["mamba2"] | experts | {"hybrid_override_pattern": "*E", "moe_shared_expert_intermediate_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    generated = runcast.profile(tmp_path, task="causal-lm", mode="generate", batch=2, seq=8, new_tokens=3)
+    (job,), _ = parse_serving_jobs(generated, "h100-sxm", {"tp": 4, "concurrency": 1})
+    assert sum(block.experts_bytes for block in serving_of(job).model.blocks) == 64 * 2 * 1024 * 192 * 2 / 4
+    exchanges = launches(generated, Collective, step=-1, engine="serving", tp=4)
+    assert sum(count for each, count in exchanges.items() if each.kind == "all_reduce") == 2  # one for each layer
+
+
 def test_a_cpu_runs_no_fused_scan(profile, launches):
     assert not launches(profile("mamba2", mode="train", batch=2, seq=300), Scan, cpu=True)

@@ -33,7 +33,8 @@ _FOREACH_ADAFACTOR = ((3, 0), (0, 1), (1, 1), (1, 1), (2, 1), (1, 0), (2, 1))
 _FOREACH = {"adam": _FOREACH_ADAM, "adamw": ((1, 1), *_FOREACH_ADAM), "sgd": ((2, 1),), "adafactor": _FOREACH_ADAFACTOR}
 _LEAST_COPIED_BYTES = 2**20  # a smaller copy from the host costs only the wait for the device
 _TILE_SIDES = (256, 64, 16)
-_SPELLED_OUT_SCAN_PASSES = 8  # over its states and scores, about as in transformers
+# About how often transformers' own code for a scan goes over its states and scores, and over its keys and values.
+_PASSES_OVER_STATES, _PASSES_OVER_OPERANDS = 8, 20
 _FOREACH_MOMENTUM = ((1, 1), (2, 1), (2, 1))
 
 
@@ -222,8 +223,13 @@ def _scan(call: Call, work: Work, target: Target) -> Iterator[Kernel]:
     dtype = _compute_dtype(value, tf32=False)
     if not isinstance(part, ScanPass):
         sizes = (work.read_bytes, work.written_bytes, value.elements)
-        kind: MemoryBoundKind = "strided" if target.cpu else "fused"
-        yield MemoryBoundKernel(kind, *sizes, dtype, work.flops, backward="backward" in call.name, name=call.name)
+        if target.cpu:
+            yield from _convolutions(call, work, target)
+            yield MemoryBoundKernel("elementwise", *sizes, dtype, value.elements, name="silu")
+        else:
+            yield MemoryBoundKernel(
+                "fused", *sizes, dtype, work.flops, backward="backward" in call.name, name=call.name
+            )
     elif target.cpu:
         yield from _spelled_out_scan(part)
     else:
@@ -235,13 +241,19 @@ def _spelled_out_scan(part: ScanPass) -> Iterator[Kernel]:
     """A CPU has no kernel for it, and runs products and elementwise operators in fp32."""
     chunk_tokens, runs = CHUNK_TOKENS[part.rule], 2 if part.backward else 1
     elements = part.spelled_out_elements(chunk_tokens)
-    sweep = MemoryBoundKernel("strided", 4 * elements, 4 * elements, elements, "fp32", elements, name="mul")
-    yield from [sweep] * (runs * _SPELLED_OUT_SCAN_PASSES)
+
+    def sweep(size: int) -> MemoryBoundKernel:
+        return MemoryBoundKernel("strided", 4 * size, 4 * size, size, "fp32", size, name="mul")
+
+    yield from [sweep(elements)] * (runs * _PASSES_OVER_STATES)
     if part.rule != "mamba" and part.tokens > 1:
+        operands = part.batch * part.tokens * part.heads * (part.key_dim + part.value_dim)
+        yield from [sweep(operands)] * (runs * _PASSES_OVER_OPERANDS)
         chunks = part.batch * part.heads * ceil(part.tokens / chunk_tokens)
         with_states = Matmul(chunks, chunk_tokens, part.value_dim, part.key_dim, "fp32")
         within_chunks = Matmul(chunks, chunk_tokens, chunk_tokens, part.key_dim + part.value_dim, "fp32")
-        yield from [with_states] * (part.macs // (part.tokens * part.state_elements)) + [within_chunks] * runs
+        yield from [with_states] * (part.macs // (part.tokens * part.state_elements))
+        yield from [within_chunks] * runs
 
 
 def _optimizer(call: Call, work: Work, target: Target) -> Iterator[Kernel]:

@@ -148,7 +148,8 @@ def _served_model(trace: Trace, target: Target) -> ServedModel:
     if indexers := unknown_indexers(trace):
         notes.append(
             f"No engine's kernel is known for {trace.modules[indexers[0]]}, so it is priced as the model's own code, "
-            "and its layer's attention as dense. A profile from an older runcast does not describe it: make it again."
+            "and its layer's attention as dense. Its keys are left out of the cache. If this profile is from an older "
+            "runcast, make it again."
         )
     return ServedModel(
         name=trace.name,

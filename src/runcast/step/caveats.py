@@ -10,6 +10,7 @@ from runcast.runtimes.peak import PARTS, PREFILL_CHUNK_TOKENS
 from runcast.step.serving import engine_notes
 from runcast.step.step import Step
 from runcast.trace.counting import work_of
+from runcast.trace.spelled_out import spelled_out_layers
 from runcast.trace.trace import Trace
 
 
@@ -58,6 +59,11 @@ def _of_target(trace: Trace, lowered: Lowered) -> Iterator[str]:
         yield (
             "Linear attention and state-space layers are priced as the kernels of flash-linear-attention, mamba-ssm "
             "and causal-conv1d. Without those, transformers runs plain torch code that is slower and needs more memory."
+        )
+    if (layers := spelled_out_layers(trace)) and not target.cpu and not target.runtime.server:
+        yield (
+            f"No fused kernel is known for {', '.join(layers)}, so it is priced as the model's own code, and the "
+            "interval is twice as wide. With such a kernel it would be faster and need less memory."
         )
     is_sparse = any(window.sparsity for window in trace.windows.values()) or unknown_indexers(trace)
     if is_sparse and not target.runtime.server and not any(map(_is_sparse, lowered.kernels)):

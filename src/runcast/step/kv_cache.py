@@ -176,14 +176,14 @@ class StateBlocks(NamedTuple):
     per_request: int  # at the least
 
 
-def state_blocks(model: ServedModel, cache: CacheShape) -> StateBlocks:
+def state_blocks(model: ServedModel, cache: CacheShape, drafts: int) -> StateBlocks:
     """vLLM's blocks for a model with recurrent layers.
 
     Layers go in equal groups, as large as the rarer kind of layer is many. A block has a page for each layer of a
-    group, as large as one layer's state. A request takes a block from every group.
+    group, as large as one layer's state. A request takes a block from every group, and more for draft tokens.
     """
     attention_layers = model.attention_layers
     group = min(model.state_layers, attention_layers or model.state_layers)
-    block_bytes = cache.state_bytes / model.state_layers * group
-    groups = ceil(model.state_layers / group) + max(ceil(attention_layers / group), 1)
+    block_bytes = cache.state_bytes / (1 + drafts) / model.state_layers * group
+    groups = ceil(model.state_layers / group) * (1 + drafts) + max(ceil(attention_layers / group), 1)
     return StateBlocks(int(cache.capacity_bytes / block_bytes), groups)

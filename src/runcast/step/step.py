@@ -15,6 +15,7 @@ from runcast.step.engine_costs import EngineHost
 from runcast.step.job import Job
 from runcast.step.serving import engine_intervals
 from runcast.step.timeline import Flags, Path, Timeline
+from runcast.trace.spelled_out import spelled_out_layers
 from runcast.trace.trace import Trace
 
 
@@ -132,6 +133,8 @@ class Step:
         if self.serving:  # the engine's own runs show how far its steps can be off, too
             engine_low, engine_high = engine_intervals(self.job, self.serving.model)["tpot"]
             return min(low, engine_low), max(high, engine_high)
+        if spelled_out_layers(self.trace) and not target.cpu:  # a GPU may have kernels of their own for them
+            return low**2, high**2
         return low, high
 
 

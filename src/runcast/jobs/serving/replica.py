@@ -230,7 +230,7 @@ def _step_limits(job: Job) -> StepLimits:
 
 def _requests_with_states(model: ServedModel, cache: CacheShape, settings: ServerSettings, requests: int) -> int:
     """vLLM captures a graph for a full batch, in which each request needs a block for its recurrent state."""
-    blocks = state_blocks(model, cache)
+    blocks = state_blocks(model, cache, settings.num_speculative_tokens or 0)
     if not settings.max_num_seqs:
         return max(1, min(requests, blocks.total // blocks.per_request))
     if requests > blocks.total and not settings.enforce_eager:

@@ -8,6 +8,7 @@ from typing import Any
 from runcast.runtimes.eager import eager_kernels
 from runcast.runtimes.kernels import Kernel
 from runcast.step.costs.calibrated.features import features_of
+from runcast.trace.counting import work_of
 from runcast.trace.steps import call_at
 from runcast.trace.trace import Call, Op, Segment, Trace
 from runcast.trace.trace_file import call_from
@@ -30,7 +31,8 @@ class Distinct:
     def calls(self, segment: Segment, wanted: Callable[[Op], bool] = lambda op: True) -> Iterator[dict[str, Any]]:
         visited = set()
         for op in filter(wanted, segment.ops):
-            if (op.first_call, op.call) not in visited:
+            # A scan is no operator of torch's, and its kernels may not be installed.
+            if (op.first_call, op.call) not in visited and work_of(op.call).family != "scan":
                 visited.add((op.first_call, op.call))
                 for call in self._parts(op, segment):
                     kernels = eager_kernels(call, cpu=self._cpu, tf32=self._tf32)

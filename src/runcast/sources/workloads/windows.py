@@ -37,10 +37,14 @@ def _sparsity(attention: nn.Module) -> Sparsity | None:
     indexer = (compressor or attention)._modules.get("indexer")
     compression = _figure(vars(compressor), "compress_rate") if compressor else 0
     index = vars(indexer) if indexer else {}
-    selected = _figure(index, "index_topk") or _figure(index, "topk_blocks") * _figure(index, "block_size")
+    selected = _figure(index, "index_topk", "token_budget")
+    selected = selected or _figure(index, "topk_blocks") * _figure(index, "block_size")
     if own.get("skip_topk"):
         selected = _figure(vars(config), "index_topk")
-    heads, head_dim = _figure(index, "n_heads", "num_heads"), _figure(index, "head_dim")
+    heads, head_dim = (
+        _figure(index, "n_heads", "num_heads", "index_n_heads"),
+        _figure(index, "head_dim", "index_head_dim"),
+    )
     if not (selected or compression) or (indexer and not (selected and heads and head_dim)):
         return None
     return Sparsity(
@@ -49,7 +53,7 @@ def _sparsity(attention: nn.Module) -> Sparsity | None:
         compression=compression or 1,
         index_heads=heads,
         index_dim=head_dim,
-        index_compression=_figure(index, "compress_rate", "index_kpool") or 1,
+        index_compression=_figure(index, "compress_rate", "index_kpool", "compress_ratio") or 1,
         latent_dim=_figure(own, "kv_lora_rank"),
         rotary_dim=_figure(vars(config), "qk_rope_head_dim"),
     )
