@@ -20,11 +20,13 @@ from accuracy_suite.intervals import intervals_from
 from accuracy_suite.outcomes import predict_all
 from accuracy_suite.profiles import trace_missing
 from accuracy_suite.scores import score, show_scores
+from kernel_suite.tables import read_all
 
 from runcast import RuncastError
 from runcast.base import progress
 from runcast.base.files.home import home
 from runcast.fit.datasheet import fit
+from runcast.fit.kernel_tables import fit_kernel_tables
 from runcast.fit.operator_tables import read_tables
 from runcast.step.costs.datasheet.parameters import for_predicting, write_parameters
 from runcast.views.terminal.console import note, show_json
@@ -46,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def run(arguments: argparse.Namespace) -> int:
     data = arguments.data / "gpu" if (arguments.data / "gpu").is_dir() else arguments.data
+    kernels = [each.seen for each in read_all(data.parent)]
     cache = arguments.cache or home() / "accuracy-profiles"
     cases = [case for case in read_cases(data) if case.table.startswith(tuple(arguments.only or TABLES))]
     failed = trace_missing(cache, cases)
@@ -57,13 +60,14 @@ def run(arguments: argparse.Namespace) -> int:
     operators = read_tables([data]).observations
     prepared = prepare(cases, cache, arguments.jobs)
     models = observe({case: each for case, each in prepared.items() if case.weight and not case.anomalous}, to_fit=True)
-    fits = fit_all(operators, models, arguments.jobs)
+    fits = fit_all(operators, models, kernels, arguments.jobs)
     outcomes = predict_all(prepared, fits, cache)
     scores = score(outcomes)
     (show_json if arguments.json else show_scores)(scores)
 
     if arguments.write_parameters:
-        parameters = for_predicting(fit(operators + models.only(lambda case: True), start=fits.without_fold[0]))
+        base = fit(operators + models.only(lambda case: True), start=fits.operators_only)
+        parameters = for_predicting(fit_kernel_tables(kernels, base))
         intervals = {situation: each.rounded() for situation, each in intervals_from(outcomes).items()}
         write_parameters(replace(parameters, intervals=intervals), arguments.write_parameters)
     if arguments.plots:

@@ -15,6 +15,7 @@ import numpy as np
 import runcast
 from runcast.base.progress import progress
 from runcast.fit.datasheet import fit
+from runcast.fit.kernel_tables import fit_kernel_tables
 from runcast.fit.observations import Observations
 from runcast.fit.runs import Run, observe_runs
 from runcast.hardware.catalogue import find_device
@@ -125,7 +126,7 @@ def observe(prepared: dict[Case, Prepared], *, to_fit: bool) -> WholeModels:
     return WholeModels(parts)
 
 
-def fit_all(operators: list[Observations], models: WholeModels, jobs: int) -> Fits:
+def fit_all(operators: list[Observations], models: WholeModels, kernels: list[Observations], jobs: int) -> Fits:
     """No search starts from parameters that have seen the rows which it leaves out."""
     operators_only = fit(operators)
     scored = {
@@ -134,8 +135,10 @@ def fit_all(operators: list[Observations], models: WholeModels, jobs: int) -> Fi
 
     def without(left_out: int | str) -> Parameters:
         if isinstance(left_out, int):
-            return fit(operators + models.only(lambda case: case.fold != left_out), start=operators_only)
-        return fit([seen for seen in operators + models.only(bool) if seen.device.architecture != left_out])
+            base = fit(operators + models.only(lambda case: case.fold != left_out), start=operators_only)
+        else:
+            base = fit([seen for seen in operators + models.only(bool) if seen.device.architecture != left_out])
+        return fit_kernel_tables([seen for seen in kernels if seen.device.architecture != left_out], base)
 
     found = in_parallel(without, [*range(FOLDS), *sorted(scored)], jobs, "fitting")
     return Fits(operators_only, dict(enumerate(found[:FOLDS])), dict(zip(sorted(scored), found[FOLDS:], strict=True)))

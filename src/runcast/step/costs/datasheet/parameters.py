@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from runcast.base.errors import RuncastError, describe
 from runcast.base.files.documents import check_format, read_json
@@ -95,7 +96,7 @@ def read_parameters(path: StrPath) -> Parameters:
     check_format(document, path, name=FORMAT, version=VERSION)
     try:
         values = {**shipped_parameters().values, **document["values"]}
-        parameters = Parameters(values, document["factors"], document["evidence"], document["intervals"])
+        parameters = Parameters(values, _with_later_factors(document), document["evidence"], document["intervals"])
         numbers = [*values.values()]
         numbers += [values[name] * by for factors in parameters.factors.values() for name, by in factors.items()]
         numbers += [bound for low, high in parameters.intervals.values() for bound in (low, high)]
@@ -104,6 +105,17 @@ def read_parameters(path: StrPath) -> Parameters:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise RuncastError(f"{path} is damaged ({describe(error)}). Write it again with `runcast fit`.") from error
     return parameters
+
+
+def _with_later_factors(document: Mapping[str, Any]) -> dict[str, dict[str, float]]:
+    """The file's factors, and the shipped ones on the names and the engines' traits that it does not know."""
+    own = document["factors"]
+    factors = {trait: dict(of) for trait, of in own.items()}
+    for trait, of in shipped_parameters().factors.items():
+        is_new_trait = trait.partition("=")[0] in ENGINE_TRAITS and trait not in own
+        later = {name: factor for name, factor in of.items() if is_new_trait or name not in document["values"]}
+        factors[trait] = later | factors.get(trait, {})
+    return {trait: of for trait, of in factors.items() if of}
 
 
 _read_once = cache(read_parameters)
