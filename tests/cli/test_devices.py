@@ -33,7 +33,7 @@ def sheet(tmp_path):
 def test_the_list_says_which_devices_are_fitted_and_fits_80_columns(cli):
     listed = {device["name"]: device for device in json.loads(cli("devices", "--json").stdout)}
     assert listed["h100-sxm"]["fitted"]
-    assert not any(listed[name]["fitted"] for name in ("rtx-5090", "rtx-a6000", "l40", "a10g", "mi300x"))
+    assert not any(listed[name]["fitted"] for name in ("rtx-5090", "rtx-a6000", "l40", "a10g", "mi325x"))
     text = cli("devices").stdout
     assert all(name in text for name in listed)
     assert max(map(len, text.splitlines())) <= 80

@@ -9,10 +9,11 @@ from runcast.base.errors import RuncastError
 from runcast.fit.priors import priors
 from runcast.hardware.catalogue import find_device, shipped_devices
 from runcast.runtimes.catalogue import FRAMEWORKS
-from runcast.runtimes.kernels import Matmul, MemoryBoundKernel
+from runcast.runtimes.kernels import Experts, Matmul, MemoryBoundKernel
 from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.datasheet.parameters import (
     SHIPPED,
+    all_traits,
     read_parameters,
     shipped_parameters,
     training_traits,
@@ -39,6 +40,15 @@ def test_a_version_1_file_opens_and_takes_shipped_values_for_what_it_lacks():
     assert parameters.values["launch.gap_us"] == shipped_parameters().values["launch.gap_us"]
     assert parameters.evidence == {"t4": ["memory-bound kernels"]}
     assert parameters.intervals == {"eager": [0.9, 1.2]}
+
+
+def test_a_file_from_before_the_engines_kernels_prices_them_as_shipped():
+    kernels = [Experts(1, 1, 1, 128, 128, "fp8", scaling="block"), MemoryBoundKernel("fused", 64, 64, 32)]
+    old, shipped = (
+        cost_model_for(find_device("b200"), parameters=each, traits=("engine=sglang",)).price(kernels).seconds
+        for each in (read_parameters(STORED), shipped_parameters())
+    )
+    assert old == pytest.approx(shipped, rel=0.05)
 
 
 def test_other_parameters_apply_by_environment_or_when_passed_in(monkeypatch):
@@ -95,3 +105,10 @@ def test_every_shipped_number_is_within_its_physical_range_on_every_device():
         trained = FRAMEWORKS[framework].traits + training_traits(device) if framework else ()
         for name, value in parameters.resolve(traits_of(device) + trained).items():
             assert 0.98 * priors()[name].least <= value <= 1.02 * priors()[name].most, (device.name, framework, name)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "tensorrt-llm", "never-timed"])
+def test_every_number_of_an_engine_is_within_its_physical_range_on_every_device(engine):
+    for device in shipped_devices():
+        for name, value in shipped_parameters().resolve(all_traits(device, (f"engine={engine}",))).items():
+            assert 0.98 * priors()[name].least <= value <= 1.02 * priors()[name].most, (device.name, name)

@@ -56,7 +56,7 @@ def _keys_walked(queries: int, keys: int, causal: bool, window: int, compression
     return min(seen + (min(queries, _QUERY_BLOCK) / compression + _KEY_BLOCK) / 2, ceil(keys / _KEY_BLOCK) * _KEY_BLOCK)
 
 
-def _is_latent(kernel: Attention) -> bool:
+def is_latent(kernel: Attention) -> bool:
     """All heads share one wide vector for each token, which serves as both key and value."""
     return kernel.kv_heads == 1 and kernel.head_dim > _WIDEST_PLAIN_HEAD and kernel.library != "triton"
 
@@ -67,11 +67,11 @@ def _variant(kernel: Attention) -> str:
         return "sparse"
     if kernel.library == "triton":
         return "triton"
-    return "latent" if _is_latent(kernel) else ""
+    return "latent" if is_latent(kernel) else ""
 
 
 def _has_narrow_cache(kernel: Attention) -> bool:
-    vectors = 1 if _is_latent(kernel) else 2
+    vectors = 1 if is_latent(kernel) else 2
     return 0 < kernel.key_bytes < 0.75 * vectors * kernel.head_dim * DTYPE_BYTES[kernel.dtype]
 
 

@@ -41,11 +41,10 @@ from runcast.step.costs.datasheet import (
 )
 from runcast.step.costs.datasheet.gpu import Array, Gpu, GroupCost
 from runcast.step.costs.datasheet.parameters import Parameters, all_traits, names_an_engine
+from runcast.step.costs.datasheet.topics import BETWEEN_DEVICES, topic_of
 from runcast.trace.trace import Segment
 
 _NARROW_TYPES = ("fp8", "int8", "fp4")
-_BETWEEN_DEVICES = ("collectives", "dispatch and combine")
-_SCANS = {"mamba": "Mamba", "mamba2": "Mamba-2", "gated_delta": "gated delta net", "kda": "Kimi delta attention"}
 _DATED = (
     "Channels-last gradients of convolutions with few groups are priced as cuDNN 8 ran them, without matrix cores. "
     "A newer cuDNN may be several times faster."
@@ -96,31 +95,9 @@ class KernelTable:
         arithmetic = [kernel for kernel in self.kernels if not isinstance(kernel, MemoryBoundKernel | Transfer)]
         self.dtypes = sorted({kernel.dtype for kernel in arithmetic})
         self.topics = sorted({topic for kernel in self.kernels if (topic := topic_of(kernel))})
-        linked = [each for each in self.kernels if isinstance(each, Transfer) and topic_of(each) in _BETWEEN_DEVICES]
+        linked = [each for each in self.kernels if isinstance(each, Transfer) and topic_of(each) in BETWEEN_DEVICES]
         self.span = max((each.devices * each.stride for each in linked), default=1)
         self.dated = any(isinstance(each, Convolution) and convolution.has_dated_price(each) for each in self.kernels)
-
-
-def topic_of(kernel: Kernel) -> str:
-    """What must have been measured for the kernel's price to rest on evidence. Empty for memory-bound kernels."""
-    if isinstance(kernel, MemoryBoundKernel):
-        return ""
-    if isinstance(kernel, Collective):
-        return {"offload": "copies to or from the host", "host_update": "optimizer steps on the host"}.get(
-            kernel.kind, "collectives"
-        )
-    if isinstance(kernel, ExpertExchange):
-        return "dispatch and combine"
-    if isinstance(kernel, Scan):
-        step = "backward" if kernel.backward else "decoding" if scan_cost.updates_in_place(kernel) else "scan"
-        return f"{_SCANS[kernel.rule]} {step}"
-    if isinstance(kernel, Indexer) or (isinstance(kernel, Attention) and kernel.selected):
-        return "sparse attention backward" if kernel.backward else "sparse attention"
-    words = ["half-precision" if kernel.dtype in ("fp16", "bf16") else kernel.dtype, type(kernel).__name__.lower()]
-    if isinstance(kernel, Matmul | Experts):
-        return " ".join(words) + (f" with {kernel.weight_dtype} weights" if kernel.weight_dtype else "")
-    backward = kernel.which != "forward" if isinstance(kernel, Convolution) else kernel.backward
-    return " ".join([*words, "backward"] if backward else words)
 
 
 _table_of = lru_cache(maxsize=8)(KernelTable)

@@ -30,6 +30,12 @@ def unbacked(device: Device, topics: Sequence[str], parameters: Parameters) -> t
     notes = []
     if missing := [topic for topic in topics if topic not in measured]:
         notes.append(f"No measurement on any GPU backs the cost of: {', '.join(missing)}.")
+    vendors = {other.name: other.vendor for other in (*shipped_devices(), device)}
+    of_vendor = {
+        topic for name, found in parameters.evidence.items() if vendors.get(name) == device.vendor for topic in found
+    }
+    if of_vendor and (borrowed := [topic for topic in topics if topic in measured - of_vendor]):
+        notes.append(f"Measured only on another vendor's GPUs, whose efficiencies they take: {', '.join(borrowed)}.")
     if device.assumptions:
         notes.append(f"The datasheet of {device.name} is incomplete. Assumed: {', '.join(device.assumptions)}.")
     return tuple(notes)
@@ -50,5 +56,8 @@ def interval(device: Device, situation: str, parameters: Parameters) -> tuple[fl
     widest = min(low for low, _ in intervals.values()), max(high for _, high in intervals.values())
     low, high = intervals.get(interval_key(device, situation, parameters), widest)
     # Only NVIDIA GPUs with full datasheets were left out in turn. Others get half as much again, on a log scale.
-    unusual = bool(device.assumptions) or device.vendor != "nvidia"
-    return (low**1.5, high**1.5) if unusual and device.name not in parameters.evidence else (low, high)
+    topics = parameters.evidence.get(device.name, ())
+    is_guessed = bool(device.assumptions) and not topics
+    # Tuned kernels alone do not say how well another vendor's software runs a whole model.
+    is_untried = device.vendor != "nvidia" and WHOLE_MODELS not in topics and TRAINING_RUNS not in topics
+    return (low**1.5, high**1.5) if is_guessed or is_untried else (low, high)

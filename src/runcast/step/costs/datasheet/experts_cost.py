@@ -11,7 +11,7 @@ _TILE_COLUMNS = 128
 _ACTIVATION_BYTES = 2
 
 
-def _format_of(kernel: Experts) -> str:
+def format_of(kernel: Experts) -> str:
     """The family of kernels that runs it."""
     if scaled := scaled_format(kernel.dtype, kernel.scaling):
         four_bit_weights = DTYPE_BYTES[kernel.weight_dtype or kernel.dtype] < 1
@@ -27,7 +27,7 @@ def describe_experts(kernel: Experts) -> tuple[tuple[object, ...], tuple[float, 
     rows_elsewhere = max(kernel.tokens * kernel.chosen - rows, 0)
     weight_bytes = DTYPE_BYTES[kernel.weight_dtype or kernel.dtype] * kernel.weight_size
     sizes = (max(kernel.hidden, 1), max(kernel.width, 1), 2 if kernel.gated else 1, weight_bytes)
-    return (kernel.dtype, _format_of(kernel)), (max(kernel.tokens, 1), rows, rows_elsewhere, reached, *sizes)
+    return (kernel.dtype, format_of(kernel)), (max(kernel.tokens, 1), rows, rows_elsewhere, reached, *sizes)
 
 
 def price_experts(gpu: Gpu, columns: Array, dtype: str, family: str) -> GroupCost:
