@@ -1,5 +1,6 @@
 """The experts in an engine's step. Some are more popular than others, and some get no token."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ class ExpertLayer(NamedTuple):
     chosen: float  # by each token
     width: int  # of a whole expert
     kernel: Experts  # for one token, with each expert divided by tp
+    shared_weights: float  # on one device, of the experts that every token goes through
 
 
 class Mixture(NamedTuple):
@@ -33,7 +35,10 @@ class Mixture(NamedTuple):
 
 @lru_cache(maxsize=32)
 def mixture_of(model: ServedModel) -> Mixture:
-    """An engine's fused kernels choose the experts too, so of a router only its product is left."""
+    """An engine's fused kernels choose the experts too, so of a router only its product is left.
+
+    A shared expert in the same format joins the routed ones, in their kernel or on a stream beside it.
+    """
     products: dict[str, list[ServedKernel]] = defaultdict(list)
     routers: set[str] = set()
     for launch, modules in model.launches.items():
@@ -44,15 +49,18 @@ def mixture_of(model: ServedModel) -> Mixture:
             routers.update(modules)
     if not products:
         return Mixture({}, model.launches)
+    shared_weights = _shared_weights(model, products)
     layers: dict[ExpertLayer, list[str]] = defaultdict(list)
     for module, own in products.items():
-        layers[_expert_layer(own, model.rows)].append(module)
+        layers[_expert_layer(own, model.rows, shared_weights.get(_parent(module), 0))].append(module)
 
     def is_fused(module: str) -> bool:
-        return module in routers or module in products or module.rpartition(".")[0] in products
+        return module in routers or module in products or _parent(module) in products
 
     others: dict[ServedKernel, list[str]] = {}
     for launch, modules in model.launches.items():
+        if not isinstance(launch.kernel, Collective):
+            modules = [module for module in modules if _sharing_layer(module) not in shared_weights]
         if isinstance(launch.kernel, MemoryBoundKernel):
             modules = [module for module in modules if not is_fused(module)]
         elif isinstance(launch.kernel, Matmul) and launch.kernel.dtype == "fp32" and routers.issuperset(modules):
@@ -62,7 +70,31 @@ def mixture_of(model: ServedModel) -> Mixture:
     return Mixture(dict(layers), others)
 
 
-def _expert_layer(products: Sequence[ServedKernel], rows: int) -> ExpertLayer:
+def _parent(module: str) -> str:
+    return module.rpartition(".")[0]
+
+
+def _sharing_layer(module: str) -> str | None:
+    """The module that holds both this one, if it is a part of a shared expert, and the routed experts."""
+    match = re.fullmatch(r"(.*)\.shared_experts?(\..*)?", module)
+    return match[1] if match else None
+
+
+def _shared_weights(model: ServedModel, products: Mapping[str, Sequence[ServedKernel]]) -> dict[str, float]:
+    """By the module that holds both kinds of expert, where their weights have one format."""
+    routed = {_parent(module): own[-1].kernel for module, own in products.items()}
+    weights: dict[str, float] = defaultdict(float)
+    for (kernel, _, _), modules in model.launches.items():
+        for layer in filter(None, map(_sharing_layer, modules)):
+            alike = routed.get(layer)
+            if not (isinstance(kernel, Matmul) and isinstance(alike, Matmul)):
+                continue
+            if (kernel.dtype, kernel.weight_dtype) == (alike.dtype, alike.weight_dtype):
+                weights[layer] += kernel.n * kernel.k
+    return dict(weights)
+
+
+def _expert_layer(products: Sequence[ServedKernel], rows: int, shared_weights: float) -> ExpertLayer:
     """From its products in their order, of which the last leads back to the hidden size."""
     *inward, (down, _, whole) = products
     assert isinstance(down, Matmul)
@@ -81,7 +113,7 @@ def _expert_layer(products: Sequence[ServedKernel], rows: int) -> ExpertLayer:
         weight_size=down.weight_size,
         scaling=down.scaling,
     )
-    return ExpertLayer(whole.groups, whole.m / rows, whole.k, kernel)
+    return ExpertLayer(whole.groups, whole.m / rows, whole.k, kernel, shared_weights)
 
 
 def experts_reached(experts: int, chosen: float, tokens: float) -> float:
@@ -110,7 +142,9 @@ def _busiest_experts(layer: ExpertLayer, tokens: int, layout: Layout) -> Experts
     assigned = max(reached, assigned + lead * sqrt(assigned + assigned**2 * popularity_variance / own_experts))
     widening = min(layout.ep, layout.tp)  # a device has fewer experts, and more of each
     width = min(layer.width, layer.kernel.width * widening)
-    return replace(layer.kernel, tokens=tokens, rows=assigned, reached=reached, width=width)
+    shared = layer.shared_weights / (layer.kernel.hidden * width * (3 if layer.kernel.gated else 2))  # in routed ones
+    rows = assigned + shared * tokens / layout.dp_attention_size
+    return replace(layer.kernel, tokens=tokens, rows=rows, reached=reached + shared, width=width)
 
 
 def _exchanges(layer: ExpertLayer, rows: int, layout: Layout) -> Iterator[Kernel]:

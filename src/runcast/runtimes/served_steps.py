@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from runcast.runtimes.graph import scaled_traffic
-from runcast.runtimes.kernels import Collective, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
+from runcast.runtimes.kernels import DTYPE_BYTES, Collective, Convolution, Kernel, Matmul, MemoryBoundKernel, Recurrent
 from runcast.runtimes.lower import Lowered
-from runcast.runtimes.routed_experts import mixture_of, routed_kernels
+from runcast.runtimes.routed_experts import ExpertLayer, mixture_of, routed_kernels
 from runcast.runtimes.schedule import EngineStep, HostWork, KernelIndex, Schedule
 from runcast.runtimes.served_attention import attention_launches
 from runcast.runtimes.served_replica import Serving
@@ -24,6 +24,8 @@ from runcast.runtimes.step_shape import (
     dense_work,
     sizes_around,
 )
+
+_LONG_CONTEXT = 2**16  # at which sparse attention chooses its keys
 
 
 class _Launch(NamedTuple):
@@ -48,7 +50,7 @@ def lower_steps(serving: Serving, shapes: tuple[StepShape, ...], before: Lowered
 def eager_launches(serving: Serving) -> list[tuple[Kernel, int]]:
     """What the host launches, and how often, in a step that no graph replays."""
     launches = [each for part in DENSE_PARTS for each in _dense_kernels(serving, part, 1)]
-    one_request = StepShape(decodes=(Decodes(1, 1),))
+    one_request = StepShape(decodes=(Decodes(1, _LONG_CONTEXT),))
     launches += [(each.kernel, each.modules) for each in attention_launches(serving, one_request)]
     return [(kernel, len(modules)) for kernel, modules in launches]
 
@@ -61,10 +63,20 @@ def _dense_kernels(serving: Serving, part: str, rows: int) -> Iterator[tuple[Ker
             yield _with_rows(launch.kernel, rows / model.rows), modules
     if part == "experts":
         for layer, modules in mixture.layers.items():
-            for kernel in routed_kernels(layer, rows, layout):
+            for kernel in routed_kernels(_in_marlin(layer) if serving.marlin_mxfp4 else layer, rows, layout):
                 yield kernel, modules
     if part == "tokens" and layout.pp > 1:
         yield Collective("send", round(model.hidden_bytes * rows), 2, stride=layout.tp), [""] * (layout.pp - 1)
+
+
+def _in_marlin(layer: ExpertLayer) -> ExpertLayer:
+    """Marlin takes mxfp4 as it takes any 4-bit weights."""
+    kernel = layer.kernel
+    if kernel.weight_dtype != "mxfp4" or kernel.dtype not in ("bf16", "fp16"):
+        return layer
+    return layer._replace(
+        kernel=replace(kernel, weight_dtype="fp4", weight_size=DTYPE_BYTES["mxfp4"] / DTYPE_BYTES["fp4"])
+    )
 
 
 class _StepLowering:

@@ -84,6 +84,22 @@ def test_a_checkpoint_says_how_its_fp8_is_scaled(tmp_path):
     assert {each.scaling for each in kernels if each.dtype == "fp8"} == {"block"}
 
 
+def test_a_shared_expert_runs_with_the_routed_ones(small):
+    figures = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+    job = job_of(small("qwen2_moe", shared_expert_intermediate_size=1024, **figures))
+    (kernel,) = launched(job, Experts, StepShape((Decodes(1, 100),)))
+    assert (kernel.rows, kernel.reached) == pytest.approx((2 + 1024 / 512, 2 + 1024 / 512))
+
+
+def test_a_model_that_copies_each_token_for_every_expert_is_served_without_the_copies(small):
+    def traffic(experts):
+        model = small("llama4_text", num_local_experts=experts, num_experts_per_tok=1, intermediate_size_mlp=2048)
+        kernels = launched(job_of(model), MemoryBoundKernel)
+        return sum((each.read_bytes + each.written_bytes + each.elements) * runs for each, runs in kernels.items())
+
+    assert traffic(128) == pytest.approx(traffic(4), rel=0.05)
+
+
 def test_four_bits_are_for_the_experts_alone(mixture):
     kernels = launched(job_of(mixture, quantize="nvfp4"), Experts | Matmul)
     assert {(type(each), each.dtype) for each in kernels} == {(Experts, "fp4"), (Matmul, "bf16")}

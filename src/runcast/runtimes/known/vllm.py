@@ -48,6 +48,8 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         facts = replace(facts, gpu_memory_utilization=0.9)
     if release.is_before("0.14"):
         facts = replace(facts, async_scheduling=False, reads_cache_dtype=False)
+    if release.is_before("0.11.1"):  # which began to ship those kernels
+        facts = replace(facts, marlin_mxfp4=True)
     if release.is_before("0.8"):
         facts = replace(
             facts,

@@ -3,6 +3,7 @@
 In a what-if, as in the usual libraries, embeddings, a language model's output head and LoRA adapters keep their type.
 """
 
+import re
 from dataclasses import replace
 from functools import lru_cache
 from typing import cast
@@ -18,6 +19,7 @@ from runcast.trace.workload_options import FP8_FORMATS
 _BYTES_PER_WEIGHT = DTYPE_BYTES | {"int4": 0.5 + 2.5 / 128}
 _MXFP8_BYTES = 1 + 1 / 32
 _FOUR_BITS = ("int4", "mxfp4", "nvfp4")
+_FEED_FORWARD = re.compile(r"experts?\.|\.(mlp|feed_forward|ffn)\.\w*(proj|fc)")
 # The matrix cores that a format needs, and the type that its products then run in. Otherwise it is weight-only.
 _NATIVE = {"fp8": ("fp8", "fp8"), "mxfp4": ("fp4", "fp8"), "nvfp4": ("fp4", "fp4")}
 
@@ -82,10 +84,12 @@ def _linear(graph: Graph, trace: Trace) -> set[str]:
         elif node.family == "matmul" and (factor := graph.weight_factor(node)) is not None:
             linear.append(graph.buffers[graph.weights[node.reads[factor]]].name)
     linear = [name for name in linear if name not in adapters]
-    experts = {name for name in linear if "experts" in name}
-    if experts and options.quantize in _FOUR_BITS and options.mode != "train":
-        graph.notes.append(f"Only the experts are in {options.quantize}, as in most published checkpoints.")
-        return experts
+    is_mixture = any("experts" in name for name in linear)
+    if is_mixture and options.quantize in _FOUR_BITS and options.mode != "train":
+        graph.notes.append(
+            f"Only experts and other feed-forward layers are in {options.quantize}, as in most published mixtures."
+        )
+        return {name for name in linear if _FEED_FORWARD.search(name)}
     has_head = embeddings and options.task != "base" and len(linear) > 1
     return set(linear) - embeddings - set(linear[-1:] if has_head else ())
 

@@ -26,6 +26,7 @@ def route_tokens(graph: Graph, context: Context) -> None:
     """Some models send every token through every expert, and weigh most results by zero. An engine runs the rest."""
     experts = chosen = 0
     spread: list[Node] = []  # since the router
+    results = None  # the buffer of the last experts' product
     for node in graph.nodes:
         call = node.facts.call
         if call.name == "topk":
@@ -42,7 +43,9 @@ def route_tokens(graph: Graph, context: Context) -> None:
                     graph.buffers[each.op.writes[0]].size_bytes = (
                         each.op.call.outputs[0].stored_bytes * chosen / experts
                     )
-            spread = []
+            spread, results = [], node.op.writes[0]
+        elif call.name == "sum" and results in node.op.reads:
+            node.kernels = scaled_traffic(node.kernels, chosen / experts)
         elif experts and node.op.writes and node.family != "matmul":
             spread.append(node)
 

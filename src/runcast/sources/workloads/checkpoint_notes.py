@@ -70,6 +70,8 @@ def _unread_settings(figures: Mapping[str, Any], module: nn.Module) -> Iterator[
     for part in parts_of(figures):
         for key, value in part.items():
             is_read = key in _READ_CONFIG_KEYS or any(hasattr(each, key) for each in classes)
+            if key in ("mamba_ssm_dtype", "moe_router_dtype") and value == "float32":  # as they are priced
+                continue
             if value and _COST_WORDS.search(key) and not is_read:
                 yield key
 
