@@ -1,4 +1,4 @@
-"""How well runcast predicts published runs of LLM training, with whole models left out of the fit.
+"""How well runcast predicts published runs of LLM training, with each table's whole origin left out of the fit.
 
     python benchmarks/training_accuracy.py DATA_DIR
 
@@ -10,31 +10,28 @@ import gc
 import json
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from training_suite.training_fits import intervals_from, left_out_seconds, observe, observe_attention
-from training_suite.training_runs import FOLDS, TrainingRun, read_runs
+from training_suite.training_fits import Predicted, fit_without, fits_without_each, observe, predict, with_intervals
+from training_suite.training_runs import Refusal, TrainingRun, is_timed, read_runs
 
 from runcast import RuncastError
 from runcast.base import progress
 from runcast.base.files.home import home
 from runcast.fit.allocator import fit_allocator
-from runcast.fit.training import fit_training
 from runcast.runtimes.caching_allocator import FITTED
 from runcast.runtimes.peak import total_bytes
-from runcast.step.costs.datasheet.evidence import PARALLEL_TRAINING
-from runcast.step.costs.datasheet.parameters import SHIPPED, default_parameters, write_parameters
-from runcast.step.step import training_situation
+from runcast.step.costs.datasheet import evidence
+from runcast.step.costs.datasheet.parameters import SHIPPED, Parameters, default_parameters, write_parameters
 from runcast.views.terminal.console import note, show, show_json, table
 
 PEERS = ("calculon_ms", "llm_analysis_ms", "simumax_ms")
 
 
-def mean_error(pairs: list[tuple[float | None, float | None]], average=np.mean) -> float | None:
+def mean_error(pairs: list[tuple[float | None, float | None]]) -> float | None:
     errors = [abs(predicted / measured - 1) for predicted, measured in pairs if predicted and measured]
-    return float(average(errors)) if errors else None
+    return float(np.mean(errors)) if errors else None
 
 
 def regret(runs: list[TrainingRun], seconds: dict[TrainingRun, float]) -> float | None:
@@ -53,87 +50,98 @@ def regret(runs: list[TrainingRun], seconds: dict[TrainingRun, float]) -> float 
     return float(np.mean(lost)) if lost else None
 
 
-def scores_of(
-    runs: list[TrainingRun], seconds: dict[TrainingRun, float], as_strangers: dict[TrainingRun, float], base
-) -> dict[str, dict]:
-    folds = range(FOLDS)
-    allocators = [fit_allocator([run.memory_run for run in runs if run.fold != fold]) for fold in folds]
-    intervals = [
-        intervals_from({run: s for run, s in seconds.items() if run.fold != fold}, as_strangers, base) for fold in folds
-    ]
+def time_scores(left_out: dict[TrainingRun, Predicted], refusals: list[Refusal], fit: Parameters) -> dict:
+    """Of one origin. A refusal is 100% off, and outside its interval."""
+    ratios = np.array([each.seconds / run.seconds for run, each in left_out.items()])
+    errors = [*np.abs(ratios - 1), *(1.0 for each in refusals if is_timed(each.row))]
+    inside = 0
+    for run, each in left_out.items():
+        low, high = evidence.interval(run.cluster.device, each.situation, fit)
+        inside += low <= run.seconds / each.seconds <= high
+    return {
+        "timed": len(errors),
+        "mean": float(np.mean(errors)),
+        "median": float(np.median(errors)),
+        "bias": float(np.exp(np.mean(np.log(ratios))) - 1),
+        "inside": inside / len(errors),
+        "peer": mean_error([(run.measured(peer), run.seconds * 1e3) for run in left_out for peer in PEERS]),
+        "regret": regret(list(left_out), {run: each.seconds for run, each in left_out.items()}),
+    }
 
-    def inside(run: TrainingRun) -> bool:
-        known = intervals[run.fold]
-        interval = known.get(training_situation(run.lowered.target), known[PARALLEL_TRAINING])
-        return interval.holds(run.seconds / seconds[run])
+
+def memory_scores(runs: list[TrainingRun], origin: str) -> dict:
+    own = [run for run in runs if run.table == origin]
+    allocator = fit_allocator([run.memory_run for run in runs if run.table != origin])
 
     def reserved_gib(run: TrainingRun) -> float:
         held = run.memory_run
-        return (
-            allocators[run.fold].reserved_bytes(held.memory, held.cache_causes, held.framework, held.capacity_bytes)
-            / 2**30
-        )
+        return allocator.reserved_bytes(held.memory, held.cache_causes, held.capacity_bytes) / 2**30
 
-    scores = {}
-    for name in dict.fromkeys(run.table for run in runs):
-        own = [run for run in runs if run.table == name]
-        timed = [run for run in own if run.seconds]
-        times = [(seconds[run], run.seconds) for run in timed]
-        scores[name] = {
-            "timed": len(timed),
-            "mean": mean_error(times),
-            "median": mean_error(times, np.median),
-            "inside": float(np.mean([*map(inside, timed)])),
-            "unseen": mean_error([(as_strangers[run], run.seconds) for run in timed]),
-            "peer": mean_error([(run.measured(peer), run.seconds * 1e3) for run in timed for peer in PEERS]),
-            "regret": regret(timed, seconds),
-            "allocated": mean_error(
-                [(total_bytes(run.memory) / 2**30, run.measured("peak_allocated_gib")) for run in own]
-            ),
-            "reserved": mean_error([(reserved_gib(run), run.measured("peak_reserved_gib")) for run in own]),
-            "fits right": float(np.mean([run.memory_run.is_judged_rightly(allocators[run.fold]) for run in own])),
-        }
-    return scores
+    return {
+        "allocated": mean_error([(total_bytes(run.memory) / 2**30, run.measured("peak_allocated_gib")) for run in own]),
+        "reserved": mean_error([(reserved_gib(run), run.measured("peak_reserved_gib")) for run in own]),
+        "fits right": float(np.mean([run.memory_run.is_judged_rightly(allocator) for run in own])),
+    }
 
 
-def main() -> int:
+def show_scores(scores: dict[str, dict]) -> None:
+    shown = table("Origin", *(f">{name.title()}" for name in next(iter(scores.values()))))
+    for name, (count, *shares) in ((name, of.values()) for name, of in scores.items()):
+        shown.add_row(name, str(count), *("-" if each is None else f"{each:.1%}" for each in shares))
+    show(shown)
+    counts, means, inside = (np.array([each[name] for each in scores.values()]) for name in ("timed", "mean", "inside"))
+    print(f"Over the origins: {means.mean():.1%} off. Inside the interval: {inside.mean():.0%} by origin, ", end="")
+    print(f"{inside @ counts / counts.sum():.0%} by row.")
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, metavar="DATA_DIR", help="the folder of training tables, or its parent")
     parser.add_argument("--cache", type=Path, help="where profiles are kept; empty it when the tracer changes")
-    parser.add_argument("--write", action="store_true", help="also fit on all rows, and replace the shipped numbers")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--write", action="store_true", help="also fit on all origins, and replace the shipped numbers")
+    what.add_argument("--sample", type=int, metavar="N", help="take only so many timed rows of each table")
+    parser.add_argument("--fits", type=Path, metavar="FOLDER", help="save without-ORIGIN.json for RUNCAST_PARAMETERS")
     parser.add_argument("--worst", type=int, default=0, metavar="N", help="list so many of each table's worst rows")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes to use")
     parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
     data = arguments.data / "training" if (arguments.data / "training").is_dir() else arguments.data
     cache = arguments.cache or home() / "training-profiles"
     cache.mkdir(parents=True, exist_ok=True)
-    runs, failures = read_runs(data, sorted(path.parent.name for path in data.glob("*/e2e.csv")), cache, arguments.jobs)
-    for failure in failures:
-        note(f"NOT SCORED: {failure}")
-    base, seen = default_parameters(), observe(runs)
-    kernels = observe_attention(data)
-    seconds, as_strangers = (left_out_seconds(seen, kernels, base, by, arguments.jobs) for by in ("fold", "table"))
-    scores = scores_of(runs, seconds, as_strangers, base)
-    if arguments.json:
-        show_json(scores)
-    else:
-        shown = table("Table", *(f">{name.title()}" for name in next(iter(scores.values()))))
-        for name, (count, *shares) in ((name, of.values()) for name, of in scores.items()):
-            shown.add_row(name, str(count), *("-" if each is None else f"{each:.1%}" for each in shares))
-        show(shown)
-    for name in scores:
-        ratios = [(seconds[run] / run.seconds, run.row) for run in seconds if run.table == name]
+    runs, refusals = read_runs(data, cache, arguments.jobs, arguments.sample)
+    for each in refusals:
+        note(f"REFUSED: {each.table}, {each.row['model']}: {each.reason}")
+    base, timed = default_parameters(), [run for run in runs if run.seconds]
+    seen = observe(timed, data, base)
+    if len(seen) < 2:
+        raise RuncastError(f"an origin is scored by a fit on the others, and {data} holds fewer than two.")
+    fits = fits_without_each(seen, base, arguments.jobs)
+    left_out = {run: predict(run, fits[run.table]) for run in timed}
+
+    scores = {}
+    for origin in seen:
+        own = {run: each for run, each in left_out.items() if run.table == origin}
+        fit = with_intervals(fits[origin], {run: each for run, each in left_out.items() if run not in own})
+        refused = [each for each in refusals if each.table == origin]
+        scores[origin] = time_scores(own, refused, fit) | memory_scores(runs, origin)
+        if arguments.fits:
+            arguments.fits.mkdir(parents=True, exist_ok=True)
+            write_parameters(fit, arguments.fits / f"without-{origin}.json")
+        ratios = [(each.seconds / run.seconds, run.row) for run, each in own.items()]
         for ratio, row in sorted(ratios, key=lambda each: -abs(np.log(each[0])))[: arguments.worst]:
-            note(f"{name} {ratio:.2f}: {' '.join(filter(None, list(row.values())[:17]))}")
+            note(f"{origin} {ratio:.2f}: {' '.join(filter(None, list(row.values())[:17]))}")
+    (show_json if arguments.json else show_scores)(scores)
+
     if arguments.write:
-        fitted = fit_training(seen.only(bool) + kernels, base)
-        intervals = {name: each for name, each in base.intervals.items() if " training" not in name}
-        intervals |= {name: each.rounded() for name, each in intervals_from(seconds, as_strangers, base).items()}
-        write_parameters(replace(fitted, intervals=intervals), SHIPPED)
+        write_parameters(with_intervals(fit_without(seen, base, None), left_out), SHIPPED)
         allocator = fit_allocator([run.memory_run for run in runs])
         FITTED.write_text(json.dumps(allocator._asdict(), indent=1) + "\n", encoding="utf-8")
-    return 1 if failures else 0
+    return 1 if refusals else 0
 
 
 if __name__ == "__main__":

@@ -1,113 +1,162 @@
-"""A row of a training table, as a call of `runcast.predict`."""
+"""A row of a training table, as a call of `runcast.predict`. A blank or missing cell leaves the choice to runcast."""
 
-import hashlib
-import json
-from functools import lru_cache
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import runcast
+from runcast.jobs.parsing import parse_jobs
+
+from . import training_words as words
+from .kept_profiles import KeptProfiles
 
 MEASURED = (
-    *("step_ms", "tokens_per_s_per_gpu", "peak_allocated_gib", "peak_reserved_gib", "oom"),
-    *("resting_allocated_gib", "nvidia_smi_gib"),
+    *("step_ms", "step_low_ms", "step_high_ms", "tokens_per_s_per_gpu", "peak_allocated_gib", "peak_reserved_gib"),
+    *("oom", "resting_allocated_gib", "nvidia_smi_gib"),
 )
-
-_DEVICES = {"a100-80gb": "a100-sxm-80gb"}
-_FRAMEWORKS = {"megatron-core": "megatron", "nemo-automodel": "automodel"}
-_OPTIMIZERS = {"decoupled_adamw": "adamw"}
-_KERNELS = {
-    "fused": {"fused_kernels": True, "loss_kernel": "fused"},
-    "liger": {"fused_kernels": True, "loss_kernel": "chunked"},
-}
 
 Row = dict[str, str]
 
 
-def _is_set(row: Row, name: str) -> bool | None:
-    return row[name] == "1" if row.get(name) else None
+class _Cells:
+    def __init__(self, row: Row) -> None:
+        self._row = {name.strip().lower(): text for name, text in row.items() if name and isinstance(text, str)}
+
+    def has(self, column: str) -> bool:
+        return column in self._row
+
+    def text(self, column: str) -> str:
+        return self._row.get(column, "").strip()
+
+    def word(self, column: str) -> str:
+        return self.text(column).lower().replace("_", "-")
+
+    def number(self, column: str) -> float | None:
+        try:
+            return float(self.text(column)) if self.text(column) else None
+        except ValueError:
+            raise runcast.RuncastError(f'{column} is "{self.text(column)}", which is no number.') from None
+
+    def count(self, column: str) -> int | None:
+        return round(self.number(column) or 0) or None
+
+    def switch(self, column: str) -> bool | None:
+        return self.word(column) not in words.NO if self.word(column) else None
 
 
-def _is_sharded(row: Row) -> bool:
-    return row["sharding"] != "none" and int(row["dp"]) * int(row["cp"]) > 1
+def options_of(row: Row) -> dict[str, Any]:
+    """The keywords of `runcast.predict`."""
+    cells = _Cells(row)
+    device, layout = words.device(cells.text("device")), _layout(cells)
+    options = {**_workload(cells), **layout, **_wiring(cells, device, layout), **_recipe(cells)}
+    return {"on": device.name} | {name: value for name, value in options.items() if value is not None}
 
 
-def _narrows_weights(row: Row) -> bool:
-    """Sharded mixed precision keeps fp32 shards and runs a 16-bit model."""
-    return row["dtype"].startswith("master-") or (row["dtype"].startswith("amp-") and _is_sharded(row))
-
-
-def workload_of(row: Row) -> dict[str, Any]:
-    """All but the batch."""
-    dtype, fp8 = row["dtype"].replace("fp8", "bf16"), "fp8" in row["dtype"]
+def _workload(cells: _Cells) -> dict[str, Any]:
+    has_adapters = bool(cells.count("lora_rank"))
+    targets = cells.text("lora_targets")
     return {
         "mode": "train",
-        "seq": int(row["seq"]),
-        "dtype": dtype.partition("-")[2] if _narrows_weights(row) else dtype,
-        "quantize": "fp8" if fp8 else "int4" if row["quantize"] else "none",
-        "attention": "eager" if row["attention"] == "unfused" else None,
-        "optimizer": _OPTIMIZERS.get(row["optimizer"], row["optimizer"]),
-        "lora_rank": int(row["lora_rank"]) if row["lora_rank"] else None,
-        "lora_targets": row["lora_targets"] or None,
-        "lora_dropout": float(row["lora_dropout"]) if row.get("lora_dropout") else None,
+        "batch": cells.count("micro_batch") or 1,
+        "seq": cells.count("seq"),
+        "dtype": words.dtype(cells.word("dtype")),
+        "quantize": words.quantize(f"{cells.word('precision')} {cells.word('dtype')}", cells.word("quantize")),
+        "attention": "eager" if cells.word("attention") in words.UNFUSED else None,
+        "optimizer": words.optimizer(cells.word("optimizer")),
+        "lora_rank": cells.count("lora_rank"),
+        "lora_targets": targets if has_adapters and targets and not targets.lower().startswith("all") else None,
+        "lora_dropout": cells.number("lora_dropout") if has_adapters else None,
     }
 
 
-def question_of(row: Row) -> dict[str, Any]:
-    framework = row["framework"].partition(".")[0]
-    chunked, reduced = _is_set(row, "chunked_loss"), row.get("gradient_reduce_dtype")
+def _layout(cells: _Cells) -> dict[str, Any]:
+    axes = {axis: cells.count(axis) or 1 for axis in ("tp", "cp", "pp")}
+    dp = cells.count("dp") or max(1, (cells.count("gpus") or 1) // prod(axes.values()))
+    replicas, shard, shard_group = dp * axes["cp"], words.shard(cells.word("sharding")), cells.count("shard_group")
+    if words.is_hybrid(cells.word("sharding")) and not shard_group:
+        shard_group = max(1, (cells.count("gpus_per_node") or 8) // axes["tp"])
+    if replicas == 1 and shard in ("zero1", "fsdp"):
+        shard = "none"
     return {
-        "on": _DEVICES.get(row["device"], row["device"]),
-        "engine": "compiled" if _is_set(row, "compiled") else "eager",
-        **{axis: int(row[axis]) for axis in ("dp", "tp", "pp", "ep", "cp")},
-        "accumulate": int(row["grad_accumulation"]),
-        "virtual_stages": int(row["virtual_stages"]) if row.get("virtual_stages") else None,
-        "shard": row["sharding"] if _is_sharded(row) else None,
-        "gpus_per_node": int(row["gpus_per_node"]) if int(row["gpus"]) > int(row["gpus_per_node"]) else None,
-        "network": f"{row['node_network_gb_s']}GB/s" if row.get("node_network_gb_s") else None,
-        "framework": _FRAMEWORKS.get(framework, framework),
-        "master_weights": _narrows_weights(row),
-        "fp32_gradients": reduced == "fp32" if reduced else None,
-        "flash_attention": row["attention"] == "flash",
-        "recompute": row["checkpointing"],
-        "sequence_parallel": _is_set(row, "sequence_parallel"),
-        "optimizer_in_backward": _is_set(row, "optimizer_in_backward"),
-        "offload": "activations" if _is_set(row, "activation_offload") else None,
-        "loss_kernel": None if chunked is None else "chunked" if chunked else "plain",
-        **_KERNELS.get(row.get("kernels", ""), {}),
+        **axes,
+        "dp": dp,
+        "ep": cells.count("ep"),
+        "accumulate": cells.count("grad_accumulation"),
+        "virtual_stages": cells.count("virtual_stages") if axes["pp"] > 1 else None,
+        "shard": shard,
+        "shard_group": shard_group if shard != "none" and (shard_group or replicas) < replicas else None,
+    }
+
+
+def _wiring(cells: _Cells, device: words.Device, layout: dict[str, Any]) -> dict[str, Any]:
+    per_node, link = cells.count("gpus_per_node"), cells.word("interconnect")
+    gpus = prod(layout[axis] for axis in ("tp", "cp", "dp", "pp"))
+    wiring: dict[str, Any] = {"gpus_per_node": per_node if gpus > 1 else None}
+    if rate := cells.number("node_network_gb_s"):
+        wiring["network"] = f"{rate}GB/s"
+    elif link in ("ethernet", "tcp"):
+        wiring["network"] = "ethernet"
+    if link.startswith("pcie") and not device.link.startswith("pcie"):
+        wiring["interconnect"] = link if link in ("pcie3", "pcie4", "pcie5") else "pcie5"
+    return wiring
+
+
+def _recipe(cells: _Cells) -> dict[str, Any]:
+    attention, kernels, reduced = cells.word("attention"), cells.word("kernels"), cells.word("gradient_reduce_dtype")
+    has_own_kernels = kernels not in ("", "stock", "liger", *words.NO)
+    chunked = cells.switch("chunked_loss")
+    loss_kernel = "fused" if kernels == "fused" else "chunked" if has_own_kernels else None
+    return {
+        "engine": "compiled" if cells.switch("compiled") else "eager",
+        "framework": words.framework(cells.word("framework"), cells.word("series"), has_recipes=cells.has("recipe")),
+        "master_weights": cells.word("dtype").startswith("master") if cells.word("dtype") else None,
+        "fp32_gradients": "32" in reduced if reduced else None,
+        "flash_attention": attention not in (*words.UNFUSED, "sdpa") if attention else None,
+        "attention_library": words.attention_library(attention),
+        "recompute": words.recompute(cells.word("checkpointing")),
+        "recompute_modules": words.modules(cells.word("recomputed")),
+        "sequence_parallel": cells.switch("sequence_parallel"),
+        "optimizer_in_backward": cells.switch("optimizer_in_backward"),
+        "liger": kernels == "liger" or None,
+        "fused_kernels": has_own_kernels or None,
+        "loss_kernel": loss_kernel if chunked is None else "chunked" if chunked else "plain",
+        "cuda_graphs": words.cuda_graphs(cells.word("cuda_graph_kind") or cells.word("cuda_graphs")),
+        "dispatcher": words.dispatcher(cells.word("dispatcher")),
+        # A table that names its kernels for GPTQ has AutoGPTQ's Triton ones. Left alone, it trains with none.
+        "unpack_with_operators": (cells.word("quantize").startswith("gptq") and not kernels) or None,
+        # Adapters have the stated type of the weights, unless the table tells of autocast beside it.
+        "adapter_casts": None if cells.has("autocast") or "amp" in cells.word("dtype") else False,
+        **_offloading(cells),
+    }
+
+
+def _offloading(cells: _Cells) -> dict[str, Any]:
+    stated = cells.word("offload")
+    in_sharding = "offload" in cells.word("sharding")
+    activations = cells.switch("activation_offload") or "activation" in stated
+    optimizer = cells.switch("optimizer_offload") or in_sharding or stated not in ("", "activations", *words.NO)
+    return {
+        "offload": ("both" if activations else "optimizer") if optimizer else "activations" if activations else None,
+        "offload_parameters": cells.switch("parameter_offload") or "param" in stated or None,
     }
 
 
 class Predictor:
     def __init__(self, configs: dict[str, Any], beside: Path, cache: Path) -> None:
-        self.configs, self.cache = configs, cache
-        self._traced, self._at_batch = lru_cache(4)(self._traced), lru_cache(8)(self._at_batch)
-
-    def _traced(self, model: str, workload: tuple[tuple[str, Any], ...]) -> tuple[Path, Any]:
-        if model not in self.configs:
-            raise runcast.RuncastError(f"no config is given for {model}.")
-        config = json.dumps(self.configs[model])
-        folder = self.cache / hashlib.sha256(repr((config, workload)).encode()).hexdigest()[:20]
-        if not (folder / "profile.json").exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "config.json").write_text(config)
-            runcast.profile(folder / "config.json", batch=3, **dict(workload)).save(folder / "profile.json")
-        return folder / "config.json", runcast.load(folder / "profile.json")
-
-    def _at_batch(self, model: str, workload: tuple[tuple[str, Any], ...], batch: int) -> Any:
-        config, profile = self._traced(model, workload)
-        try:
-            return runcast.profile(profile, batch=batch)
-        except runcast.RuncastError:  # it cannot be rescaled
-            return runcast.profile(config, batch=batch, **dict(workload))
+        self._profiles = KeptProfiles(configs, cache)
 
     def profile(self, row: Row) -> Any:
-        return self._at_batch(row["model"], tuple(workload_of(row).items()), int(row["micro_batch"]))
+        """What `runcast.predict` would trace for the row. Many rows share it."""
+        model, options = _Cells(row).text("model"), options_of(row)
+        (job,) = parse_jobs(self._profiles.config_file(model), options.pop("on"), options)
+        return self._profiles.profile(model, job.traced_workload)
 
     def __call__(self, row: Row) -> dict[str, float]:
-        found = runcast.predict(self.profile(row), **question_of(row))
+        found = runcast.predict(self.profile(row), **options_of(row))
         return {
             "step_ms": found.seconds * 1e3,
+            "step_low_ms": found.low_seconds * 1e3,
+            "step_high_ms": found.high_seconds * 1e3,
             "tokens_per_s_per_gpu": found.tokens_per_second / found.layout.devices,
             "peak_allocated_gib": found.peak_memory_bytes / 2**30,
             "peak_reserved_gib": found.reserved_memory_bytes / 2**30,

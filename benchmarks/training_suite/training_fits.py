@@ -1,17 +1,17 @@
-"""The training runs as observations, and each run's prediction by a fit that left it out."""
+"""The training runs as observations, and each run's prediction by a fit that left its whole origin out."""
 
 import csv
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
-from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from accuracy_suite.fits import WholeModels, in_parallel
+from accuracy_suite.fits import in_parallel
 
-from runcast.fit.intervals import Interval, LeftOutError
+from runcast.fit.intervals import LeftOutError
 from runcast.fit.observations import Observations, evaluate
 from runcast.fit.operator_tables import SingleKernels
 from runcast.fit.runs import Run, observe_runs
@@ -19,104 +19,98 @@ from runcast.fit.situations import training_intervals
 from runcast.fit.training import fit_training
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.cluster import cluster_of
-from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.kernels import Attention
 from runcast.step.costs.datasheet.datasheet_model import DatasheetModel, KernelTable
-from runcast.step.costs.datasheet.parameters import Parameters, default_parameters, training_traits
+from runcast.step.costs.datasheet.parameters import Parameters, training_traits
 from runcast.step.matrix_share import matrix_share_of
 from runcast.step.step import training_situation
 
-from .training_runs import TrainingRun, size_of
+from .training_runs import TrainingRun, sampled, size_of
 
-# The layouts of one model err together, so all of them count as about this many measurements.
-_WORTH_OF_A_MODEL = 12
+# An origin counts as so many measurements, which its models share equally: the layouts of one model err together.
+_WORTH_OF_AN_ORIGIN = 16
+_FITTED_RUNS = 60  # of each origin, at most
 
-
-def _matrix_share(run: TrainingRun) -> float:
-    """To the nearest twentieth, so that runs can be priced together."""
-    traits = run.lowered.target.runtime.traits + training_traits(run.cluster.device)
-    costs = DatasheetModel(run.cluster, default_parameters(), traits=traits).price(run.lowered.kernels)
-    return round(20 * matrix_share_of(run.lowered, costs.seconds)) / 20
+ByOrigin = dict[str, list[Observations]]
 
 
-def observe(runs: Sequence[TrainingRun]) -> WholeModels:
-    timed = [run for run in runs if run.seconds]
-    counts = Counter((run.table, size_of(run.row)) for run in timed)
-    groups: dict[object, list[TrainingRun]] = {}
-    for run in timed:
-        setup = run.cluster.device.name, run.cluster.tiers, run.lowered.target.runtime.traits, _matrix_share(run)
-        groups.setdefault(setup, []).append(run)
-
-    def timing(run: TrainingRun) -> Run:
-        return Run(run.lowered, run.seconds, min(1, _WORTH_OF_A_MODEL / counts[run.table, size_of(run.row)]))
-
-    def observed(alike: list[TrainingRun]) -> Observations:
-        traits = alike[0].lowered.target.runtime.traits + training_traits(alike[0].cluster.device)
-        seen = observe_runs(alike[0].cluster, [*map(timing, alike)], traits=traits)
-        return replace(seen, matrix_share=_matrix_share(alike[0]))
-
-    return WholeModels([(observed(alike), alike) for alike in groups.values()])
+class Predicted(NamedTuple):
+    seconds: float
+    situation: str
 
 
-def observe_attention(data: Path) -> list[Observations]:
-    """Transformer Engine's kernels, as Megatron runs them."""
-    found = []
-    for path in sorted(data.glob("*/attention.csv")):
-        with path.open(newline="", encoding="utf-8") as file:
-            rows = [row for row in csv.DictReader(file) if row["dtype"] == "bf16"]
-        seconds = {}
-        for row, backward in product(rows, (False, True)):
-            batch, seq, heads, kv_heads = (int(row[name]) for name in ("batch", "seq", "heads", "kv_heads"))
-            width = (int(row["qk_head_dim"]) + int(row["v_head_dim"])) // 2
-            kernel = Attention(((batch, seq, seq),), heads, kv_heads, width, "bf16", row["causal"] == "1", 0, backward)
-            # Some shapes appear again at five times the time, which no whole run bears out.
-            taken = float(row["backward_ms" if backward else "forward_ms"]) / 1e3
-            seconds[kernel] = min(taken, seconds.get(kernel, taken))
-        device, table, times = find_device(rows[0]["device"]), KernelTable(seconds), np.array([*seconds.values()])
-        traits = FRAMEWORKS["megatron"].traits + training_traits(device)
-        weights = np.full(len(times), _WORTH_OF_A_MODEL / len(times))
-        found.append(
-            Observations(cluster_of(device), table, SingleKernels(0), times, weights, tuple(table.topics), traits)
-        )
-    return found
+def _traits(run: TrainingRun) -> tuple[str, ...]:
+    return run.lowered.target.runtime.traits + training_traits(run.cluster.device)
 
 
-def predicted_seconds(
-    seen: WholeModels, parameters: Parameters, wanted: Callable[[TrainingRun], bool] = bool
-) -> dict[TrainingRun, float]:
-    return {
-        run: float(seconds)
-        for part, runs in seen.parts
-        if any(map(wanted, runs))
-        for run, seconds in zip(runs, evaluate(part, parameters).seconds, strict=True)
-        if wanted(run)
-    }
+def _matrix_share(run: TrainingRun, parameters: Parameters) -> float:
+    costs = DatasheetModel(run.cluster, parameters, traits=_traits(run)).price(run.lowered.kernels)
+    return matrix_share_of(run.lowered, costs.seconds)
 
 
-def left_out_seconds(
-    seen: WholeModels, kernels: list[Observations], base: Parameters, by: str, jobs: int
-) -> dict[TrainingRun, float]:
-    """Each run, from a fit without the runs that have the same `by`: its fold or its table."""
-    group = attrgetter(by)
-    groups = sorted({group(run) for _, runs in seen.parts for run in runs})
-
-    def without(left_out: object) -> Parameters:
-        return fit_training(seen.only(lambda run: group(run) != left_out) + kernels, base)
-
-    fits = in_parallel(without, groups, jobs, f"leaving out each {by}")
-    found: dict[TrainingRun, float] = {}
-    for out, parameters in zip(groups, fits, strict=True):
-        found |= predicted_seconds(seen, parameters, lambda run, out=out: group(run) == out)
-    return found
+def _observed(runs: Sequence[TrainingRun], weights: Sequence[float], matrix_share: float) -> Observations:
+    timings = [Run(run.lowered, run.seconds, weight) for run, weight in zip(runs, weights, strict=True)]
+    return replace(observe_runs(runs[0].cluster, timings, traits=_traits(runs[0])), matrix_share=matrix_share)
 
 
-def intervals_from(
-    seconds: dict[TrainingRun, float], as_strangers: dict[TrainingRun, float], base: Parameters
-) -> dict[str, Interval]:
-    """For the runs of `seconds`, which were predicted without their model. `as_strangers` are without their table."""
-    new_models, new_frameworks = [], []
-    for run in seconds:
-        source, situation = (run.table, run.cluster.device.name), training_situation(run.lowered.target)
-        new_models.append(LeftOutError(run.seconds / seconds[run], source, (run.table, size_of(run.row)), situation))
-        new_frameworks.append(LeftOutError(run.seconds / as_strangers[run], source, run.table, situation))
-    return training_intervals(new_models, new_frameworks, base.intervals)
+def observe(timed: Sequence[TrainingRun], data: Path, base: Parameters) -> ByOrigin:
+    by_origin: ByOrigin = {}
+    for origin in dict.fromkeys(run.table for run in timed):
+        runs = sampled([run for run in timed if run.table == origin], _FITTED_RUNS)
+        layouts = Counter(size_of(run.row) for run in runs)
+        groups: dict[tuple, list[TrainingRun]] = {}
+        for run in runs:  # to the nearest tenth, so that runs can be priced together
+            groups.setdefault(
+                (round(_matrix_share(run, base), 1), run.cluster.device.name, run.cluster.tiers, _traits(run)), []
+            ).append(run)
+        by_origin[origin] = _observe_attention(data / origin / "attention.csv")
+        for (matrix_share, *_), alike in groups.items():
+            weights = [_WORTH_OF_AN_ORIGIN / len(layouts) / layouts[size_of(run.row)] for run in alike]
+            by_origin[origin].append(_observed(alike, weights, matrix_share))
+    return by_origin
+
+
+def _observe_attention(path: Path) -> list[Observations]:
+    """Transformer Engine's kernels, where the origin timed them too."""
+    if not path.exists():
+        return []
+    with path.open(newline="", encoding="utf-8") as file:
+        rows = [row for row in csv.DictReader(file) if row["dtype"] == "bf16"]
+    seconds = {}
+    for row, backward in product(rows, (False, True)):
+        batch, seq, heads, kv_heads = (int(row[name]) for name in ("batch", "seq", "heads", "kv_heads"))
+        width = (int(row["qk_head_dim"]) + int(row["v_head_dim"])) // 2
+        causal = row["causal"] == "1"
+        kernel = Attention(((batch, seq, seq),), heads, kv_heads, width, "bf16", causal, 0, backward, library="cudnn")
+        # Some shapes appear again at five times the time, which no whole run bears out.
+        taken = float(row["backward_ms" if backward else "forward_ms"]) / 1e3
+        seconds[kernel] = min(taken, seconds.get(kernel, taken))
+    device, table, times = find_device(rows[0]["device"]), KernelTable(seconds), np.array([*seconds.values()])
+    weights = np.full(len(times), _WORTH_OF_AN_ORIGIN / 4 / len(times))
+    traits = training_traits(device)
+    return [Observations(cluster_of(device), table, SingleKernels(0), times, weights, tuple(table.topics), traits)]
+
+
+def fit_without(seen: ByOrigin, base: Parameters, left_out: str | None) -> Parameters:
+    return fit_training([each for origin, own in seen.items() if origin != left_out for each in own], base)
+
+
+def fits_without_each(seen: ByOrigin, base: Parameters, jobs: int) -> dict[str, Parameters]:
+    fits = in_parallel(lambda origin: fit_without(seen, base, origin), list(seen), jobs, "leaving out each origin")
+    return dict(zip(seen, fits, strict=True))
+
+
+def predict(run: TrainingRun, parameters: Parameters) -> Predicted:
+    found = evaluate(_observed([run], [1], _matrix_share(run, parameters)), parameters)
+    target = replace(run.lowered.target, node_devices=run.cluster.node_devices)
+    return Predicted(float(found.seconds[0]), training_situation(target, found.host_seconds[0] / found.seconds[0]))
+
+
+def with_intervals(parameters: Parameters, left_out: Mapping[TrainingRun, Predicted]) -> Parameters:
+    errors = [
+        LeftOutError(run.seconds / each.seconds, run.table, run.table, each.situation) for run, each in left_out.items()
+    ]
+    intervals = {name: each for name, each in parameters.intervals.items() if " training" not in name}
+    if errors:
+        intervals |= {name: each.rounded() for name, each in training_intervals(errors, intervals).items()}
+    return replace(parameters, intervals=intervals)

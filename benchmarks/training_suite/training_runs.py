@@ -3,15 +3,17 @@
 import csv
 import json
 import pickle
+import random
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from accuracy_suite.fits import in_parallel, kept_file
-from tables.training_rows import Predictor, Row, question_of, workload_of
+from tables.training_rows import Predictor, Row, options_of
 
 from runcast import RuncastError
 from runcast.base.options import take
@@ -24,14 +26,13 @@ from runcast.runtimes.lower import Lowered, lower
 from runcast.runtimes.peak import Memory
 from runcast.step.pricing import target_of
 
-FOLDS = 4
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingRun:
     table: str
     row: Row
-    fold: int
     cluster: Cluster
     lowered: Lowered  # without its tensors, and without its launches unless the run is timed
     memory: Memory
@@ -53,7 +54,6 @@ class TrainingRun:
             reserved_bytes = reserved_gib * 2**30
         return MemoryRun(
             table=self.table,
-            framework=self.lowered.target.runtime.framework,
             memory=self.memory,
             cache_causes=self.cache_causes,
             capacity_bytes=self.cluster.device.memory_bytes,
@@ -71,12 +71,25 @@ def size_of(row: Row) -> str:
     return re.sub(r"-pos\d+$", "", row["model"])
 
 
-def read_runs(data: Path, tables: list[str], cache: Path, jobs: int) -> tuple[list[TrainingRun], list[str]]:
-    """Also the rows that could not be expressed, with the reason."""
+class Refusal(NamedTuple):
+    table: str
+    row: Row
+    reason: str
+
+
+def sampled(items: list[T], most: int) -> list[T]:
+    """Always the same ones."""
+    return random.Random(0).sample(items, most) if len(items) > most else items
+
+
+def read_runs(data: Path, cache: Path, jobs: int, sample: int | None) -> tuple[list[TrainingRun], list[Refusal]]:
+    """Of every table in the folder. With `sample`, only so many of each table's timed rows."""
     runs, failures = [], []
-    for table in tables:
+    for table in sorted(path.parent.name for path in data.glob("*/e2e.csv")):
         with (data / table / "e2e.csv").open(newline="", encoding="utf-8") as file:
             rows = list(csv.DictReader(file))
+        if sample:
+            rows = sampled([row for row in rows if is_timed(row)], sample)
         predictor = Predictor(
             json.loads((data / table / "model_configs.json").read_text(encoding="utf-8")), data / table, cache
         )
@@ -88,19 +101,18 @@ def read_runs(data: Path, tables: list[str], cache: Path, jobs: int) -> tuple[li
             known |= found
         if missing:
             path.write_bytes(pickle.dumps(known))
-        sizes = sorted(set(map(size_of, rows)))
-        for line, row in enumerate(rows, 2):
+        for row in rows:
             if isinstance(result := known[_key(row)], str):
-                failures.append(f"{table}, line {line}: {result}")
+                failures.append(Refusal(table, row, result))
                 continue
-            asked = question_of(row)
+            asked = options_of(row)
             cluster = cluster_of(find_device(asked["on"]), take(Wiring, asked))
-            runs.append(TrainingRun(table, row, sizes.index(size_of(row)) % FOLDS, cluster, *result))
+            runs.append(TrainingRun(table, row, cluster, *result))
     return runs, failures
 
 
-def _traced(row: Row) -> str:
-    return repr((row["model"], workload_of(row)))
+def _traced(row: Row) -> tuple[str, ...]:
+    return tuple(row.get(name, "") for name in ("model", "seq", "dtype", "lora_rank", "quantize"))
 
 
 def _divided(row: Row) -> tuple[str, str]:
@@ -108,13 +120,13 @@ def _divided(row: Row) -> tuple[str, str]:
 
 
 def _key(row: Row) -> str:
-    return repr((_traced(row), row["micro_batch"], question_of(row), is_timed(row)))
+    return repr((row["model"], options_of(row), is_timed(row)))
 
 
 def _lowered(predictor: Predictor, rows: list[Row]) -> dict[str, tuple | str]:
     found: dict[str, tuple | str] = {}
     for row in rows:
-        asked = question_of(row)
+        asked = options_of(row)
         try:
             (job,) = parse_jobs(predictor.profile(row), asked.pop("on"), asked)
             job.check()

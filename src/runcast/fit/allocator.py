@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runcast.fit.least_squares import Belief, solve_numbers
-from runcast.runtimes.caching_allocator import ANY_FRAMEWORK, RUNTIME_BYTES, Allocator
+from runcast.runtimes.caching_allocator import RUNTIME_BYTES, Allocator
 from runcast.runtimes.peak import Memory, total_bytes
 from runcast.step.costs.cost_model import Array
 
@@ -18,7 +18,7 @@ _CACHED = {
     "fixed_bytes": Belief(0.5, least=0.001, most=20, spread=2),
 }
 _NOISE = 0.02
-_WORTH_OF_A_TABLE = 50  # in independent measurements, at most
+_WORTH_OF_A_TABLE = 20  # in independent measurements, at most
 _STRANDED_SHARES = np.arange(0.01, 0.3, 0.005)
 
 
@@ -26,7 +26,6 @@ class MemoryRun(NamedTuple):
     """A training run's predicted tensors, and what was seen of its memory."""
 
     table: str
-    framework: str
     memory: Memory
     cache_causes: Array
     capacity_bytes: int
@@ -38,20 +37,18 @@ class MemoryRun(NamedTuple):
 
 
 def fit_allocator(runs: Sequence[MemoryRun]) -> Allocator:
-    """Each framework whose reserved memory was measured gets factors of its own."""
-    groups = {ANY_FRAMEWORK: [run for run in runs if run.reserved_bytes]}
-    for run in groups[ANY_FRAMEWORK]:
-        groups.setdefault(run.framework, []).append(run)
-    return Allocator(_stranded_share(runs), {name: _cached(alike) for name, alike in groups.items()})
+    return Allocator(_stranded_share(runs), _cached([run for run in runs if run.reserved_bytes]))
 
 
 def _stranded_share(runs: Sequence[MemoryRun]) -> float:
     """The middle of the shares that misjudge the fewest runs. A run says whether it fitted, and not by how much."""
-    right = np.array([sum(run.is_judged_rightly(Allocator(share, {})) for run in runs) for share in _STRANDED_SHARES])
+    right = np.array([sum(run.is_judged_rightly(Allocator(share, [])) for run in runs) for share in _STRANDED_SHARES])
     return round(float(np.median(_STRANDED_SHARES[right == right.max()])), 3)
 
 
 def _cached(runs: Sequence[MemoryRun]) -> list[float]:
+    if not runs:
+        return [belief.value for belief in _CACHED.values()]
     peaks = np.array([total_bytes(run.memory) for run in runs])
     causes = np.array([run.cache_causes for run in runs])
     most = np.maximum(peaks, [run.capacity_bytes - RUNTIME_BYTES for run in runs])

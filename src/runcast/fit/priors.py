@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.step.costs.datasheet.parameters import Parameters
 
 _WIDEST_FACTOR = 10
@@ -28,8 +27,6 @@ def _prior(name: str, entry: dict[str, Any], of_kernel_tables: bool) -> Prior:
     least = 1 if name.endswith(("traffic", "overlap")) else value / _WIDEST_FACTOR
     most = 1 if name.endswith(("efficiency", "share")) else value * _WIDEST_FACTOR
     known = entry.pop("known", {})
-    if factor := known.pop("frameworks", None):
-        known |= {runtime.traits[0]: factor for name, runtime in FRAMEWORKS.items() if name != "pytorch"}
     return Prior(value, entry.pop("least", least), entry.pop("most", most), known, entry, of_kernel_tables)
 
 

@@ -75,8 +75,8 @@ class _Steps:
         line = self.timeline
         work = np.zeros((self.num_runs, len(HostCosts._fields)))
         np.add.at(work, line.step_of, line.idle_work * path.repeats[:, None])
-        hidden_seconds = np.bincount(line.step_of, path.waits.hidden * path.repeats, self.num_runs)
-        work[:, HostCosts._fields.index("overlap_share")] = hidden_seconds
+        for name, hidden in (("overlap_share", path.waits.hidden), ("overlap_byte", path.waits.hidden_bytes)):
+            work[:, HostCosts._fields.index(name)] = np.bincount(line.step_of, hidden * path.repeats, self.num_runs)
         waited = np.flatnonzero(path.on_host)
         for column, counts in enumerate(line.host_work):
             amounts = counts[waited] * launch_repeats[waited]

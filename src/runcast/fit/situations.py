@@ -4,10 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from runcast.fit.intervals import Interval, LeftOutError, interval
-from runcast.step.costs.datasheet.evidence import NEW_GPU, PARALLEL_TRAINING, SCALED
+from runcast.step.costs.datasheet.evidence import HOST_BOUND_TRAINING, NEW_GPU, SCALED, TRAINING_SITUATIONS, UNFAMILIAR
 
 _NEW_GPU_MARGIN = 1.01  # a new GPU's interval is wider than a measured one's
-_LEAST_RUNS, _LEAST_MODELS = 20, 2  # with fewer, a framework counts as one that was not measured
 
 
 def model_intervals(errors: Sequence[LeftOutError]) -> dict[str, Interval]:
@@ -27,22 +26,26 @@ def model_intervals(errors: Sequence[LeftOutError]) -> dict[str, Interval]:
     return intervals
 
 
-def training_intervals(
-    new_models: Sequence[LeftOutError], new_frameworks: Sequence[LeftOutError], of_models: Mapping[str, Sequence[float]]
-) -> dict[str, Interval]:
-    """For training at scale, from the errors with a model left out, and with a framework left out.
+def training_intervals(errors: Sequence[LeftOutError], of_models: Mapping[str, Sequence[float]]) -> dict[str, Interval]:
+    """From errors with their whole origin left out, whose kinds are situations. Each interval holds the one before it.
 
-    A framework with enough runs has an interval of its own. Any other gets that of frameworks which the fit had not
-    seen. `of_models` are the stored `model_intervals`.
+    A loop whose ways are not known is no surer than a bare one on one GPU, whose intervals are among `of_models`.
     """
-    intervals = {PARALLEL_TRAINING: interval(new_frameworks)}
-    for situation in sorted({each.kind for each in new_models}):
-        own = [each for each in new_models if each.kind == situation]
-        if len(own) >= _LEAST_RUNS and len({each.group for each in own}) >= _LEAST_MODELS:
-            intervals[situation] = interval(new_models, situation)
-    # On a GPU that ran no whole model, the error of its kernels comes on top.
+    intervals, surer = {}, Interval(1, 1)
+    for situation in TRAINING_SITUATIONS:
+        intervals[situation] = surer = _spanning(surer, interval(errors, situation))
+    # On a GPU without training runs, the error of its kernels comes on top.
     kernels = Interval(*of_models.get("eager" + NEW_GPU, (1, 1)))
-    return intervals | {name + NEW_GPU: _combined(each, kernels) for name, each in intervals.items()}
+    intervals |= {name + NEW_GPU: _combined(each, kernels) for name, each in intervals.items()}
+    for name, known in list(intervals.items()):
+        bare = ["train", "host-bound"] if name.startswith(HOST_BOUND_TRAINING) else ["train"]
+        suffix = NEW_GPU if name.endswith(NEW_GPU) else ""
+        intervals[UNFAMILIAR + name] = _spanning(known, *(of_models.get(each + suffix, known) for each in bare))
+    return intervals
+
+
+def _spanning(*intervals: Sequence[float]) -> Interval:
+    return Interval(min(low for low, _ in intervals), max(high for _, high in intervals))
 
 
 def _combined(one: Interval, other: Interval) -> Interval:

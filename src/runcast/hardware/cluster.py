@@ -1,6 +1,7 @@
 """Many devices of one kind, and the links that join them."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
@@ -18,7 +19,7 @@ class Wiring:
     interconnect: _Link | None = option(
         None,
         "nvlink, pcie4, infiniband... or a rate such as 50GB/s. It joins all devices, or those of a node if "
-        "--gpus-per-node or --network is given. Default: the device's own.",
+        "--gpus-per-node or --network is given. nvl72 and nvl36 are NVLink domains. Default: the device's own.",
     )
     gpus_per_node: Whole | None = option(None, "Default: the usual for the device, mostly 8.")
     network: _Link | None = option(
@@ -27,7 +28,7 @@ class Wiring:
 
     def __post_init__(self) -> None:
         for name in ("interconnect", "network"):
-            if text := getattr(self, name):
+            if (text := getattr(self, name)) and not (name == "interconnect" and _domain_devices(text)):
                 _read_link(name, text)
 
 
@@ -57,6 +58,8 @@ class Cluster:
 
 def cluster_of(device: Device, wiring: Wiring | None = None) -> Cluster:
     wiring = wiring or Wiring()
+    if domain := _domain_devices(wiring.interconnect or ""):
+        return _with_nvlink_domain(device, domain, wiring)
     per_node = wiring.gpus_per_node or device.node_devices
     flat = wiring.interconnect and not (wiring.gpus_per_node or wiring.network)
     fabric, rate, reach = _near_link(device, wiring.interconnect)
@@ -67,11 +70,28 @@ def cluster_of(device: Device, wiring: Wiring | None = None) -> Cluster:
         tiers = [Tier(math.inf if flat and fabric == "mesh" else reach, fabric, rate)]
         if reach < per_node:
             tiers.append(slot)
-        elif per_node < reach <= device.node_devices:
+        elif per_node < reach and (reach <= device.node_devices or per_node > device.node_devices):
             tiers = [Tier(per_node, fabric, rate)]
     if not flat:
         tiers.append(Tier(math.inf, "network", _network_rate(device, wiring.network, per_node)))
-    return Cluster(device, per_node, tuple(tiers))
+    is_rack = fabric == "switched" and device.node_devices < per_node <= reach  # its trays keep their own hosts
+    return Cluster(device, device.node_devices if is_rack else per_node, tuple(tiers))
+
+
+def _domain_devices(link: str) -> int | None:
+    """The size of an NVLink domain that is named as NVIDIA names its racks."""
+    match = re.fullmatch(r"nvl[- ]?([1-9]\d{0,3})", link.strip().lower())
+    return int(match[1]) if match else None
+
+
+def _with_nvlink_domain(device: Device, domain: int, wiring: Wiring) -> Cluster:
+    if device.link != "nvlink":
+        raise RuncastError(f"{device.name} has no NVLink switches. Its own link is {device.link}.")
+    if domain > (most := device.link_devices or device.node_devices):
+        raise RuncastError(f"NVLink joins at most {most} of {device.name}, not {domain}. gb200 and gb300 reach 72.")
+    per_node = min(wiring.gpus_per_node or device.node_devices, domain)
+    network = Tier(math.inf, "network", _network_rate(device, wiring.network, per_node))
+    return Cluster(device, per_node, (Tier(domain, "switched", device.link_bytes_per_second), network))
 
 
 def _read_link(option: str, text: str) -> str | float:

@@ -33,8 +33,8 @@ def parse_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> list[Job]
     refuse_unknown(options, Options, *STEP_OPTIONS, also=(*ModelInputs._fields, "measure"))
     source, workload = parse_source(model, options)
     given = {name: value for name, value in options.items() if value is not None}
-    recorded = source.trace(workload).job_options if source.is_fixed else {}
-    parts = parse_parts({**recorded, **given})
+    saved = source.at_hand(workload) if source.is_fixed else None
+    parts = parse_parts({**(saved.job_options if saved else {}), **given})
     return [Job(source=source, workload=workload, device=device, **parts) for device in devices]
 
 

@@ -16,12 +16,11 @@ from runcast.runtimes.peak import Lifetimes, Memory, total_bytes
 
 RUNTIME_BYTES = 2**30  # the CUDA context, and the libraries' workspaces
 FITTED = Path(__file__).with_name("allocator.json")
-ANY_FRAMEWORK = "any"
 
 
 class Allocator(NamedTuple):
     stranded_share: float  # of the activations at the peak
-    cached: dict[str, list[float]]  # by framework, or ANY_FRAMEWORK: a factor on each of `cache_causes`
+    cached: list[float]  # a factor on each of `cache_causes`
 
     def headroom_bytes(self, memory: Memory) -> int:
         """What a device must have free at the peak."""
@@ -30,8 +29,8 @@ class Allocator(NamedTuple):
     def needed_bytes(self, memory: Memory) -> int:
         return total_bytes(memory) + self.headroom_bytes(memory)
 
-    def reserved_bytes(self, memory: Memory, causes: NDArray[np.float64], framework: str, capacity: int) -> int:
-        wanted = total_bytes(memory) + float(causes @ self.cached.get(framework, self.cached[ANY_FRAMEWORK]))
+    def reserved_bytes(self, memory: Memory, causes: NDArray[np.float64], capacity: int) -> int:
+        wanted = total_bytes(memory) + float(causes @ self.cached)
         return round(min(wanted, max(capacity, self.needed_bytes(memory)) - RUNTIME_BYTES))
 
 

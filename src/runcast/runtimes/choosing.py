@@ -48,5 +48,10 @@ def runtime_for(engine: str = "eager", recipe: Recipe | None = None, shard: str 
         training = FRAMEWORKS["deepspeed"].training
     if uses_zero or (shard == "fsdp" and training.master_shards):
         training = replace(training, master_weights=True)
-    chosen = {name: value for name, value in vars(recipe).items() if value is not None and name != "framework"}
+    if recipe.liger:
+        training = replace(training, fused_kernels=True, loss_kernel="chunked")
+    if recipe.attention_library:
+        training = replace(training, flash_attention=True)
+    chosen = {name: value for name, value in vars(recipe).items() if value is not None}
+    del chosen["framework"], chosen["liger"]
     return replace(runtime, training=replace(training, **chosen))

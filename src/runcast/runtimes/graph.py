@@ -4,7 +4,7 @@ A pass removes an op by emptying its kernels, and a tensor by setting its size t
 numbers stay valid.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import ceil
@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from runcast.runtimes.eager import factors, kernels_of
-from runcast.runtimes.kernels import Collective, Kernel, MemoryBoundKernel
+from runcast.runtimes.kernels import Collective, Kernel, MemoryBoundKernel, Transfer
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.target import Target
@@ -50,6 +50,10 @@ class Node:
     before: tuple[Kernel, ...] = ()  # run ahead of the kernels
     compiled: bool = False  # launched by compiled code, not through torch's dispatcher
     on_host: bool = False  # its `kernels` run on the job's second device
+    python_calls: int = 0  # hooks that the host runs before it
+    inner_launches: int = 0  # kernels that its library launches one by one, and that are priced as one
+    replayed: bool = False  # from a CUDA graph, which costs the host nothing
+    synchronises: bool = False  # the host then waits for a size that the device has worked out
 
     def copy(self) -> "Node":
         return Node(*_NODE_FIELDS(self))
@@ -86,7 +90,7 @@ _NODE_FIELDS, _BUFFER_FIELDS = attrgetter(*Node.__slots__), attrgetter(*Buffer._
 class Background(NamedTuple):
     """Collectives on their own stream. Each starts once the node at its position has run, and `until` waits for all."""
 
-    collectives: list[tuple[int, Collective]]
+    collectives: Sequence[tuple[int, Transfer]]
     until: int
     every_micro_batch: bool = True  # or only in the last of a step
 
@@ -107,6 +111,7 @@ class Graph:
     lighter_bytes: tuple[float, ...] = ()  # for each of them: how much less it holds than the first
     spread: dict[str, int] = field(default_factory=dict)  # by parameter: replicas that each hold a different part
     summed_in_place: bool = False  # the products add their gradients to fp32 ones that are always there
+    own_layers: bool = False  # a framework's own Python launches each kernel, and not the code that was traced
     bucket_bytes: float = 0  # of the gradients in the weights' own type, where wider ones are kept
 
     def copy(self) -> "Graph":

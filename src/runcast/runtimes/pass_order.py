@@ -17,11 +17,15 @@ from runcast.runtimes.passes.flash_training import train_with_flash_attention
 from runcast.runtimes.passes.fusion import fuse_by_hand
 from runcast.runtimes.passes.loss_kernels import fuse_loss
 from runcast.runtimes.passes.merged_training import merge_trained_projections
+from runcast.runtimes.passes.multi_token_prediction import train_draft_block
+from runcast.runtimes.passes.narrow_training import cast_to_fp8_once, drop_adapter_casts, unpack_with_operators
 from runcast.runtimes.passes.offloading import offload_activations
 from runcast.runtimes.passes.quantize import store_weights
 from runcast.runtimes.passes.recomputation import recompute
 from runcast.runtimes.passes.scratch import add_scratch
 from runcast.runtimes.passes.sparse_attention import train_sparsely
+from runcast.runtimes.passes.trained_experts import fuse_experts, group_expert_products, overlap_expert_exchanges
+from runcast.runtimes.passes.training_host import add_host_work
 from runcast.runtimes.passes.training_state import keep_training_state
 from runcast.runtimes.runtime import LoweringPass, OwnPass
 
@@ -41,21 +45,30 @@ _COMMON: tuple[Callable[..., Any], ...] = (
     split_tensors,
     pass_keys,
     spread_experts,
+    group_expert_products,
+    fuse_experts,
     split_sequences,
     # Several kernels become one.
     fuse_loss,
     merge_trained_projections,
     compile_regions,
     fuse_by_hand,
+    # The kernels round a product that differ by framework.
+    drop_adapter_casts,
+    cast_to_fp8_once,
+    unpack_with_operators,
+    train_draft_block,
     # What is held for a moment, and what is kept for the backward pass.
     add_scratch,
     overlap_layers,
+    overlap_expert_exchanges,
     offload_activations,
     # The layers are divided into the stages of a pipeline. The passes below run on each stage.
     split_layers,
     keep_training_state,
     replicate,
     # These need the finished step.
+    add_host_work,
     accumulate,
     overlap_collectives,
 )

@@ -35,13 +35,10 @@ class Runtime:
 
     @property
     def framework(self) -> str:
-        """The training framework whose fitted numbers apply. Its numbered releases share them."""
+        """The training framework, without its release."""
         return self.name.rstrip("-0123456789") if self.trainer else "pytorch"
 
     @property
     def traits(self) -> tuple[str, ...]:
-        """The keys of its factors among the cost model's parameters."""
-        if self.training.merges_projections:
-            # It builds the model from layers of its own, which have their own cost for each launch.
-            return f"framework={self.framework}", f"layers={self.framework}"
-        return (f"framework={self.framework}",)
+        """The keys of its factors among the cost model's parameters. No framework has any of its own."""
+        return () if self.framework == "pytorch" else ("trainer=any",)

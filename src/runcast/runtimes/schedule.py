@@ -30,12 +30,14 @@ class HostWork(NamedTuple):
     autograd: int = 0
     gradient_sum: int = 0
     compiled_launch: int = 0
+    python_function: int = 0
 
 
 _NO_HOST_WORK = HostWork()
 _DISPATCH = HostWork(dispatch=1)
 _GRADIENT_SUM = HostWork(gradient_sum=1)
 _COMPILED_LAUNCH = HostWork(compiled_launch=1)
+_OWN_LAYER = HostWork(dispatch=1, autograd=1, python_function=1)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -121,7 +123,9 @@ def schedules_of(
 class _Launches:
     """The columns of a schedule, filled in node by node."""
 
-    def __init__(self, index: KernelIndex, *, records_gradients: bool, replayed_from_graph: bool) -> None:
+    def __init__(
+        self, index: KernelIndex, *, records_gradients: bool, replayed_from_graph: bool, own_layers: bool
+    ) -> None:
         self.kernel: list[int] = []
         self.op: list[int] = []
         self.module: list[int] = []
@@ -131,14 +135,16 @@ class _Launches:
         self.last_of_node: list[int] = []  # for each node, the last launch up to it
         self._index, self._records_gradients = index, records_gradients
         self._compiled_launch = _NO_HOST_WORK if replayed_from_graph else _COMPILED_LAUNCH
-        self._views = 0  # since the last launch
+        self._own_layers = own_layers
+        self._views = self._python_calls = 0  # since the last launch
 
     def add(self, node: Node) -> None:
         self._views += _views_of(node)
+        self._python_calls += node.python_calls
         if node.kernels or node.before or node.collectives:
             self._launch(node)
         synchronises = node.family == "sync" or node.op.call.name in _SYNCHRONISING
-        if synchronises and self.kernel and not node.compiled:
+        if ((synchronises and not node.compiled) or node.synchronises) and self.kernel and not node.replayed:
             self.waits.append(len(self.kernel) - 1)
         self.last_of_node.append(max(0, len(self.kernel) - 1))
 
@@ -150,15 +156,24 @@ class _Launches:
             numbers = index.numbers(node.kernels)
         if node.before or node.collectives:
             numbers = index.numbers(node.before) + numbers + index.numbers(node.collectives)
-        if node.compiled:
+        if node.replayed:
+            first = further = _NO_HOST_WORK
+        elif node.compiled:
             first = further = self._compiled_launch
+        elif self._own_layers and node.family != "optimizer":
+            first = further = _OWN_LAYER
         elif op.phase == "backward" and op.call.name == "add":
             # Autograd's engine adds up gradients itself, with no Python in the way.
             first, further = HostWork(view=self._views, gradient_sum=1), _GRADIENT_SUM
         else:
             is_recorded = self._records_gradients and node.family != "optimizer"
             first, further = HostWork(dispatch=1, view=self._views, autograd=int(is_recorded)), _DISPATCH
-        self._views = 0
+        if (self._python_calls or node.inner_launches) and not node.replayed:
+            first = first._replace(
+                python_function=first.python_function + self._python_calls,
+                compiled_launch=first.compiled_launch + node.inner_launches,
+            )
+        self._views = self._python_calls = 0
         count = len(numbers)
         self.kernel += numbers
         self.op += [node.position] * count
@@ -182,7 +197,8 @@ def _schedule(
 ) -> Schedule:
     # A script's rollouts are a part of its training, and have no backward pass.
     learns = phase == "train" and any(node.op.phase == "backward" for node in reversed(nodes))
-    launches = _Launches(index, records_gradients=learns, replayed_from_graph=graph.served and phase == "decode")
+    replayed = graph.served and phase == "decode"
+    launches = _Launches(index, records_gradients=learns, replayed_from_graph=replayed, own_layers=graph.own_layers)
     for node in nodes:
         launches.add(node)
     overlaps, waits = [], []
@@ -224,7 +240,8 @@ def _paid_once(graph: Graph, phase: str, *, learns: bool, updates: bool) -> tupl
         else:
             costs.append("serving_step" if graph.served else "generate_step")
     if learns:
-        costs.append("training_pass")
+        if not graph.nodes[0].replayed:
+            costs.append("training_pass")
         # A recorded step has a segment for each micro-batch, and only the last ends in the optimizer.
         if updates and graph.backward_end() < len(graph.nodes) - 1:
             costs.append("training_step")

@@ -125,15 +125,26 @@ class Job:
 
     def without_model(self) -> "Job":
         """For a cache or an answer, which outlives the user's call and must not keep their model's weights alive."""
-        return replace(self, source=OneTrace(self.trace, self.workload))
+        return replace(self, source=OneTrace(self.trace, self.traced_workload))
+
+    @cached_property
+    def traced_workload(self) -> Options:
+        """Sharded mixed precision keeps fp32 shards and runs a 16-bit model, which does less than autocast."""
+        workload, layout = self.workload, self.layout
+        is_sharded = layout.shard != "none" and layout.replicas > 1
+        if not (is_sharded and workload.autocast and workload.mode == "train") or workload.lora_rank:
+            return workload
+        narrow = replace(workload, dtype=workload.compute_dtype)
+        return workload if self.source.is_fixed and not self.source.at_hand(narrow) else narrow
 
     @cached_property
     def trace(self) -> Trace:
-        return self.source.trace(self.workload)
+        return self.source.trace(self.traced_workload)
 
     @cached_property
     def runtime(self) -> Runtime:
-        return runtime_for(self.choice.engine, self.recipe, self.layout.shard)
+        recipe = self.recipe if self.traced_workload == self.workload else replace(self.recipe, master_weights=True)
+        return runtime_for(self.choice.engine, recipe, self.layout.shard)
 
     @cached_property
     def cluster(self) -> Cluster:

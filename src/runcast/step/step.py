@@ -4,19 +4,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from runcast.runtimes.kernels import Collective, Kernel
+from runcast.runtimes.kernels import Collective, ExpertExchange, Kernel
 from runcast.runtimes.lower import Lowered
 from runcast.runtimes.peak import Memory, peak_of
 from runcast.runtimes.schedule import PARTS
 from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.target import Target
 from runcast.step.costs.cost_model import BOUNDS, LINK, Array, CostModel, Costs, HostCosts
+from runcast.step.costs.datasheet.evidence import (
+    HOST_BOUND_TRAINING,
+    MULTI_NODE_TRAINING,
+    ONE_GPU_TRAINING,
+    PARALLEL_TRAINING,
+    UNFAMILIAR,
+)
 from runcast.step.engine_costs import EngineHost
 from runcast.step.job import Job
 from runcast.step.serving import engine_intervals
 from runcast.step.timeline import Flags, Path, Timeline
 from runcast.trace.spelled_out import spelled_out_layers
 from runcast.trace.trace import Trace
+
+_HOST_BOUND_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +118,7 @@ class Step:
         """By schedule: the wait for the collectives behind the launches, and how much they slow those beside them."""
         waits, line = self.path.waits, self.timeline
         waited = np.bincount(line.behind_schedule[line.runs], waits.seconds, len(line.schedules))
-        return waited + self.model.host_costs().overlap_share * waits.hidden
+        return waited + waits.slowing_seconds(self.model.host_costs())
 
     def _lost_to_copies(self, lost: Array, joins_devices: Flags) -> Array:
         """The part of that which copies to the host cause."""
@@ -139,6 +148,8 @@ class Step:
 
 
 def _joins_devices(kernel: Kernel) -> bool:
+    if isinstance(kernel, ExpertExchange):
+        return True
     return isinstance(kernel, Collective) and kernel.kind not in ("offload", "host_update")
 
 
@@ -146,8 +157,8 @@ def situation_of(target: Target, mode: str, host_share: float) -> str:
     """The kind of prediction, as far as its error goes."""
     runtime = target.runtime
     if mode == "train" and (target.layout.devices > 1 or runtime.framework != "pytorch"):
-        return training_situation(target)
-    if host_share > 0.5:
+        return training_situation(target, host_share)
+    if host_share > _HOST_BOUND_SHARE:
         return "host-bound"
     if mode == "train":
         return "train"
@@ -156,8 +167,12 @@ def situation_of(target: Target, mode: str, host_share: float) -> str:
     return "compiled" if runtime.compiled else "eager"
 
 
-def training_situation(target: Target) -> str:
-    """Runs inside one node say little about the error on many."""
-    if target.layout.devices > target.node_devices:
-        return f"{target.runtime.framework} multi-node training"
-    return f"{target.runtime.framework} training"
+def training_situation(target: Target, host_share: float = 0) -> str:
+    """One of `TRAINING_SITUATIONS`, with `UNFAMILIAR` before it where runcast does not know the framework's ways."""
+    devices = target.layout.devices
+    situation = ONE_GPU_TRAINING if devices == 1 else PARALLEL_TRAINING
+    if host_share > _HOST_BOUND_SHARE:
+        situation = HOST_BOUND_TRAINING
+    elif devices > target.node_devices:
+        situation = MULTI_NODE_TRAINING
+    return UNFAMILIAR + situation if target.runtime.framework in ("pytorch", "other") else situation

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from runcast.runtimes.kernels import Kernel
+from runcast.runtimes.kernels import DTYPE_BYTES, Collective, ExpertExchange, Kernel
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import Lowered
 from runcast.runtimes.schedule import Indices, KernelIndex, Schedule
@@ -26,7 +26,12 @@ class Waits(NamedTuple):
     seconds: Array
     awaited: Flags  # of each collective: the wait is their time,
     meanwhile: tuple[Indices, Indices]  # less that of the launches from the first of these up to the second
-    hidden: Array  # of each schedule: the collectives' time that nothing waits for
+    hidden: Array  # of each schedule: the time of the collectives that nothing waits for,
+    hidden_bytes: Array  # and what they send
+
+    def slowing_seconds(self, host: HostCosts) -> Array:
+        """Of each schedule: what its launches lose to the collectives beside them."""
+        return host.overlap_share * self.hidden + host.overlap_byte * self.hidden_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +91,7 @@ class Timeline:
                 after.append(start + overlap.after)
                 until.append(np.full(sizes[-1], start + overlap.until))
         self.behind_schedule, self.behind_kernel = _joined(schedule), _joined(kernel)
+        self._sent_bytes = np.array([*map(sent_bytes, self.kernels)])[self.behind_kernel]
         self._after, self._until = _joined(after), _joined(until)
         self._sizes = np.array(sizes, np.int64)
         self.runs = np.cumsum(self._sizes) - self._sizes
@@ -105,33 +111,56 @@ class Timeline:
             launch += work * cost
         on_device, on_host = critical_path(launch, device, self.ends)
         critical = np.where(on_device, device, 0) + np.where(on_host, launch, 0)
-        waits, count = self._waits(seconds[self.behind_kernel], critical), len(self.schedules)
+        waits, count = self._waits(seconds[self.behind_kernel], critical, host), len(self.schedules)
         total = self.idle_work @ np.array(host) + np.bincount(self.schedule_of, critical, count)
-        total += np.bincount(self.behind_schedule[self.runs], waits.seconds, count) + host.overlap_share * waits.hidden
+        total += np.bincount(self.behind_schedule[self.runs], waits.seconds, count) + waits.slowing_seconds(host)
         repeats, bubble = np.array([schedule.repeats for schedule in self.schedules], float), np.zeros(count)
         for layout, own in self._pipelines:
             repeats[own], bubble[own] = pipeline_repeats(layout, [self.schedules[each] for each in own], total[own])
         return Path(device, launch, on_device, on_host, waits, total, repeats, bubble)
 
-    def _waits(self, seconds: Array, critical: Array) -> Waits:
-        """Each collective starts when its launch is done and the one before it has ended."""
+    def _waits(self, seconds: Array, critical: Array, host: HostCosts) -> Waits:
+        """Each collective starts when its launch is done and the one before it has ended.
+
+        Those that are awaited slow the launches too, but that only shortens the wait by as much.
+        """
+        count = len(self.schedules)
         if not len(seconds):
-            return Waits(seconds, seconds > 0, (self.runs, self.runs), np.zeros(len(self.schedules)))
-        launches_done, sent, positions = np.cumsum(critical), np.cumsum(seconds), np.arange(len(seconds))
-        # The time of each collective and of the later ones in its run.
-        remaining = np.repeat(sent[self.runs + self._sizes - 1], self._sizes) - sent + seconds
+            return Waits(seconds, seconds > 0, (self.runs, self.runs), np.zeros(count), np.zeros(count))
+        launches_done, positions = np.cumsum(critical), np.arange(len(seconds))
         # How late the run would end if the link were never idle from this collective on.
-        lateness = launches_done[self._after] + remaining - launches_done[self._until]
-        latest = np.maximum.reduceat(lateness, self.runs)
-        decides = lateness == np.repeat(latest, self._sizes)
+        lateness = launches_done[self._after] + self._remaining(seconds) - launches_done[self._until]
+        slowing = host.overlap_share * seconds + host.overlap_byte * self._sent_bytes
+        past_slowed = lateness - self._remaining(slowing)
+        latest = np.maximum.reduceat(past_slowed, self.runs)
+        decides = past_slowed == np.repeat(latest, self._sizes)
         first_awaited = np.maximum.reduceat(np.where(decides, positions, 0), self.runs)
         is_late = latest > 0
         awaited = positions >= np.repeat(np.where(is_late, first_awaited, len(seconds)), self._sizes)
         stop = self._until[first_awaited] + 1
         start = np.where(is_late, self._after[first_awaited] + 1, stop)
-        waited = latest.clip(0)
-        hidden = np.bincount(self.behind_schedule[self.runs], remaining[self.runs] - waited, len(self.schedules))
-        return Waits(waited, awaited, (start, stop), hidden.astype(float))
+        hidden, hidden_bytes = (
+            np.bincount(self.behind_schedule, np.where(awaited, 0, each), count).astype(float)
+            for each in (seconds, self._sent_bytes)
+        )
+        return Waits(np.where(is_late, lateness[first_awaited], 0), awaited, (start, stop), hidden, hidden_bytes)
+
+    def _remaining(self, amounts: Array) -> Array:
+        """For each collective behind the launches: its amount, and those of the later ones in its run."""
+        so_far = np.cumsum(amounts)
+        return np.asarray(np.repeat(so_far[self.runs + self._sizes - 1], self._sizes) - so_far + amounts)
+
+
+def sent_bytes(kernel: Kernel) -> float:
+    """What one device sends to others. Copies to the host have engines of their own, and do not count."""
+    if isinstance(kernel, ExpertExchange):
+        return kernel.tokens * kernel.hidden * DTYPE_BYTES[kernel.dtype] * min(kernel.chosen, kernel.devices - 1)
+    if not isinstance(kernel, Collective) or kernel.kind in ("offload", "host_update"):
+        return 0.0
+    if kernel.kind == "send":
+        return kernel.size_bytes
+    rounds = 2 if kernel.kind == "all_reduce" else 1
+    return rounds * kernel.size_bytes * (1 - 1 / max(kernel.devices, 1))
 
 
 def _shared_kernels(steps: Sequence[Lowered]) -> tuple[tuple[Kernel, ...], list[Indices]]:

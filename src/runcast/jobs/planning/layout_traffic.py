@@ -84,7 +84,7 @@ def _gradient_sums(
 ) -> Iterator[_Transfer]:
     """Those of a share of the stage's gradients, bucket by bucket. Nothing is left to hide the last bucket."""
     buckets = 1.0
-    if step.framework.overlaps_gradients:
+    if step.framework.overlap_gradients:
         buckets = max(1, step.layers / layout.pp * step.buckets_per_block * share)
     bucket_bytes = gradient_bytes * share * sent_share(step.options, step.framework) / buckets
     if scatter := holders.among_shards(sharding.summing, bucket_bytes):

@@ -140,7 +140,7 @@ def _memory(step: Step) -> dict[str, Any]:
     reserved_bytes = None
     if step.trace.options.mode == "train" and not step.lowered.target.cpu:
         causes = _cache_causes(step.lowered.lifetimes)
-        reserved_bytes = ALLOCATOR.reserved_bytes(memory, causes, step.job.runtime.framework, device.memory_bytes)
+        reserved_bytes = ALLOCATOR.reserved_bytes(memory, causes, device.memory_bytes)
     return {
         "memory": memory,
         "peak_memory_bytes": peak.total_bytes(memory),

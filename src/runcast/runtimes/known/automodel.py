@@ -6,11 +6,13 @@ from runcast.runtimes.training_facts import Trainer, TrainingFacts
 AUTOMODEL = Runtime(
     name="automodel",
     training=TrainingFacts(
+        adapter_casts=False,
         fused_kernels=True,
         flash_attention=True,
-        sends_tokens_once=True,
+        attention_library="cudnn",
+        fused_experts=True,
+        dispatcher="deepep",
         loss_kernel="chunked",
-        uneven_stages=True,
     ),
     trainer=Trainer(
         title="NeMo Automodel 0.7",

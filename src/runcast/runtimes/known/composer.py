@@ -1,5 +1,7 @@
 """MosaicML's Composer, with LLM Foundry's models."""
 
+from dataclasses import replace
+
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.training_facts import Trainer, TrainingFacts
 
@@ -21,4 +23,7 @@ COMPOSER = Runtime(
     ),
 )
 
-RUNTIMES = (COMPOSER,)
+# Until late in 2023, its models ran the Triton port of the first FlashAttention.
+COMPOSER_2023 = replace(COMPOSER, name="composer-2023", training=replace(COMPOSER.training, attention_library="flash1"))
+
+RUNTIMES = (COMPOSER, COMPOSER_2023)

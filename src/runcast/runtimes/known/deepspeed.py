@@ -6,12 +6,12 @@ from runcast.runtimes.training_facts import Trainer, TrainingFacts
 DEEPSPEED = Runtime(
     name="deepspeed",
     training=TrainingFacts(
+        adapter_casts=False,
         master_weights=True,
         fused_optimizer=True,
         clips_gradients=True,
         recomputes_whole_blocks=True,
         gradient_buckets=False,
-        uneven_stages=True,
     ),
     trainer=Trainer(
         title="DeepSpeed 0.20",

@@ -5,23 +5,40 @@ from dataclasses import replace
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.training_facts import Trainer, TrainingFacts
 
+# What it has had from the start. Its loss keeps the softmax in fp32.
+_OWN_LAYERS = TrainingFacts(
+    master_weights=True,
+    fp32_gradients=True,
+    fused_kernels=True,
+    loss_kernel="fused",
+    fused_loss_bytes=6,
+    fused_optimizer=True,
+    clips_gradients=True,
+    merges_projections=True,
+    recomputes_whole_blocks=True,
+    overlap_gradients=False,
+    overlaps_layers=True,
+    gradient_buckets=False,
+    adapter_casts=False,
+)
+
 # Megatron Core, with Transformer Engine.
 MEGATRON = Runtime(
     name="megatron",
-    training=TrainingFacts(
-        master_weights=True,
-        fp32_gradients=True,
-        fused_kernels=True,
+    training=replace(
+        _OWN_LAYERS,
         flash_attention=True,
-        loss_kernel="fused",
+        attention_library="cudnn",
+        fused_loss_bytes=2,
         sequence_parallel=True,
-        fused_optimizer=True,
-        clips_gradients=True,
-        merges_projections=True,
-        recomputes_whole_blocks=True,
-        overlaps_gradients=False,
-        overlaps_layers=True,
-        gradient_buckets=False,
+        overlap_gradients=True,
+        bucket_bytes=160e6,
+        overlaps_weight_gathers=True,
+        overlaps_sends=True,
+        casts_fp8_once=True,
+        fused_experts=True,
+        launches_each_expert=True,
+        knows_draft_layers=True,
     ),
     trainer=Trainer(
         title="Megatron Core 0.21, with Transformer Engine 2.19",
@@ -33,15 +50,17 @@ MEGATRON = Runtime(
     ),
 )
 
-# Before Transformer Engine. Its loss keeps the softmax in fp32.
+# NVIDIA's tuned recipes for Megatron Core, which were NeMo's before.
+MEGATRON_BRIDGE = replace(
+    MEGATRON,
+    name="megatron-bridge",
+    training=replace(MEGATRON.training, overlap_tp=True, overlap_experts=None, dispatcher="hybridep", gathers_fp8=True),
+)
+
+# Before Transformer Engine.
 MEGATRON_LM = Runtime(
     name="megatron-lm",
-    training=replace(
-        MEGATRON.training,
-        flash_attention=False,
-        sequence_parallel=False,
-        fused_loss_bytes=6,
-    ),
+    training=replace(_OWN_LAYERS, uneven_stages=False),
     trainer=Trainer(
         title="Megatron-LM 23.04",
         template="megatron",
@@ -53,12 +72,7 @@ MEGATRON_LM = Runtime(
 
 MEGATRON_DEEPSPEED = Runtime(
     name="megatron-deepspeed",
-    training=replace(
-        MEGATRON_LM.training,
-        fp32_gradients=False,
-        overlaps_layers=False,
-        uneven_stages=True,
-    ),
+    training=replace(_OWN_LAYERS, fp32_gradients=False, overlaps_layers=False),
     trainer=Trainer(
         title="Megatron-DeepSpeed at commit 4efb479d",
         template="megatron",
@@ -71,14 +85,15 @@ MEGATRON_DEEPSPEED = Runtime(
 NANOTRON = Runtime(
     name="nanotron",
     training=replace(
-        MEGATRON.training,
+        _OWN_LAYERS,
+        flash_attention=True,
+        sequence_parallel=True,
         fused_loss_bytes=10,
-        overlaps_gradients=True,
+        overlap_gradients=True,
         overlaps_layers=False,
         gradient_buckets=True,
         scatters_gradients=False,
         balances_head=True,
-        uneven_stages=True,
     ),
     trainer=Trainer(
         title="nanotron at commit 2411b022",
@@ -89,4 +104,4 @@ NANOTRON = Runtime(
     ),
 )
 
-RUNTIMES = (MEGATRON, MEGATRON_LM, MEGATRON_DEEPSPEED, NANOTRON)
+RUNTIMES = (MEGATRON, MEGATRON_BRIDGE, MEGATRON_LM, MEGATRON_DEEPSPEED, NANOTRON)

@@ -7,6 +7,7 @@ from runcast.runtimes.training_facts import Trainer, TrainingFacts
 TORCHTITAN = Runtime(
     name="torchtitan",
     training=TrainingFacts(
+        adapter_casts=False,
         always_fsdp=True,
         wraps_head_alone=True,
         gradient_buckets=False,
@@ -17,6 +18,8 @@ TORCHTITAN = Runtime(
         master_weights=True,
         fp32_gradients=True,
         flash_attention=True,
+        attention_library="cudnn",
+        fused_experts=True,
         loss_kernel="chunked",
         sequence_parallel=True,
         fused_optimizer=True,

@@ -6,6 +6,8 @@ from runcast.runtimes.training_facts import Trainer, TrainingFacts
 TORCHTUNE = Runtime(
     name="torchtune",
     training=TrainingFacts(
+        adapter_casts=False,
+        attention_library="cudnn",
         loss_kernel="chunked",
     ),
     trainer=Trainer(

@@ -14,6 +14,7 @@ from runcast.runtimes.parallel.sharding import (
     buckets,
     cast_share,
     copies_into_buckets,
+    gathered_share,
     holders_of,
     sent_share,
     sharding_of,
@@ -41,7 +42,7 @@ def replicate(graph: Graph, context: Context) -> None:
         own = [each for each in gradients if holders[each.name] is group]
         _add_bucket_sums(sums, own, group, graph, context)
         if sharding.gathers_after_update and own:
-            _gather_updated_weights(graph, {each.name for each in own}, group)
+            _gather_updated_weights(graph, {each.name for each in own}, group, context)
 
     if sharding.divides_weights and framework.holds_frozen_inputs and options.lora_rank:
         _hold_block_inputs(graph)
@@ -70,9 +71,17 @@ def _add_bucket_sums(
         sums.among_copies.extend((position, each) for each in group.among_copies(size_bytes))
 
 
-def _gather_updated_weights(graph: Graph, names: set[str], group: Holders) -> None:
+def _gather_updated_weights(graph: Graph, names: set[str], group: Holders, context: Context) -> None:
+    options, framework = context.trace.options, context.training
     size_bytes = sum(each.held_bytes for each in graph.buffers if each.role == "weight" and each.name in names)
-    graph.nodes[-1].collectives += group.among_shards("all_gather", size_bytes)
+    size_bytes *= gathered_share(options, framework) / cast_share(options)
+    if not (framework.overlaps_weight_gathers and framework.overlap_gradients):
+        graph.nodes[-1].collectives += group.among_shards("all_gather", size_bytes)
+        return
+    # They run behind a step's first micro-batch. The last one stands for it, since it too runs once in a step.
+    count = ceil(size_bytes / framework.bucket_bytes)
+    gathers = [(0, each) for each in group.among_shards("all_gather", size_bytes / count)] * count
+    graph.background.append(Background(gathers, graph.forward_end(), every_micro_batch=False))
 
 
 def _hold_block_inputs(graph: Graph) -> None:

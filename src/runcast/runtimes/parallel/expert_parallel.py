@@ -9,7 +9,7 @@ from typing import Any
 from runcast.base.errors import RuncastError
 from runcast.runtimes.context import Context
 from runcast.runtimes.eager import among_experts
-from runcast.runtimes.graph import Graph, Node
+from runcast.runtimes.graph import Graph, Node, scaled_traffic
 from runcast.runtimes.kernels import Kernel, Matmul
 from runcast.runtimes.layout import Layout, must_divide
 from runcast.trace.work import GroupedProduct, Work
@@ -24,13 +24,26 @@ def spread_experts(graph: Graph, context: Context) -> None:
     modules = {node.op.module for node in grouped}
     for node in grouped:
         node.kernels = _own_experts(node.kernels, node.facts.work.parts[0], layout)
+    trained_bytes = _gradient_bytes(graph)
     for buffer in graph.buffers:
         if buffer.name.rpartition(".")[0] in modules:
             buffer.share = 1 / max(layout.ep, layout.tp)
             graph.spread[buffer.name] = spread
-    if spread > 1:
+    if trained_bytes:
+        _scale_update(graph, _gradient_bytes(graph) / trained_bytes)
+    if spread > 1 and not has_fused_experts(context):
         for _, run in groupby(grouped, lambda node: (node.op.module, node.op.phase, node.op.recomputed)):
-            _add_all_to_all(list(run), context)
+            _add_all_to_all(list(run), layout)
+
+
+def _gradient_bytes(graph: Graph) -> float:
+    return sum(each.held_bytes for each in graph.buffers if each.role == "gradient")
+
+
+def _scale_update(graph: Graph, share: float) -> None:
+    """The optimizer was traced for all the experts. Its scratch memory is sized later, by what the device holds."""
+    for node in graph.nodes[graph.backward_end() + 1 :]:
+        node.kernels = scaled_traffic(node.kernels, share)
 
 
 def check_ep(layout: Layout, model_name: str, *, has_experts: bool) -> None:
@@ -38,6 +51,12 @@ def check_ep(layout: Layout, model_name: str, *, has_experts: bool) -> None:
         raise RuncastError(f"ep spreads the experts of a mixture, and {model_name} has none that run together.")
     if layout.ep % layout.tp and layout.tp % layout.ep:
         raise RuncastError(f"one of ep={layout.ep} and tp={layout.tp} must divide the other.")
+
+
+def has_fused_experts(context: Context) -> bool:
+    """Whether the framework routes tokens with kernels of its own, which also send them."""
+    framework = context.training
+    return context.trace.options.mode == "train" and (framework.fused_experts or framework.dispatcher != "alltoall")
 
 
 def runs_experts(work: Work) -> bool:
@@ -64,18 +83,10 @@ def _own_experts(kernels: tuple[Kernel, ...], part: GroupedProduct, layout: Layo
     return tuple(replace(each, batch=own.batch, **sizes) if isinstance(each, Matmul) else each for each in kernels)
 
 
-def _add_all_to_all(products: list[Node], context: Context) -> None:
+def _add_all_to_all(products: list[Node], layout: Layout) -> None:
     """Sends the tokens to a layer's experts before its first product, and back after its last."""
     # The first product reads one row, or one column, for each routed token.
     rows = next(each for each in products[0].facts.inputs if len(each.shape) == 2)
-    product = next(each for each in products[0].facts.work.parts if isinstance(each, GroupedProduct))
-    layout, share = context.layout, 1.0
-    if context.training.sends_tokens_once and (tokens := sum(context.trace.options.lengths) / layout.cp):
-        experts_per_token = getattr(product, product.split) / tokens
-        nodes = ceil(layout.ep / context.target.node_devices)
-        destinations = nodes if nodes > 1 else layout.ep
-        reached = destinations * (1 - (1 - 1 / destinations) ** experts_per_token)  # by one token, on average
-        share = min(1, reached / experts_per_token)
-    exchange = layout.collective("all_to_all", share * rows.stored_bytes / layout.tp, "ep")
+    exchange = layout.collective("all_to_all", rows.stored_bytes / layout.tp, "ep")
     products[0].before += (exchange,)
     products[-1].collectives += (exchange,)

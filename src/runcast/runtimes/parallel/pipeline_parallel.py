@@ -7,6 +7,7 @@ operators are lowered once. Training follows the 1F1B schedule, in which stage s
 from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate
+from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Buffer, Graph, Node, scaled_traffic
 from runcast.runtimes.kernels import Collective
 from runcast.runtimes.layout import Layout, must_divide, nearest
+from runcast.runtimes.passes.multi_token_prediction import trains_draft_block
 from runcast.runtimes.training_facts import TrainingFacts
 from runcast.trace.blocks import block_of
 
@@ -61,8 +63,13 @@ def bytes_between_stages(graph: Graph, spans: dict[str, BlockSpan]) -> float:
     return handed_on_bytes(graph, list(spans.values())[len(spans) // 2])
 
 
+def hides_sends(layout: Layout, framework: TrainingFacts) -> bool:
+    """Whether a stage works on another of its virtual stages while it sends."""
+    return framework.overlaps_sends and layout.virtual_stages > 1
+
+
 def training_sends(layout: Layout, framework: TrainingFacts, sent_bytes: float) -> tuple[Collective, ...]:
-    """What a stage waits for after a forward pass, and again after a backward one. It receives while it sends."""
+    """What a stage sends after a forward pass, and again after a backward one. It receives while it sends."""
     slices = _slices(layout, framework)
     sends = (layout.collective("send", sent_bytes / slices, "pp"),) * layout.virtual_stages
     if slices == 1:
@@ -70,33 +77,55 @@ def training_sends(layout: Layout, framework: TrainingFacts, sent_bytes: float) 
     return sends + (layout.collective("all_gather", sent_bytes, "tp"),) * layout.virtual_stages
 
 
+def chunk_layers(layout: Layout, layers: int, *, has_draft_block: bool = False) -> list[int]:
+    """The layers of each virtual stage, in the model's order. Virtual stage i runs on rank i % pp.
+
+    Where they do not divide, the ends get fewer, as in Megatron's layouts: the loss, the embedding and a block for
+    multi-token prediction each take the place of a layer.
+    """
+    chunks = layout.pp * layout.virtual_stages
+    sizes = [ceil(layers / chunks)] * chunks
+    lighter = [chunks - 1, 0, *([chunks - 1] if has_draft_block and sizes[0] > 1 else []), *range(chunks - 2, 0, -1)]
+    for chunk in lighter[: sum(sizes) - layers]:
+        sizes[chunk] -= 1
+    return sizes
+
+
 def _stages_of_blocks(graph: Graph, spans: list[BlockSpan], context: Context) -> list[int]:
-    pp, layers, framework = context.layout.pp, len(spans), context.training
+    """A rank's virtual stages are taken to follow one another, which leaves its work and its memory the same."""
+    layout, layers = context.layout, len(spans)
+    _check_stages(layout, layers, context.training)
+    if context.training.balances_head:
+        return _balanced_stages(graph, spans, layout.pp)
+    sizes = chunk_layers(layout, layers, has_draft_block=trains_draft_block(context.trace, context.training))
+    return [rank for rank in range(layout.pp) for _ in range(sum(sizes[rank :: layout.pp]))]
+
+
+def _check_stages(layout: Layout, layers: int, framework: TrainingFacts) -> None:
+    pp, virtual_stages = layout.pp, layout.virtual_stages
     if not framework.uneven_stages:
-        _check_even_stages(context.layout, layers)
-    elif pp > layers + 1:
-        raise RuncastError(f"pp={pp} is more than the {layers} layers. {nearest(pp, range(1, layers + 1))}")
-    elif layers % pp or framework.balances_head:
-        return _balanced_stages(graph, spans, pp, with_head=framework.balances_head)
-    return [layer * pp // layers for layer in range(layers)]
-
-
-def _check_even_stages(layout: Layout, layers: int) -> None:
-    must_divide("pp", layout.pp, layers, "layers")
-    must_divide("virtual_stages", layout.virtual_stages, layers // layout.pp, "layers of a stage")
-    if layout.virtual_stages > 1 and layout.accumulate % layout.pp:
-        valid = range(layout.pp, layout.accumulate + 3 * layout.pp, layout.pp)
+        must_divide("pp", pp, layers, "layers")
+        must_divide("virtual_stages", virtual_stages, layers // pp, "layers of a stage")
+    most = layers + 2  # the embedding and the loss may each be alone
+    if pp > most:
+        raise RuncastError(f"pp={pp} is too many for {layers} layers. {nearest(pp, range(1, most + 1))}")
+    if pp * virtual_stages > most:
         raise RuncastError(
-            f"an interleaved pipeline needs accumulate to be a multiple of pp={layout.pp}, not {layout.accumulate}. "
-            f"{nearest(layout.accumulate, valid)}"
+            f"virtual_stages={virtual_stages} on each of {pp} stages is too many for {layers} layers. "
+            f"{nearest(virtual_stages, range(1, most // pp + 1))}"
+        )
+    if virtual_stages > 1 and layout.accumulate < pp:
+        raise RuncastError(
+            f"an interleaved pipeline needs a micro-batch for each stage. Set accumulate to {pp} or more, "
+            f"not {layout.accumulate}."
         )
 
 
-def _balanced_stages(graph: Graph, spans: list[BlockSpan], pp: int, *, with_head: bool) -> list[int]:
+def _balanced_stages(graph: Graph, spans: list[BlockSpan], pp: int) -> list[int]:
     """The stage of each block, such that all stages run about the same MACs in the forward pass."""
     macs = [0 if node.op.phase == "backward" else node.facts.work.macs for node in graph.nodes]
     block_macs = [sum(macs[span.forward.first : span.forward.last + 1]) for span in spans]
-    total = max(sum(macs if with_head else block_macs), 1)
+    total = max(sum(macs), 1)
     return [min(pp - 1, before * pp // total) for before in accumulate(block_macs[:-1], initial=0)]
 
 
@@ -189,8 +218,12 @@ def _add_sends(stage: Graph, sent_bytes: float, context: Context) -> None:
     layout = context.layout
     if context.trace.options.mode == "train":
         exchanges = training_sends(layout, context.training, sent_bytes)
-        stage.nodes[stage.forward_end()].collectives += exchanges
-        stage.nodes[stage.backward_end()].collectives += exchanges
+        forward_end = stage.forward_end()
+        for start, end in ((0, forward_end), (forward_end, stage.backward_end())):
+            if hides_sends(layout, context.training):
+                stage.background.append(Background([(start, each) for each in exchanges], end))
+            else:
+                stage.nodes[end].collectives += exchanges
     elif stage.ranks[0] < layout.pp - 1:
         send = layout.collective("send", sent_bytes / _slices(layout, context.training), "pp")
         stage.nodes[stage.forward_end()].collectives += (replace(send, serving=stage.served),)

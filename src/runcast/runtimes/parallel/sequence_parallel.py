@@ -1,5 +1,6 @@
 """What a framework adds to tensor parallelism in training: dividing the rest by tokens, and hiding the exchanges."""
 
+from bisect import bisect_right
 from dataclasses import replace
 
 from runcast.runtimes.context import Context
@@ -24,7 +25,11 @@ def split_sequences(graph: Graph, context: Context) -> None:
     copies = 2 if (context.trace.options.batch or 1) > 1 else 1
     for node in graph.nodes:
         tensors = node.reads + node.op.writes
-        if node.family != "matmul" and not whole.isdisjoint(tensors) and all(buffers[i].share == 1 for i in tensors):
+        if (
+            node.family not in ("matmul", "routing")
+            and not whole.isdisjoint(tensors)
+            and all(buffers[i].share == 1 for i in tensors)
+        ):
             node.kernels = scaled_traffic(node.kernels, 1 / devices)
         if node.collectives:
             if by_dtensor:
@@ -49,14 +54,29 @@ def _scatter_and_gather(collective: Collective) -> tuple[Collective, ...]:
 
 
 def overlap_layers(graph: Graph, context: Context) -> None:
-    """In the backward pass, an input's gradient is reduced while the weight's is worked out."""
-    if context.layout.tp == 1 or not context.training.overlaps_layers:
+    """In the backward pass, an input's gradient is reduced while the weight's is worked out.
+
+    With `overlap_tp`, a scatter runs behind the product that feeds it, and a gather behind the one that it feeds.
+    """
+    framework = context.training
+    pipelines_products = framework.overlap_tp and framework.sequence_parallel
+    if context.layout.tp == 1 or not (framework.overlaps_layers or pipelines_products):
         return
-    last_product = 0
+    products = [at for at, node in enumerate(graph.nodes) if node.family == "matmul" and node.kernels]
     for position, node in enumerate(graph.nodes):
-        if node.family == "matmul" and node.kernels:
-            last_product = position
-        backward = node.op.phase == "backward" and not node.op.recomputed
-        if backward and node.collectives and node.collectives[0].kind in ("all_reduce", "reduce_scatter"):
-            graph.background.append(Background([(last_product - 1, node.collectives[0])], last_product))
-            node.collectives = node.collectives[1:]
+        following = bisect_right(products, position)
+        if not node.collectives or not following:
+            continue
+        is_backward = node.op.phase == "backward" and not node.op.recomputed
+        awaited = []
+        for order, each in enumerate(node.collectives):
+            is_sum = each.kind in ("all_reduce", "reduce_scatter")
+            if is_sum and (pipelines_products or (is_backward and order == 0)):
+                product = products[following - 1]
+            elif each.kind == "all_gather" and pipelines_products and following < len(products):
+                product = products[following]
+            else:
+                awaited.append(each)
+                continue
+            graph.background.append(Background([(product - 1, each)], product))
+        node.collectives = tuple(awaited)

@@ -13,8 +13,6 @@ from runcast.runtimes.training_facts import TrainingFacts
 from runcast.trace.trace import ITEM_BYTES
 from runcast.trace.workload_options import Options
 
-_BUCKET_BYTES = 25 * 2**20  # DistributedDataParallel's default
-
 
 class Sharding(NamedTuple):
     zero_stage: int
@@ -90,6 +88,13 @@ def cast_share(options: Options) -> float:
     return ITEM_BYTES[options.compute_dtype] / 4 if options.autocast else 1
 
 
+def gathered_share(options: Options, framework: TrainingFacts) -> float:
+    """The same for what is sent, which may be the weights in fp8. Those with a scale for each block go in 16 bits."""
+    if framework.gathers_fp8 and options.quantize == "fp8":
+        return 1 / ITEM_BYTES[options.storage_dtype]
+    return cast_share(options)
+
+
 def sent_share(options: Options, framework: TrainingFacts, narrowed: float = 1) -> float:
     """The bytes of a gradient that are exchanged, for each that is held. `narrowed` is that of its buffer."""
     if framework.fp32_gradients is None:
@@ -110,8 +115,8 @@ def buckets(gradients: Iterable[tuple[int, float]], end: int, framework: Trainin
     for born, gradient_bytes in gradients:
         size_bytes += gradient_bytes
         position = max(born, 0)
-        if framework.overlaps_gradients and size_bytes >= _BUCKET_BYTES:
+        if framework.overlap_gradients and size_bytes >= framework.bucket_bytes:
             yield position, size_bytes
             size_bytes = 0
     if size_bytes:
-        yield position if framework.overlaps_gradients else end, size_bytes
+        yield position if framework.overlap_gradients else end, size_bytes

@@ -13,7 +13,7 @@ from runcast.runtimes.block_spans import spans_of
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Buffer, Graph
 from runcast.runtimes.kernels import Collective, MemoryBoundKernel
-from runcast.runtimes.parallel.sharding import Holders, cast_share, sharding_of
+from runcast.runtimes.parallel.sharding import Holders, gathered_share, sharding_of
 from runcast.runtimes.training_facts import TrainingFacts
 from runcast.trace.blocks import block_of
 
@@ -65,7 +65,7 @@ def _unit_of(parameter: str, framework: TrainingFacts) -> str:
 
 
 def _divide_weights(graph: Graph, holders: Mapping[str, Holders], context: Context) -> _UnitSizes:
-    framework, cast = context.training, cast_share(context.trace.options)
+    framework, cast = context.training, gathered_share(context.trace.options, context.training)
     on_host = sharding_of(context.layout, framework).offloads_weights
     sizes: _UnitSizes = defaultdict(lambda: defaultdict(float))
     for index, source in graph.weights.items():

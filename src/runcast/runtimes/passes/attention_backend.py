@@ -8,10 +8,11 @@ from runcast.runtimes.kernels import Attention
 
 
 def prefer_cudnn(graph: Graph, context: Context) -> None:
-    """A framework that brings kernels of its own has fitted figures for those."""
-    if context.trace.options.mode != "train" or context.target.cpu or context.training.flash_attention:
+    """Unless the framework brings a library of its own."""
+    if context.trace.options.mode != "train" or context.target.cpu:
         return
+    library = context.training.attention_library if context.training.flash_attention else "cudnn"
     for node in graph.nodes:
         kernel = node.kernels[-1] if node.family == "attention" and node.kernels else None
         if isinstance(kernel, Attention) and kernel.dtype in ("fp16", "bf16") and not (kernel.masked or kernel.library):
-            node.kernels = (*node.kernels[:-1], replace(kernel, library="cudnn"))
+            node.kernels = (*node.kernels[:-1], replace(kernel, library=library))

@@ -7,6 +7,7 @@ from runcast.runtimes.graph import Graph, Node
 from runcast.runtimes.kernels import Attention
 from runcast.runtimes.passes.engine_attention import attending, window_of
 from runcast.runtimes.passes.unfused_attention import join_attention
+from runcast.trace.trace import Tensor
 
 
 def train_with_flash_attention(graph: Graph, context: Context) -> None:
@@ -35,9 +36,8 @@ def _join_backward(graph: Graph, forward: dict[str, Node]) -> None:
             continue
         kernel = joined.kernels[-1]
         assert isinstance(kernel, Attention)
-        ((batch, queries, keys),) = kernel.requests
-        scores = batch * kernel.heads * queries * keys
-        square = [each.elements >= scores and each.shape[-1] >= keys for each in node.facts.call.outputs]
+        ((_, queries, keys),) = kernel.requests
+        square = [_holds_scores(each, kernel.heads * queries, keys) for each in node.facts.call.outputs]
         if node.family == "matmul" and node.facts.call.name == "bmm" and not any(square):
             node.family, node.facts, node.reads = "attention", joined.facts, joined.reads[:3] + node.reads
             node.kernels = () if node.op.module in done else (replace(kernel, backward=True),)
@@ -45,6 +45,11 @@ def _join_backward(graph: Graph, forward: dict[str, Node]) -> None:
         elif any(square) and not any(index in graph.weights for index in node.reads):
             graph.remove(node)
         elif node.family != "matmul" and any(
-            each.elements >= scores and each.shape[-1] >= keys for each in node.facts.inputs
+            _holds_scores(each, kernel.heads * queries, keys) for each in node.facts.inputs
         ):
             node.kernels = ()
+
+
+def _holds_scores(tensor: Tensor, rows: int, keys: int) -> bool:
+    """Whether it has the scores of a request, or of more. A rescaled trace leaves some of them at their old batch."""
+    return tensor.elements >= rows * keys and tensor.shape[-1] >= keys

@@ -1,43 +1,37 @@
 """Checkpointing on a trace that was made without it: parts of the forward pass run again in the backward pass."""
 
 from dataclasses import replace
-from itertools import groupby
 from typing import NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.runtimes.block_spans import spans_of
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node
+from runcast.runtimes.passes.block_parts import Region, regions_of
 
 _UNSET = -2  # the start or end of a lifetime that the inserted nodes will set
 
 
 def recompute(graph: Graph, context: Context) -> None:
-    if (what := context.training.recompute) == "none":
+    what, modules = context.training.recompute, context.training.recompute_modules
+    if what == "none" and not modules:
         return
     if any(node.op.recomputed for node in graph.nodes):
         raise RuncastError(f"{context.trace.name} was traced with checkpointing already. Leave recompute out.")
-    spans = spans_of(graph).values()
-    regions = [range(each.forward[0], each.forward[1] + 1) for each in spans] if what == "full" else _attention(graph)
-    if not regions:
+    if what == "full":
+        regions = [Region(range(each.forward[0], each.forward[1] + 1)) for each in spans_of(graph).values()]
+    else:
+        regions = regions_of(graph, "core-attn") if what == "attention" else []
+    if what != "none" and not regions:
         missing = "repeated blocks" if what == "full" else "attention"
         raise RuncastError(f'recompute "{what}" needs {missing}, and {context.trace.name} has none.')
+    taken = {at for region in regions for at in region.positions}
+    for module in modules:  # in alphabetical order, which has each before the parts inside it
+        if not (found := regions_of(graph, module)):
+            graph.notes.append(f"The model has no {module} to recompute.")
+        regions += [each for each in found if taken.isdisjoint(each.positions)]
+        taken.update(at for each in found for at in each.positions)
     _repeat(graph, regions, whole=what == "full" and context.training.recomputes_whole_blocks)
-
-
-def _attention(graph: Graph) -> list[range]:
-    """A fused kernel, or the operators from the product that makes the scores to the one that uses them."""
-    found: list[range] = []
-    forward = [(at, node) for at, node in enumerate(graph.nodes) if node.op.phase == "forward"]
-    for _, run in groupby(forward, lambda each: each[1].op.module.removesuffix(".attn_dropout")):
-        scored = [
-            at
-            for at, node in run
-            if node.family == "attention"
-            or (node.family == "matmul" and any(graph.buffers[i].token_power > 1 for i in node.reads + node.op.writes))
-        ]
-        found += [range(scored[0], scored[-1] + 1)] if scored else []
-    return found
 
 
 class _Uses(NamedTuple):
@@ -58,15 +52,15 @@ def _uses(graph: Graph) -> _Uses:
     return uses
 
 
-def _repeat(graph: Graph, regions: list[range], *, whole: bool) -> None:
+def _repeat(graph: Graph, regions: list[Region], *, whole: bool) -> None:
     """Unless a region is repeated `whole`, it stops once it has all that the backward pass needs."""
     nodes, buffers, uses, forward_end = graph.nodes, graph.buffers, _uses(graph), graph.forward_end()
     inserted: dict[int, list[Node]] = {}  # by the position that they go before
     no_longer_kept: set[int] = set()
-    for region in regions:
+    for region, drops_result in regions:
         made = {index for at in region for index in nodes[at].op.writes if buffers[index].born >= region.start}
         # Autograd also holds tensors that no recorded operator reads, such as a dropout's mask.
-        inner = (index for index in made if uses.last_forward[index] < region.stop)
+        inner = (index for index in made if drops_result or uses.last_forward[index] < region.stop)
         saved = {index for index in inner if forward_end < buffers[index].freed < len(nodes)}
         needed_at = [at for index in saved for at in uses.backward.get(index, ())]
         if not needed_at:

@@ -45,12 +45,15 @@ class HostCosts(NamedTuple):
     autograd: float = 0.0  # added to each operator that records a gradient
     gradient_sum: float = 0.0  # replaces Costs.host_seconds where the autograd engine adds two gradients
     compiled_launch: float = 0.0  # replaces Costs.host_seconds under torch.compile
+    python_function: float = 0.0  # a hook, or an autograd function that is written in Python
     step: float = 0.0  # once per call: the first launch and the final wait
     generate_step: float = 0.0  # once per token in transformers' generate()
     serving_step: float = 0.0  # once per serving step; the device idles meanwhile
     training_pass: float = 0.0  # what a framework adds to each forward and backward pass
     training_step: float = 0.0  # and to each optimizer step
-    overlap_share: float = 0.0  # not seconds: the share of a hidden collective's time that the kernels beside it lose
+    # What the kernels beside a hidden collective lose: a share of its time, for the multiprocessors that it holds,
+    overlap_share: float = 0.0
+    overlap_byte: float = 0.0  # and seconds for each byte that it sends, for the memory's bandwidth
 
 
 class CostModel(Protocol):

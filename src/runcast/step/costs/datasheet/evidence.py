@@ -8,7 +8,10 @@ from runcast.step.costs.datasheet.parameters import Parameters, shipped_paramete
 
 WHOLE_MODELS, TRAINING_RUNS = "whole models", "training runs"
 NEW_GPU = ", new GPU"
-PARALLEL_TRAINING = "parallel training"
+# From the surest to the least sure.
+TRAINING_SITUATIONS = ("one-GPU training", "parallel training", "multi-node training", "host-bound training")
+ONE_GPU_TRAINING, PARALLEL_TRAINING, MULTI_NODE_TRAINING, HOST_BOUND_TRAINING = TRAINING_SITUATIONS
+UNFAMILIAR = "unfamiliar "
 SCALED = "scaled"  # from a time that was measured on another device
 
 
@@ -49,10 +52,8 @@ def interval_key(device: Device, situation: str, parameters: Parameters) -> str:
 
 
 def interval(device: Device, situation: str, parameters: Parameters) -> tuple[float, float]:
-    """A framework without runs of its own gets that of all, and a situation that nothing has measured the widest."""
+    """A situation that nothing has measured gets the widest."""
     intervals = {**shipped_parameters().intervals, **parameters.intervals}
-    if situation.endswith(" training") and situation not in intervals:
-        situation = PARALLEL_TRAINING
     widest = min(low for low, _ in intervals.values()), max(high for _, high in intervals.values())
     low, high = intervals.get(interval_key(device, situation, parameters), widest)
     # Only NVIDIA GPUs with full datasheets were left out in turn. Others get half as much again, on a log scale.

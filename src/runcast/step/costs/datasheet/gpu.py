@@ -156,5 +156,6 @@ class Gpu:
         return self.fitted[f"host.{name}_us"] * slowness * MICRO
 
     def host_costs(self) -> HostCosts:
-        seconds = {name: self.host_seconds(name) for name in HostCosts._fields if name != "overlap_share"}
-        return HostCosts(**seconds, overlap_share=self.fitted["collective.overlap_share"])
+        seconds = {name: self.host_seconds(name) for name in HostCosts._fields if "overlap" not in name}
+        byte = self.fitted["collective.overlap_traffic"] / self.device.memory_bytes_per_second
+        return HostCosts(**seconds, overlap_share=self.fitted["collective.overlap_share"], overlap_byte=byte)

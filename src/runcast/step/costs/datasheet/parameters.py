@@ -16,7 +16,7 @@ from runcast.hardware.device import Device
 
 FORMAT, VERSION = "runcast-parameters", 1
 # Factors of these kinds come from whole training runs, in a second fit on top of the first.
-TRAINING_TRAITS = ("framework", "layers", "training", "training_architecture")
+TRAINING_TRAITS = ("trainer", "training", "training_architecture")
 # Factors of these kinds come from the timings of serving engines' kernels, in a fit of their own.
 ENGINE_TRAITS = ("engines", "engines_vendor", "engines_architecture", "engine", "engine_architecture")
 SHIPPED = Path(__file__).with_name("parameters.json")
