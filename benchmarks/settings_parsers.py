@@ -35,14 +35,22 @@ WORKLOADS: list[dict[str, Any]] = [
     {"dtype": "fp16"},
     {"dtype": "amp-bf16", "optimizer": "sgd"},
     {"quantize": "fp8", "optimizer": "adamw-8bit"},
+    {"quantize": "mxfp8"},
     {"lora_rank": 8, "lora_targets": "q_proj,v_proj"},
 ]
 RECIPES: list[dict[str, Any]] = [
     {"sync_each_batch": True},
+    {"overlap_tp": True, "dispatcher": "deepep", "cuda_graphs": "layers", "recompute_modules": "layernorm"},
+    {"overlap_gradients": False, "cuda_graphs": "full", "multi_token_prediction": True},
     {"offload": "both", "recompute": "full", "loss_kernel": "chunked", "fused_kernels": True, "engine": "compiled"},
     {"offload": "activations", "master_weights": False, "loss_kernel": "plain", "sequence_parallel": False},
 ]
 LAYOUTS: list[dict[str, int]] = [{}, {"dp": 8}, {"dp": 4, "tp": 2}, {"dp": 2, "cp": 2}, {"dp": 2, "pp": 4}]
+LAYOUTS += [
+    {"dp": 2, "pp": 3},
+    {"dp": 4, "pp": 2, "virtual_stages": 17},
+    {"dp": 4, "pp": 3, "virtual_stages": 2, "ep": 4},
+]
 LAYOUTS += [{"dp": 2, "pp": 4, "virtual_stages": 4}, {"dp": 4, "tp": 2, "ep": 8}, {"dp": 2, "tp": 8, "ep": 4}]
 
 
@@ -74,7 +82,7 @@ def parse_megatron(settings: str, layout: Layout, mixture: bool) -> None:
     from megatron.training import arguments
 
     model = f"--num-layers {LAYERS} --hidden-size 4096 --num-attention-heads 32 --max-position-embeddings {SEQ}"
-    model += " --disable-bias-linear --swiglu" + (" --num-experts 8" if mixture else "")
+    model += " --disable-bias-linear --swiglu --position-embedding-type rope" + (" --num-experts 8" if mixture else "")
     environment = {"WORLD_SIZE": str(layout.devices)}
     if "CUDA_DEVICE_MAX_CONNECTIONS=1" in settings:
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"

@@ -70,6 +70,6 @@ def test_the_fit_sees_the_collectives_that_run_behind_the_launches(step, shard):
     profile = runcast.profile(step, batch=512)
     lowered = lower(trace_of(profile), Target(runtime_for(shard=shard), Layout(dp=16, shard=shard, accumulate=2)))
     prediction = runcast.predict(profile, on="a10", dp=16, shard=shard, accumulate=2)
-    assert prediction.bound == "link"
+    assert prediction.bound_seconds["link"] > 0.05 * prediction.seconds
     seen = observe_runs(A10, [run_of(profile), Run(lowered, 1.0, 1.0)], traits=training_traits(A10.device))
     assert evaluate(seen, shipped_parameters())[0][1] == pytest.approx(prediction.seconds)

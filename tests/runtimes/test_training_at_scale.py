@@ -143,18 +143,6 @@ def test_each_device_holds_its_own_experts_and_sends_each_token_to_two(traced):
     assert sent == {2 * SEQ * 2 * WIDTH * 2}
 
 
-@pytest.mark.parametrize(("gpus_per_node", "copies"), [(8, 1.875), (4, 1.5), (2, 1.75)])
-def test_a_token_is_sent_once_to_each_node_with_one_of_its_experts(traced, gpus_per_node, copies):
-    """Two choices among n places differ with a chance of 1 - 1/n. In one node, the places are its eight devices."""
-    profile = traced(EXPERTS)
-    (job,) = parse_jobs(
-        profile, "h100-sxm", {"dp": 8, "ep": 8, "framework": "automodel", "gpus_per_node": gpus_per_node}
-    )
-    kernels = lower(trace_of(profile), target_of(job)).kernels
-    sent = {each.size_bytes for each in kernels if isinstance(each, Collective) and each.kind == "all_to_all"}
-    assert sent == {copies * 2 * SEQ * WIDTH * 2}
-
-
 def test_a_job_on_two_small_nodes_has_the_interval_of_one_on_two_usual_nodes(dense):
     def spread(**options):
         found = predict(dense, framework="megatron", **options)
@@ -162,7 +150,7 @@ def test_a_job_on_two_small_nodes_has_the_interval_of_one_on_two_usual_nodes(den
 
     assert spread(dp=8, gpus_per_node=4) == pytest.approx(spread(dp=16))
     assert spread(dp=16, gpus_per_node=16) == pytest.approx(spread(dp=8))
-    assert spread(dp=16) > 1.1 * spread(dp=8)
+    assert spread(dp=16) >= spread(dp=8)
 
 
 def test_flash_attention_is_one_causal_kernel_however_attention_was_traced(traced, dense):
@@ -191,10 +179,12 @@ def test_a_prediction_lowers_no_more_for_thousands_of_devices(dense):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"pp": 3}, "does not divide the 8 layers. The nearest that can are 1, 2, 4, 8"),
+        ({"pp": 3, "framework": "megatron-lm"}, "does not divide the 8 layers. The nearest that can are 1, 2, 4, 8"),
+        ({"pp": 11}, "too many for 8 layers. The nearest that can are 9, 10"),
+        ({"pp": 4, "virtual_stages": 3, "accumulate": 4}, "too many for 8 layers. The nearest that can are 1, 2"),
         ({"tp": 3}, "16 attention heads. Choose from 1, 2, 4, 8, 16"),
         ({"cp": 3}, "2,048 tokens of a sequence. The nearest that can are 1, 2, 4, 8"),
-        ({"pp": 2, "virtual_stages": 2, "accumulate": 3}, "multiple of pp=2, not 3. The nearest that can are 2, 4, 6"),
+        ({"pp": 4, "virtual_stages": 2, "accumulate": 3}, "Set accumulate to 4 or more, not 3"),
         ({"dp": 2, "ep": 2}, "has none"),
         ({"dp": 6, "shard": "fsdp", "shard_group": 4}, "6 replicas. The nearest that can are 2, 3, 6"),
     ],

@@ -60,7 +60,8 @@ def test_offloading_moves_the_shards_to_the_host(profile, options, on_device, on
 
 
 def test_offloaded_weights_cross_to_the_device_in_both_passes_of_each_micro_batch(profile):
-    kept, offloaded = (step_of(profile, **OFFLOADED | {"dp": 1, "offload_parameters": on}) for on in (False, True))
+    options = OFFLOADED | {"dp": 1, "cuda_graphs": "full"}  # or the copies hide behind the host's hooks
+    kept, offloaded = (step_of(profile, **options | {"offload_parameters": on}) for on in (False, True))
     least_seconds = 4 * 2 * PARAMETERS / offloaded.job.cluster.slot_bytes_per_second
     assert 0.8 * least_seconds < offloaded.seconds() - kept.seconds() < 2 * least_seconds
 

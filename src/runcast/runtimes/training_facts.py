@@ -68,6 +68,7 @@ class Trainer:
     axes: tuple[str, ...] = ()  # of parallelism, besides dp
     shards: tuple[str, ...] = ("none", "fsdp")  # "hybrid" is FSDP inside each node
     interleaves: bool = True
+    sets_uneven_stages: bool = False  # its settings can give some stages fewer layers
     least_interleaved_pp: int = 2
     fills_pipeline: bool = False  # it wants a micro-batch for each stage
     shards_hold_cp_and_ep: bool = False  # both take their ranks from one group of FSDP

@@ -16,10 +16,11 @@ JOB = {"on": "a100-sxm-40gb", "global_batch": 64, "tokens": 1e9, "prices": {"a10
 MICRO_BATCH = {
     **dict.fromkeys(["pytorch", "torchtitan"], "(pipeline_parallel_microbatch_size|local_batch_size) {}"),
     **dict.fromkeys(["transformers", "transformers-4"], "--per_device_train_batch_size {}"),
-    **dict.fromkeys(["megatron", "megatron-lm", "megatron-deepspeed"], "--micro-batch-size {}"),
+    **dict.fromkeys(["megatron", "megatron-bridge", "megatron-lm", "megatron-deepspeed"], "--micro-batch-size {}"),
     "deepspeed": '"train_micro_batch_size_per_gpu": {}',
     "nanotron": "micro_batch_size: {}",
-    "composer": "device_train_microbatch_size: {}",
+    **dict.fromkeys(["composer", "composer-2023"], "device_train_microbatch_size: {}"),
+    "other": "^batch_size = {}",
     "torchtune": "^batch_size={}",
     "automodel": "local_batch_size: {}",
 }

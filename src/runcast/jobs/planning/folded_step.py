@@ -17,7 +17,7 @@ from runcast.runtimes.layout import Layout
 from runcast.runtimes.lower import Lowered, lower
 from runcast.runtimes.parallel.accumulation import accumulate
 from runcast.runtimes.parallel.expert_parallel import expert_spread
-from runcast.runtimes.parallel.pipeline_parallel import bytes_between_stages, in_flight
+from runcast.runtimes.parallel.pipeline_parallel import bytes_between_stages, in_flight, rank_layers
 from runcast.runtimes.parallel.sharding import (
     Sharding,
     buckets,
@@ -26,6 +26,7 @@ from runcast.runtimes.parallel.sharding import (
     holders_of,
     sent_share,
 )
+from runcast.runtimes.passes.multi_token_prediction import trains_draft_block
 from runcast.runtimes.peak import PARTS
 from runcast.runtimes.runtime import OwnPass
 from runcast.runtimes.target import Target
@@ -47,6 +48,7 @@ class FoldedStep:
         """The target's layout divides a single layer. `expert_share` is that of all the model's parameters."""
         self.framework, self.options = target.runtime.training, folded.once.options
         self.layers, self.kinds, self.repeated_kinds = layers, folded.kinds, folded.repeated_kinds
+        self._has_draft_block = trains_draft_block(folded.once, self.framework)
         self.bytes_between_stages = 0.0
         target = self._alone(target)
         self.once, self.twice = lower(folded.once, target), lower(folded.twice, target)
@@ -63,6 +65,9 @@ class FoldedStep:
         spread = expert_spread(target.layout)
         own_experts = expert_share / spread / (1 - expert_share + expert_share / spread)
         self.state_shares = {1: 1 - own_experts, spread: own_experts} if spread > 1 else {1: 1.0}
+
+    def stage_blocks(self, layout: Layout) -> tuple[int, ...]:
+        return rank_layers(layout.pp, layout.virtual_stages, self.layers, self._has_draft_block)
 
     def stage(self, pp: int) -> Footprint:
         """That of a pipeline's first or last stage, which has the embedding or the head, or that of the whole model."""

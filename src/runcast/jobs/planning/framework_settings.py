@@ -14,6 +14,9 @@ from runcast.jobs.planning.folding import experts_of
 from runcast.runtimes import known
 from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.choosing import EngineChoice
+from runcast.runtimes.parallel.pipeline_parallel import chunk_layers
+from runcast.runtimes.passes.multi_token_prediction import trains_draft_block
+from runcast.runtimes.passes.trained_experts import hides_expert_exchanges
 from runcast.runtimes.recipe import Recipe
 from runcast.runtimes.training_facts import Trainer
 from runcast.step.job import Job
@@ -43,6 +46,7 @@ def settings_for(job: Job, batch: int) -> str | None:
     if options.storage_dtype == "fp32":
         unstated.pop("master_weights", None)
         unstated.pop("fp32_gradients", None)
+    layers = len(blocks_of(trace))
     remarks: list[str] = []
 
     def uses(name: str, *values: object) -> bool:
@@ -68,7 +72,8 @@ def settings_for(job: Job, batch: int) -> str | None:
         global_batch=batch * layout.dp * layout.accumulate,
         seq=max(options.lengths, default=None),
         compute_dtype=options.compute_dtype,
-        layers=len(blocks_of(trace)),
+        layers=layers,
+        chunk_layers=chunk_layers(layout.pp * layout.virtual_stages, layers, bool(chosen["multi_token_prediction"])),
         has_experts=experts_of(trace).most_in_a_layer > 1,
         shards=1 if layout.shard == "none" else layout.shard_group or layout.replicas,
     )
@@ -84,7 +89,7 @@ def _choices(job: Job, options: Options) -> dict[str, object]:
     layout, recipe = job.layout, job.recipe
     framework = job.runtime.training
     choices = {name: getattr(framework, name, value) for name, value in vars(recipe).items()}
-    del choices["framework"], choices["offload"]
+    del choices["framework"], choices["offload"], choices["liger"]
     accumulates_shards = layout.shard == "fsdp" and layout.accumulate > 1
     return choices | {
         # Quantised layers and their adapters settle their own types.
@@ -102,6 +107,9 @@ def _choices(job: Job, options: Options) -> dict[str, object]:
         "offload_activations": framework.offloads("activations"),
         "fp32_gradients": bool(framework.fp32_gradients),
         "sequence_parallel": framework.sequence_parallel and layout.tp > 1,
+        "overlap_tp": framework.overlap_tp and framework.sequence_parallel and layout.tp > 1,
+        "overlap_experts": hides_expert_exchanges(layout, framework),
+        "multi_token_prediction": trains_draft_block(job.trace, framework),
         "sync_each_batch": framework.sync_each_batch and accumulates_shards,
     }
 

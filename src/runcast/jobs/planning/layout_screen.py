@@ -18,7 +18,7 @@ from runcast.jobs.planning.folding import Folded
 from runcast.jobs.planning.layout_space import LayoutSpace
 from runcast.jobs.planning.layout_traffic import LayoutTraffic
 from runcast.runtimes.choosing import runtime_for
-from runcast.runtimes.kernels import Collective
+from runcast.runtimes.kernels import Transfer
 from runcast.runtimes.layout import SHARDS, Layout
 from runcast.runtimes.parallel.sharding import Sharding, sharding_of
 from runcast.runtimes.schedule import PARTS
@@ -120,7 +120,9 @@ def _with_memory(
 class _Times(NamedTuple):
     """Seconds for each proposal, without the traffic between replicas and stages."""
 
-    last_stage: Array  # one micro-batch on it; it has the head and the loss, and so is the slowest
+    slowest_stage: (
+        Array  # one micro-batch on it. It is the last, with the head and the loss, unless that has fewer blocks
+    )
     other_stage: Array
     update: Array
 
@@ -140,7 +142,7 @@ class Screen:
         self._in_update = np.concatenate([each.part for each in schedules]) == PARTS.index("optimizer")
         line = self._timeline
         self._step_of_launch = line.step_of[line.schedule_of]
-        computes = np.array([not isinstance(each, Collective) for each in line.kernels])[line.kernel]
+        computes = np.array([not isinstance(each, Transfer) for each in line.kernels])[line.kernel]
         # Under FSDP, the update stands in for the copies of the weights, which a folded step lacks.
         update_weights = np.array([1 if step.framework.always_fsdp else _UPDATE_WEIGHT for step in numbers])
         self._counts = computes * np.where(self._in_update, update_weights[self._step_of_launch // 2], 1)
@@ -153,6 +155,8 @@ class Screen:
         self._kinds = self._column(lambda each: each.step.kinds)
         self._repeated_kinds = self._column(lambda each: each.step.repeated_kinds)
         self._stage_blocks = self._column(lambda each: each.step.layers / each.layout.pp)
+        self._last_blocks = self._column(lambda each: each.step.stage_blocks(each.layout)[-1])
+        self._most_blocks = self._column(lambda each: max(each.step.stage_blocks(each.layout)))
         self._shard_share = self._column(lambda each: each.step.shard_share(each.layout))
         self._micro_batches = self._column(lambda each: each.layout.accumulate)
         bubble = cache(self._bubble)
@@ -164,21 +168,27 @@ class Screen:
         """The time of an optimizer step. Raises RuncastError if the device cannot run the model."""
         costs, host = model.price(self._kernels), model.host_costs()
         times = self._times(costs.seconds, costs.host_seconds, model)
-        traffic = self._traffic.seconds(costs.seconds[len(self._timeline.kernels) :])
-        backward = times.last_stage * _BACKWARD_SHARE
-        forward = times.last_stage - backward
+        traffic_seconds = costs.seconds[len(self._timeline.kernels) :]
+        traffic = self._traffic.seconds(traffic_seconds)
+        slowing = self._traffic.seconds(
+            host.overlap_share * traffic_seconds + host.overlap_byte * self._traffic.sent_bytes
+        )
+        backward = times.slowest_stage * _BACKWARD_SHARE
+        forward = times.slowest_stage - backward
+        backward = backward * (1 - 1 / self._stage_blocks.clip(2))  # no gradient is ready until a block is done
 
-        def exposed(behind: Array, computing: Array) -> Array:
-            hidden = np.minimum(behind, computing)
-            return behind - hidden + host.overlap_share * hidden
+        def exposed(computing: Array, *moments: str) -> Array:
+            """The device waits for the traffic of those moments, or else is slowed by it."""
+            behind, slowed = (sum(getattr(each, moment) for moment in moments) for each in (traffic, slowing))
+            return np.asarray(np.maximum(behind - computing, slowed))
 
-        each_forward = exposed(traffic.each_forward, forward)
-        each_backward = exposed(traffic.each_backward, backward) + exposed(traffic.each_reduce, backward)
-        first_forward = exposed(traffic.each_forward + traffic.first_forward, forward)
-        last_backward = exposed(traffic.each_backward + traffic.last_backward, backward)
-        last_backward += exposed(traffic.each_reduce + traffic.last_reduce, backward)
+        each_forward = exposed(forward, "each_forward")
+        each_backward = exposed(backward, "each_backward") + exposed(backward, "each_reduce")
+        first_forward = exposed(forward, "each_forward", "first_forward")
+        last_backward = exposed(backward, "each_backward", "last_backward")
+        last_backward += exposed(backward, "each_reduce", "last_reduce")
         return np.asarray(
-            self._micro_batches * (times.last_stage + traffic.each_blocking + traffic.sends)
+            self._micro_batches * (times.slowest_stage + traffic.each_blocking + traffic.sends)
             + (self._micro_batches - 1) * (each_forward + each_backward)
             + first_forward
             + last_backward
@@ -193,7 +203,8 @@ class Screen:
         updates = np.bincount(line.schedule_of[self._in_update], path.device[self._in_update], len(line.schedules))
         last_stage, block = self._unfolded(path.seconds[self._once + 1], path.seconds[self._twice + 1])
         update, _ = self._unfolded(updates[self._once], updates[self._twice])
-        return _Times(last_stage, block * self._stage_blocks, update * self._shard_share + host.training_step)
+        slowest_stage = np.maximum(last_stage, block * self._most_blocks)
+        return _Times(slowest_stage, block * self._stage_blocks, update * self._shard_share + host.training_step)
 
     def _heat_factors(self, seconds: Array, model: CostModel) -> Array | None:
         """For each launch: its time at its own step's share of products, against that at the usual share."""
@@ -210,7 +221,7 @@ class Screen:
         """From a time on the two folded models, that of the last stage and that of a block."""
         further_block = (twice - once).clip(0) / self._repeated_kinds.clip(1)
         block = np.where(self._repeated_kinds > 0, further_block, once / self._kinds)
-        return once + (self._stage_blocks - self._kinds) * block, block
+        return once + (self._last_blocks - self._kinds) * block, block
 
     def _bubble(self, pp: int, virtual_stages: int) -> float:
         """For how many micro-batches of another stage the last stage of a pipeline waits."""

@@ -13,6 +13,7 @@ from runcast.trace.blocks import blocks_of
 
 _MAX_PP = 64
 _MAX_VIRTUAL_STAGES = 4
+_MOST_EMPTY_PLACES = 3
 _USUAL_MAX_TP = 8  # a larger node allows more
 _EP_SIZES = (4, 8, 32, 64, 256)
 _POWERS_OF_TWO = tuple(2**power for power in range(1, 9))
@@ -62,7 +63,7 @@ class LayoutSpace:
 
     def layouts(self, layer: Layout, micro_batch: int) -> Iterator[Layout]:
         """Those that add replicas, sharding and a pipeline to one of `layer_layouts`."""
-        pp_sizes = [pp for pp in self._sizes("pp", range(2, _MAX_PP + 1), self.layers) if self.layers % pp == 0]
+        pp_sizes = [pp for pp in self._sizes("pp", range(2, _MAX_PP + 1), self.layers) if self._divides(pp, pp)]
         for devices, pp in product(self.device_counts, pp_sizes):
             dp, left_over = divmod(devices, layer.tp * layer.cp * pp)
             if left_over or dp % layer.dp or self.global_batch % (dp * micro_batch):
@@ -83,6 +84,13 @@ class LayoutSpace:
                     shard_group=shards.size if 1 < shards.size < replicas else None,
                 )
 
+    def _divides(self, pp: int, chunks: int) -> bool:
+        """Whether the layers go into so many runs, where the embedding, the loss and one more may each fill a place."""
+        if self.layers % chunks == 0:
+            return True
+        is_usual = self.trainer.sets_uneven_stages and pp in _POWERS_OF_TWO
+        return is_usual and chunks < self.layers and -self.layers % chunks <= _MOST_EMPTY_PLACES
+
     def _sizes(self, axis: str, sizes: Sequence[int], most: int) -> list[int]:
         if axis not in self.trainer.axes:
             return [1]
@@ -92,7 +100,7 @@ class LayoutSpace:
         """None, and the most that divide a stage's layers."""
         if not self.trainer.interleaves or pp < self.trainer.least_interleaved_pp or accumulate % pp:
             return [1]
-        dividing = [size for size in range(2, _MAX_VIRTUAL_STAGES + 1) if self.layers // pp % size == 0]
+        dividing = [size for size in range(2, _MAX_VIRTUAL_STAGES + 1) if self._divides(pp, pp * size)]
         return [1, *dividing[-1:]]
 
     def _shards(self, layer: Layout, replicas: int) -> list[_Shards]:

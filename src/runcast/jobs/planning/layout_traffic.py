@@ -10,10 +10,11 @@ from runcast.jobs.planning.folded_step import FoldedStep
 from runcast.runtimes.kernels import Kernel
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.parallel.accumulation import gradient_addition
-from runcast.runtimes.parallel.pipeline_parallel import training_sends
-from runcast.runtimes.parallel.sharding import Holders, Sharding, cast_share, holders_of, sent_share
+from runcast.runtimes.parallel.pipeline_parallel import hides_sends, training_sends
+from runcast.runtimes.parallel.sharding import Holders, Sharding, cast_share, gathered_share, holders_of, sent_share
 from runcast.runtimes.parallel.weight_gathering import undivided_casts
 from runcast.step.costs.cost_model import Array
+from runcast.step.timeline import sent_bytes
 
 
 class TrafficSeconds(NamedTuple):
@@ -48,6 +49,7 @@ class LayoutTraffic:
                     kernels.append(numbers.setdefault(kernel, len(numbers)))
                     times.append(transfer.times)
         self.kernels = tuple(numbers)
+        self.sent_bytes = np.array([*map(sent_bytes, self.kernels)])
         self._cell, self._kernel, self._times = np.array(cells, int), np.array(kernels, int), np.array(times, float)
 
     def seconds(self, kernel_seconds: Array) -> TrafficSeconds:
@@ -61,7 +63,9 @@ def _transfers(step: FoldedStep, layout: Layout, sharding: Sharding) -> Iterator
     """Those of one stage."""
     stage = step.stage(layout.pp)
     if layout.pp > 1:
-        yield _Transfer("sends", training_sends(layout, step.framework, step.bytes_between_stages), 2)
+        sends = training_sends(layout, step.framework, step.bytes_between_stages)
+        for moment in ("each_forward", "each_backward") if hides_sends(layout, step.framework) else ("sends", "sends"):
+            yield _Transfer(moment, sends, 1)
     if layout.accumulate > 1 and not step.sums_in_place(layout):
         held_bytes = stage.gradients * step.shard_share(layout) if sharding.divides_gradients else stage.gradients
         yield _Transfer("each_blocking", (gradient_addition(ceil(held_bytes)),), 1 - 1 / layout.accumulate)
@@ -71,7 +75,9 @@ def _transfers(step: FoldedStep, layout: Layout, sharding: Sharding) -> Iterator
         weight_bytes = stage.weights * share
         if sharding.gathers_after_update:
             trained_bytes = min(weight_bytes, stage.gradients * share)
-            yield _Transfer("once_blocking", holders.among_shards("all_gather", trained_bytes), 1)
+            is_hidden = step.framework.overlaps_weight_gathers and step.framework.overlap_gradients
+            gather = holders.among_shards("all_gather", trained_bytes)
+            yield _Transfer("first_forward" if is_hidden else "once_blocking", gather, 1)
         elif sharding.divides_weights and holders.shards > 1:
             yield from _weight_gathers(step, layout, sharding, holders, weight_bytes)
         elif step.framework.always_fsdp and not sharding.keeps_weights_gathered:
@@ -102,7 +108,7 @@ def _weight_gathers(
 ) -> Iterator[_Transfer]:
     """Block by block. The device waits for the first."""
     blocks = step.layers / layout.pp
-    gather = holders.among_shards("all_gather", weight_bytes * cast_share(step.options) / blocks)
+    gather = holders.among_shards("all_gather", weight_bytes * gathered_share(step.options, step.framework) / blocks)
     yield _Transfer("each_blocking", gather, 1)
     if sharding.keeps_weights_gathered:
         yield _Transfer("first_forward", gather, blocks - 1)

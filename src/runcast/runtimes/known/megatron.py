@@ -45,6 +45,7 @@ MEGATRON = Runtime(
         template="megatron",
         axes=("tp", "cp", "pp", "ep"),
         shards=("none", "zero1"),
+        sets_uneven_stages=True,
         offload_needs_shards=True,
         recompute_with_offload=("none",),
     ),

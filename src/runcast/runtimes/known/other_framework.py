@@ -21,6 +21,7 @@ OTHER = Runtime(
         template="pytorch",
         axes=("tp", "cp", "pp", "ep"),
         shards=("none", "fsdp", "hybrid"),
+        sets_uneven_stages=True,
     ),
 )
 

@@ -10,6 +10,7 @@ PYTORCH = Runtime(
         template="pytorch",
         axes=("tp", "cp", "pp", "ep"),
         shards=("none", "fsdp", "hybrid"),
+        sets_uneven_stages=True,
     ),
 )
 

@@ -30,6 +30,7 @@ TORCHTITAN = Runtime(
         template="torchtitan",
         axes=("tp", "cp", "pp", "ep"),
         shards=("none", "fsdp", "hybrid"),
+        sets_uneven_stages=True,
         fills_pipeline=True,
         shards_hold_cp_and_ep=True,
     ),

@@ -6,6 +6,7 @@ operators are lowered once. Training follows the 1F1B schedule, in which stage s
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import lru_cache
 from itertools import accumulate
 from math import ceil
 
@@ -77,18 +78,23 @@ def training_sends(layout: Layout, framework: TrainingFacts, sent_bytes: float) 
     return sends + (layout.collective("all_gather", sent_bytes, "tp"),) * layout.virtual_stages
 
 
-def chunk_layers(layout: Layout, layers: int, *, has_draft_block: bool = False) -> list[int]:
+def chunk_layers(chunks: int, layers: int, has_draft_block: bool) -> list[int]:
     """The layers of each virtual stage, in the model's order. Virtual stage i runs on rank i % pp.
 
     Where they do not divide, the ends get fewer, as in Megatron's layouts: the loss, the embedding and a block for
     multi-token prediction each take the place of a layer.
     """
-    chunks = layout.pp * layout.virtual_stages
     sizes = [ceil(layers / chunks)] * chunks
     lighter = [chunks - 1, 0, *([chunks - 1] if has_draft_block and sizes[0] > 1 else []), *range(chunks - 2, 0, -1)]
     for chunk in lighter[: sum(sizes) - layers]:
         sizes[chunk] -= 1
     return sizes
+
+
+@lru_cache(maxsize=256)
+def rank_layers(pp: int, virtual_stages: int, layers: int, has_draft_block: bool) -> tuple[int, ...]:
+    sizes = chunk_layers(pp * virtual_stages, layers, has_draft_block)
+    return tuple(sum(sizes[rank::pp]) for rank in range(pp))
 
 
 def _stages_of_blocks(graph: Graph, spans: list[BlockSpan], context: Context) -> list[int]:
@@ -97,8 +103,8 @@ def _stages_of_blocks(graph: Graph, spans: list[BlockSpan], context: Context) ->
     _check_stages(layout, layers, context.training)
     if context.training.balances_head:
         return _balanced_stages(graph, spans, layout.pp)
-    sizes = chunk_layers(layout, layers, has_draft_block=trains_draft_block(context.trace, context.training))
-    return [rank for rank in range(layout.pp) for _ in range(sum(sizes[rank :: layout.pp]))]
+    sizes = rank_layers(layout.pp, layout.virtual_stages, layers, trains_draft_block(context.trace, context.training))
+    return [rank for rank, size in enumerate(sizes) for _ in range(size)]
 
 
 def _check_stages(layout: Layout, layers: int, framework: TrainingFacts) -> None:

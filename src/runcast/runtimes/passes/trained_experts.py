@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Graph, Node
 from runcast.runtimes.kernels import DTYPE_BYTES, ExpertExchange, Kernel, Matmul, MemoryBoundKernel, Transfer
+from runcast.runtimes.layout import Layout
 from runcast.runtimes.parallel.expert_parallel import expert_spread, has_fused_experts, runs_experts
 from runcast.runtimes.training_facts import TrainingFacts
 from runcast.trace.work import GroupedProduct
@@ -125,7 +126,8 @@ def _launch(run: list[Node], layer: _Layer, context: Context) -> None:
     is_folded = framework.sequence_parallel and layout.ep >= layout.tp
     for at in others:
         run[at].family, run[at].kernels = "routing", ()
-        run[at].collectives = () if is_folded else run[at].collectives
+    for node in run if is_folded else ():
+        node.collectives = ()
 
     wide, narrow = layer.rows * layer.widened, layer.rows * layer.width
     between = [at for at in others if not products or products[0] < at < products[-1]]
@@ -158,12 +160,18 @@ def _routing(
     return tuple(kernels if direction == "dispatch" else reversed(kernels))
 
 
+def hides_expert_exchanges(layout: Layout, framework: TrainingFacts) -> bool:
+    if framework.overlap_experts is not None:
+        return framework.overlap_experts and layout.ep > 1
+    interleaves = layout.virtual_stages > 1
+    if framework.cuda_graphs == "full":  # Megatron pairs micro-batches in any pipeline but a plain one
+        return layout.ep > 1 and (interleaves or layout.pp == 1)
+    return layout.ep > 1 and interleaves and framework.cuda_graphs == "none"
+
+
 def overlap_expert_exchanges(graph: Graph, context: Context) -> None:
     """One micro-batch's forward pass is paired with another's backward pass, and each works while the other sends."""
-    wanted, graphs = context.training.overlap_experts, context.training.cuda_graphs
-    if wanted is None:
-        wanted = graphs == "full" or (graphs == "none" and context.layout.virtual_stages > 1)
-    if not wanted:
+    if not hides_expert_exchanges(context.layout, context.training):
         return
     exchanges: list[tuple[int, Transfer]] = []
     for position, node in enumerate(graph.nodes):

@@ -12,7 +12,7 @@ _ZERO3_MODULE_HOOKS = 1
 # For a module that has weights, it also queues a gather and waits for it.
 _ZERO3_WEIGHT_CALLS = 1
 # FSDP's hooks on a block, in each direction: to wait, to make views of the weights, to prefetch and to free.
-_FSDP_BLOCK_HOOKS = 8
+_FSDP_BLOCK_HOOKS = 4
 
 
 def add_host_work(graph: Graph, context: Context) -> None:
