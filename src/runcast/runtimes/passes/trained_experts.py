@@ -156,7 +156,8 @@ def _routing(
         kernels.append(layout.collective("all_to_all", copies * DTYPE_BYTES[layer.dtype], "ep"))
         kernels += [layer.kernel(copies, copies)] if layer.experts > 1 else []
     elif sends:
-        kernels.insert(0, ExpertExchange(direction, layer.tokens, layer.chosen, layer.hidden, layer.dtype, layout.ep))
+        sizes = (layer.tokens, layer.chosen, layer.hidden, layer.dtype, layout.ep)
+        kernels.insert(0, ExpertExchange(direction, *sizes, hybrid=context.training.dispatcher == "hybridep"))
     return tuple(kernels if direction == "dispatch" else reversed(kernels))
 
 
