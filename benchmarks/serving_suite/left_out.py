@@ -72,5 +72,5 @@ def _errors(outcomes: Sequence[Outcome], name: str) -> list[LeftOutError]:
             if other in ratios:
                 ratios.setdefault(one, 1 / ratios[other])
         if name in ratios:
-            errors.append(LeftOutError(ratios[name], run.origin, run.origin, run.interval_kind))
+            errors.append(LeftOutError(ratios[name], run.origin, run.row["model"], run.interval_kind))
     return errors

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from statistics import fmean
 from typing import Any
 
 import runcast
+from runcast.runtimes.catalogue import SERVERS
 
 Row = Mapping[str, str]
 
@@ -49,6 +51,7 @@ _NUMBERS = {
     "cuda-graph-max-bs": ("max_cudagraph_capture_size", int),
     "max-cudagraph-capture-size": ("max_cudagraph_capture_size", int),
 }
+_ENGINES = {"trtllm": "tensorrt-llm", "trt-llm": "tensorrt-llm"}
 _LENGTHS = ("input_tokens", "output_tokens")
 
 
@@ -99,7 +102,7 @@ class Predictor:
         if row["requests"]:
             load["num_requests"] = int(float(row["requests"]))
         if row.get("input_max"):
-            load["length_spread"] = float(row["input_max"]) / means["input_tokens"] - 1
+            load["length_spread"] = min(max(float(row["input_max"]) / means["input_tokens"] - 1, 0), 1)
         elif row.get("dataset") not in (None, "", "random"):  # real texts, of which the row has only the means
             load["length_spread"] = 1
         return load | {"seq": round(means["input_tokens"]), "new_tokens": round(means["output_tokens"])}
@@ -112,7 +115,7 @@ def weights_format(row: Row) -> str:
 def settings(row: Row) -> dict[str, Any]:
     values = _flags_of(row.get("command", ""))
     values |= {name: int(float(row[column])) for column, name in _COUNTS.items() if row.get(column)}
-    values |= {"engine": row["engine"], "engine_version": row["engine_version"] or None}
+    values |= _engine_of(row)
     if "dp" not in values:
         values["dp"] = int(float(row["gpus"])) // (values.get("tp", 1) * values.get("pp", 1))
     if row.get("kv_dtype"):
@@ -122,6 +125,15 @@ def settings(row: Row) -> dict[str, Any]:
     if row.get("cuda_graphs"):
         values["enforce_eager"] = not float(row["cuda_graphs"])
     return values
+
+
+def _engine_of(row: Row) -> dict[str, str]:
+    """An engine that runcast lacks is asked for as its default, and a nightly build as the newest release."""
+    engine, version = row["engine"].lower(), row["engine_version"]
+    if (engine := _ENGINES.get(engine, engine)) not in SERVERS:
+        print(f"{engine} is taken for the default engine", file=sys.stderr)
+        return {}
+    return {"engine": engine, "engine_version": version} if re.match(r"v?\d+\.\d", version) else {"engine": engine}
 
 
 def _flags_of(command: str) -> dict[str, Any]:
