@@ -6,7 +6,7 @@ from runcast.base.errors import RuncastError
 from runcast.base.options import Share, Whole, declared, one_of, option
 
 MAX_DRAFTS = 64
-USUAL_ACCEPTANCE = 0.8  # DeepSeek report 0.85 to 0.9 for the first token that V3 drafts, and later ones do worse
+USUAL_ACCEPTANCE = 0.7  # DeepSeek report 0.85 to 0.9 for the first token that V3 drafts, and later ones do worse
 
 
 @declared

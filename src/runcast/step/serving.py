@@ -77,7 +77,7 @@ def engine_intervals(job: Job, model: ServedModel) -> Intervals:
 def engine_notes(job: Job, model: ServedModel) -> list[str]:
     notes = []
     if unchecked := _unchecked(job, model):
-        notes.append(f"No measured run checks {' or '.join(unchecked)}, so the intervals are wider.")
+        notes.append(f"Too few measured runs check {' or '.join(unchecked)}, so the intervals are wider.")
     if job.server.num_speculative_tokens and job.server.acceptance_rate is None:
         notes.append(f"Each drafted token is taken to be accepted with a chance of {USUAL_ACCEPTANCE}.")
     if job.engine.is_newer_than_known:

@@ -86,7 +86,7 @@ def test_speculation_pays_only_if_drafts_are_accepted(dense):
     assert always.tpot_high_seconds / always.tpot_seconds > plain.tpot_high_seconds / plain.tpot_seconds
     usual = simulate(dense, **ALONE, num_speculative_tokens=2)
     assert always.tpot_seconds < usual.tpot_seconds < never.tpot_seconds
-    assert any("a chance of 0.8" in note for note in usual.notes)
+    assert any("a chance of 0.7" in note for note in usual.notes)
 
 
 def test_separate_prefill_keeps_prompts_out_of_decode_steps(dense):
