@@ -4,7 +4,7 @@
     python benchmarks/kernel_accuracy.py DATA_DIR --write
 
 Each row is scored by a fit without its GPU's whole architecture, and by one without its table's whole origin.
-docs/kernels.md has the method.
+docs/accuracy.md has the method.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from kernel_suite.tables import read_all
 
 from runcast import RuncastError
 from runcast.base import progress
-from runcast.fit.kernel_tables import fit_kernel_tables
+from runcast.fit.kernel_tables import fit_known_architectures, fit_new_architectures, is_of_new_architecture
 from runcast.fit.observations import evaluate
 from runcast.step.costs.cost_model import Array
 from runcast.step.costs.datasheet.parameters import (
@@ -36,6 +36,8 @@ LEFT_OUT: dict[str, Callable[[Sweeps], str]] = {
     "architecture": lambda sweeps: sweeps.seen.device.architecture,
     "origin": lambda sweeps: sweeps.origin,
 }
+# The slow first half of the fit, by the observations that it saw. Leaving out rows of AMD's does not change it.
+_SHARED_FITS: dict[tuple[int, ...], Parameters] = {}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -47,7 +49,11 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def fitted_on(sweeps: Sequence[Sweeps]) -> Parameters:
-    return fit_kernel_tables([each.seen for each in sweeps], shipped_parameters())
+    observations = [each.seen for each in sweeps]
+    known = tuple(id(seen) for seen in observations if not is_of_new_architecture(seen))
+    if known not in _SHARED_FITS:
+        _SHARED_FITS[known] = fit_known_architectures(observations, shipped_parameters())
+    return fit_new_architectures(observations, _SHARED_FITS[known])
 
 
 def ratios(sweeps: Sweeps, parameters: Parameters) -> Array:

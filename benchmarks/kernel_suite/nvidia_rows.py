@@ -123,13 +123,16 @@ def _is_deployed_backend(row: Row) -> bool:
 
 
 def _experts(routing: dict[tuple[object, ...], Row], row: Row) -> Iterator[Timed]:
-    if row.regrouped or not _is_deployed_backend(row) or row.expert_width // row.tp < 128:
+    library = "triton" if "triton" in row.kernel and row.device.startswith(_BLACKWELLS) else ""
+    if row.regrouped or not (library or _is_deployed_backend(row)) or row.expert_width // row.tp < 128:
         return
     load, (dtype, weight_dtype, scaling) = routing[_routing_key(row)], FORMATS[row.dtype]
     shape = (row.tokens, load.rows, load.experts_hit, row.hidden, row.expert_width // row.tp)
-    kernel = Experts(*shape, dtype, bool(row.gated), weight_dtype, scaling=scaling, chosen=row.topk)
+    kernel = Experts(*shape, dtype, bool(row.gated), weight_dtype, scaling=scaling, chosen=row.topk, library=library)
     timed = timing(row, kernel, replays=1 if row.routing == "balanced" else 1 / _ROUTING_DRAWS)
-    yield Timed(f"experts {row.dtype}", timed, traits(row.engine), row.ep > 1)
+    yield Timed(
+        "experts, Triton" if library else f"experts {row.dtype}", timed, traits(row.engine), (row.dtype, row.ep > 1)
+    )
 
 
 def _attention(row: Row, engine: str, cache_dtype: str) -> Iterator[Timed]:

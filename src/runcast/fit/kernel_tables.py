@@ -69,16 +69,24 @@ def observe_timings(
 
 
 def fit_kernel_tables(observations: Sequence[Observations], base: Parameters) -> Parameters:
-    """Fits from the priors, whatever an earlier fit of these tables left in `base`. The rest of `base` stays.
+    """Fits from the priors, whatever an earlier fit of these tables left in `base`. The rest of `base` stays."""
+    return fit_new_architectures(observations, fit_known_architectures(observations, base))
 
-    The architectures that `base` knows set what all GPUs share. The new ones then get factors of their own.
-    """
-    parameters = _with_kernel_priors(base)
-    if known := [seen for seen in observations if seen.device.architecture not in _NEW_ARCHITECTURES]:
-        parameters = fit(known, base=parameters, freedom=_of_known_architectures, rounds=_ROUNDS)
-    if new := [seen for seen in observations if seen.device.architecture in _NEW_ARCHITECTURES]:
-        parameters = fit(new, base=parameters, freedom=_of_new_architectures, rounds=_ROUNDS)
-    return parameters
+
+def is_of_new_architecture(seen: Observations) -> bool:
+    return seen.device.architecture in _NEW_ARCHITECTURES
+
+
+def fit_known_architectures(observations: Sequence[Observations], base: Parameters) -> Parameters:
+    """The architectures that `base` knows set what all GPUs share."""
+    known, priors_only = [seen for seen in observations if not is_of_new_architecture(seen)], _with_kernel_priors(base)
+    return fit(known, base=priors_only, freedom=_of_known_architectures, rounds=_ROUNDS) if known else priors_only
+
+
+def fit_new_architectures(observations: Sequence[Observations], shared: Parameters) -> Parameters:
+    """The others get factors of their own."""
+    new = [seen for seen in observations if is_of_new_architecture(seen)]
+    return fit(new, base=shared, freedom=_of_new_architectures, rounds=_ROUNDS) if new else shared
 
 
 def _of_known_architectures(prior: Prior, kind: str) -> float:

@@ -83,6 +83,7 @@ class Experts:
     weight_size: float = 1.0
     scaling: Scaling = "tensor"
     chosen: int = 0  # experts for each token, wherever they are; 0: all of them are on this device
+    library: str = ""  # triton, where the engine runs its portable kernel though the architecture has faster ones
 
     @property
     def expert_weights(self) -> int:

@@ -76,6 +76,14 @@ def test_an_expert_with_two_matrices_takes_two_thirds_of_the_time():
     assert two / three == pytest.approx(2 / 3, rel=0.05)
 
 
+def test_triton_s_experts_are_slower_than_blackwell_s_own_and_are_the_usual_ones_on_hopper():
+    usual = Experts(16, 128, 80, 2048, 768, "bf16")
+    kernels = usual, replace(usual, library="triton")
+    own, portable = seconds("b200", *kernels, engine="sglang")
+    assert 1.2 < portable / own < 2
+    assert len(set(seconds("h100", *kernels, engine="sglang"))) == 1
+
+
 def test_narrow_weights_with_wide_arithmetic_gain_in_decoding_and_not_in_prompts():
     for device in ("a100", "h100"):
         wide = [Matmul(1, rows, 28672, 8192, "bf16") for rows in (4, 8192)]

@@ -27,10 +27,16 @@ def describe_experts(kernel: Experts) -> tuple[tuple[object, ...], tuple[float, 
     rows_elsewhere = max(kernel.tokens * kernel.chosen - rows, 0)
     weight_bytes = DTYPE_BYTES[kernel.weight_dtype or kernel.dtype] * kernel.weight_size
     sizes = (max(kernel.hidden, 1), max(kernel.width, 1), 2 if kernel.gated else 1, weight_bytes)
-    return (kernel.dtype, format_of(kernel)), (max(kernel.tokens, 1), rows, rows_elsewhere, reached, *sizes)
+    return (kernel.dtype, format_of(kernel), kernel.library), (
+        max(kernel.tokens, 1),
+        rows,
+        rows_elsewhere,
+        reached,
+        *sizes,
+    )
 
 
-def price_experts(gpu: Gpu, columns: Array, dtype: str, family: str) -> GroupCost:
+def price_experts(gpu: Gpu, columns: Array, dtype: str, family: str, library: str) -> GroupCost:
     tokens, rows, rows_elsewhere, reached, hidden, width, projections_up, weight_bytes = columns
     fitted, unit = gpu.fitted, gpu.runs_as(dtype)
     # Both products at once: the first goes up from the hidden size, and the second comes down to it.
@@ -40,6 +46,10 @@ def price_experts(gpu: Gpu, columns: Array, dtype: str, family: str) -> GroupCos
     compute = _product_seconds(gpu, unit, family, rows, reached, n, k)
     weights = (reached * n * k * weight_bytes).sum(axis=0)
     memory = gpu.resident_seconds(weights) * fitted["experts.traffic"] * fitted[f"{family}_experts.traffic"]
+    start = fitted["experts.start_us"] * fitted[f"{family}_experts.start_cost"] * MICRO
+    if library == "triton":
+        compute = compute * fitted["triton_experts.half_cost" if family == "half" else "triton_experts.narrow_cost"]
+        memory, start = memory * fitted["triton_experts.memory_cost"], start * fitted["triton_experts.start_cost"]
     products = soft_max(compute, memory, fitted["experts.overlap"])
 
     # The tokens are read and their sums written. Each row's results are written, and read again by the next kernel.
@@ -47,7 +57,6 @@ def price_experts(gpu: Gpu, columns: Array, dtype: str, family: str) -> GroupCos
     passed_rows = rows + rows_elsewhere * fitted["experts.elsewhere_share"]
     moved = _ACTIVATION_BYTES * (2 * tokens * hidden + passed_rows * row_elements)
     around = gpu.traffic_seconds(moved) * fitted["experts.rows_cost"] * fitted[f"{family}_experts.rows_cost"]
-    start = fitted["experts.start_us"] * fitted[f"{family}_experts.start_cost"] * MICRO
     return GroupCost(products + around + start, compute > memory, 3 * gpu.host_seconds("matmul"))
 
 
