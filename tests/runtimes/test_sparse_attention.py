@@ -15,6 +15,7 @@ from runcast.runtimes.served_attention import attention_launches
 from runcast.runtimes.step_shape import Decodes, Prefills, StepShape
 from runcast.step.pricing import price
 from runcast.step.serving import serving_of
+from runcast.trace.counting import work_of
 from runcast.trace.summary import trace_of
 
 SMALL = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 512, "dtype": "bfloat16"}
@@ -119,6 +120,18 @@ def test_a_framework_trains_with_sparse_kernels_and_no_scores(profile, launches,
     plain, fused = (runcast.predict(trained, on="h200-sxm", framework=each) for each in ("pytorch", "megatron"))
     assert fused.memory.activations_bytes < 64 * 16384**2 < plain.memory.activations_bytes
     assert [any("under a mask" in note for note in each.notes) for each in (plain, fused)] == [True, False]
+
+
+def test_a_long_generation_with_a_compressed_cache_is_counted_from_its_middle_step(profile):
+    """Up to eight new tokens are traced in full."""
+    sampled = profile("compressed", mode="generate", seq=300, new_tokens=15)
+    first, second = (profile("compressed", mode="generate", seq=seq, new_tokens=8) for seq in (300, 307))
+
+    def decode_macs(each):
+        return sum(work_of(op.call).macs * part.steps for part in trace_of(each).segments[1:] for op in part.ops)
+
+    assert [part.steps for part in trace_of(sampled).segments] == [1, 13, 1]
+    assert decode_macs(sampled) == pytest.approx(decode_macs(first) + decode_macs(second), rel=0.002)
 
 
 def test_a_saved_profile_keeps_its_sparsity_and_one_without_says_that_it_is_dense(profile, tmp_path):

@@ -6,7 +6,7 @@ one lie on the line that the earlier ones set; if not, more steps between them a
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from runcast.sources.tracing.recorder.axes import BATCH, Stamp
 from runcast.sources.tracing.recorder.dispatch_mode import Recorder
 from runcast.sources.tracing.switching import caches_in, mark_cache
 from runcast.sources.tracing.weightless.meta_execution import Weightless
+from runcast.sources.workloads.windows import attention_windows
 from runcast.sources.workloads.workload import Inputs
 from runcast.trace.steps import extended
 from runcast.trace.trace import Segment
@@ -114,13 +115,32 @@ def trace_generation(attempt: Attempt) -> tuple[Recorder, list[Segment]]:
     is_transformers = hasattr(attempt.module, "generation_config") and "max_new_tokens" in inputs[1]
     stateful = any(inputs[1].get(name) is not None for name in _STATEFUL)
     if attempt.weight_free and tokens > _WHOLE_TOKENS and is_transformers and not stateful:
-        head = _run(attempt, inputs, limit=1 + _FIRST_STEPS)
+        compresses = _compresses_cache(attempt.module)
+        head = _run(attempt, inputs, limit=1 if compresses else 1 + _FIRST_STEPS)
         # A model may refuse the longer prompt in any way. Then every step is traced, and a real fault shows again.
         with suppress(Exception):
-            if segments := _derived(attempt, inputs, head, tokens):
+            if segments := (_sampled if compresses else _derived)(attempt, inputs, head, tokens):
                 return head.recorder, segments
     whole = _run(attempt, inputs, merge=True)
     return whole.recorder, whole.segments
+
+
+def _compresses_cache(module: nn.Module) -> bool:
+    sparse = (window.sparsity for window in attention_windows(module).values() if window.sparsity)
+    return any(max(each.compression, each.index_compression) > 1 for each in sparse)
+
+
+def _sampled(attempt: Attempt, inputs: Inputs, head: _GenerationSteps, tokens: int) -> list[Segment]:
+    """A compressed cache grows every few tokens, so no line goes through the steps. The middle one is their mean."""
+
+    def traced(step: int, limit: int | None) -> Segment:
+        batch, skipped = attempt.workload.options.batch, step - 2  # the step after a prefill is unlike the others
+        longer = _with_longer_prompt(attempt.module, inputs, skipped, head.prompt_tokens, batch)
+        return _run(attempt, longer, limit=limit).segments[2]
+
+    segments = [head.segments[0], replace(traced(tokens // 2, 3), steps=tokens - 2), traced(tokens - 1, None)]
+    attempt.notes[f"2 of {tokens - 1} decode steps were traced. The middle one stands for all but the last."] = None
+    return segments
 
 
 def _derived(attempt: Attempt, inputs: Inputs, head: _GenerationSteps, tokens: int) -> list[Segment] | None:
