@@ -41,7 +41,7 @@ def test_a_new_runtime_is_one_file(with_example, llama, tmp_path):
     replayed = runcast.predict(profile, on="h100-sxm", engine="vllm")
     assert predicted["decode_step_seconds"] > 1.05 * replayed.decode_step_seconds
     assert simulated["itl_median_seconds"] == pytest.approx(predicted["decode_step_seconds"], rel=0.03)
-    assert any("No measured run checks this engine" in note for note in simulated["notes"])
+    assert any("Too few measured runs check this engine" in note for note in simulated["notes"])
     assert (plan["best"]["engine"], plan["best"]["command"]) == ("plain-server", None)
 
 
