@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from runcast.base.errors import RuncastError
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.served_model import ServedModel
+from runcast.runtimes.serving_facts import FASTEST_LIBRARIES, ExpertsLibraries
 from runcast.runtimes.step_shape import Drafting
 
 
@@ -15,7 +16,7 @@ class Serving:
     cache_share: float = 1.0  # the size of the cache's type against the model's
     drafts: int = 0
     pads_decodes: bool = False  # in a step with prompts, each head of each request takes a whole block of queries
-    marlin_mxfp4: bool = False
+    experts_libraries: ExpertsLibraries = FASTEST_LIBRARIES
     copies_cache: bool = False  # in every step, since it has no pages
     attention_library: str = ""  # "triton" where the engine has no faster kernel for this model and GPU
 

@@ -15,6 +15,7 @@ from runcast.runtimes.routed_experts import ExpertLayer, mixture_of, routed_kern
 from runcast.runtimes.schedule import EngineStep, HostWork, KernelIndex, Schedule
 from runcast.runtimes.served_attention import attention_launches
 from runcast.runtimes.served_replica import Serving
+from runcast.runtimes.serving_facts import ExpertsLibraries
 from runcast.runtimes.step_shape import (
     DENSE_PARTS,
     KV_TRANSFER,
@@ -63,20 +64,21 @@ def _dense_kernels(serving: Serving, part: str, rows: int) -> Iterator[tuple[Ker
             yield _with_rows(launch.kernel, rows / model.rows), modules
     if part == "experts":
         for layer, modules in mixture.layers.items():
-            for kernel in routed_kernels(_in_marlin(layer) if serving.marlin_mxfp4 else layer, rows, layout):
+            for kernel in routed_kernels(_in_library(layer, serving.experts_libraries), rows, layout):
                 yield kernel, modules
     if part == "tokens" and layout.pp > 1:
         yield Collective("send", round(model.hidden_bytes * rows), 2, stride=layout.tp), [""] * (layout.pp - 1)
 
 
-def _in_marlin(layer: ExpertLayer) -> ExpertLayer:
-    """Marlin takes mxfp4 as it takes any 4-bit weights."""
+def _in_library(layer: ExpertLayer, libraries: ExpertsLibraries) -> ExpertLayer:
     kernel = layer.kernel
-    if kernel.weight_dtype != "mxfp4" or kernel.dtype not in ("bf16", "fp16"):
+    if kernel.dtype not in ("bf16", "fp16"):
         return layer
-    return layer._replace(
-        kernel=replace(kernel, weight_dtype="fp4", weight_size=DTYPE_BYTES["mxfp4"] / DTYPE_BYTES["fp4"])
-    )
+    if kernel.weight_dtype is None:
+        kernel = replace(kernel, library=libraries.half_precision)
+    elif kernel.weight_dtype == "mxfp4" and libraries.mxfp4 == "marlin":  # which takes it as any 4-bit weights
+        kernel = replace(kernel, weight_dtype="fp4", weight_size=DTYPE_BYTES["mxfp4"] / DTYPE_BYTES["fp4"])
+    return layer._replace(kernel=kernel)
 
 
 class _StepLowering:

@@ -35,6 +35,16 @@ class Release(NamedTuple):
         return ".".join(map(str, self.numbers))
 
 
+class ExpertsLibraries(NamedTuple):
+    """Whose kernels run experts in 16-bit arithmetic, by their weights. A blank is the GPU's fastest."""
+
+    half_precision: str = ""
+    mxfp4: str = ""
+
+
+FASTEST_LIBRARIES = ExpertsLibraries()
+
+
 class MemoryNeeds(NamedTuple):
     """What one device holds beside the cache, and the settings that an engine estimates that from."""
 
@@ -72,7 +82,7 @@ class ServingFacts:
     reserve_full_kv: bool  # a request is admitted only if its whole answer fits, so none is preempted
     async_scheduling: bool  # a step is scheduled while the one before it runs, so it misses what arrives meanwhile
     pads_decodes: bool = False  # under FlashAttention 2, a step with prompts gives every request a prompt's kernel
-    marlin_mxfp4: bool = False  # without fp4 arithmetic, such experts run in Marlin and not in OpenAI's Triton kernels
+    experts_libraries: ExpertsLibraries = FASTEST_LIBRARIES
     samples_in_python: bool = False  # it prepares and samples each request by itself, as the first engines did
     launches_per_request: int = 0  # small kernels that it launches for each request by itself
     pages_cache: bool = True  # otherwise each step copies the whole cache, to make room for its tokens

@@ -34,7 +34,7 @@ def serving_of(job: Job) -> Serving:
         cache_share=DTYPE_BYTES.get(cache_dtype_of(job).partition("-")[0], own_bytes) / own_bytes,
         drafts=job.server.num_speculative_tokens or 0,
         pads_decodes=job.engine.facts.pads_decodes and has_flash_2 and not model.sinks,
-        marlin_mxfp4=job.engine.facts.marlin_mxfp4,
+        experts_libraries=job.engine.facts.experts_libraries,
         copies_cache=not job.engine.facts.pages_cache,
         attention_library="triton" if _attends_in_triton(job, model) else "",
     )

@@ -100,6 +100,18 @@ def test_a_model_that_copies_each_token_for_every_expert_is_served_without_the_c
     assert traffic(128) == pytest.approx(traffic(4), rel=0.05)
 
 
+def test_experts_run_in_the_library_that_the_release_had(mixture):
+    def seconds(on, **options):
+        return runcast.simulate(mixture, on=on, concurrency=1, seq=8000, new_tokens=2, **options).ttft_seconds
+
+    def experts(**options):
+        return next(iter(launched(job_of(mixture, **options), Experts)))
+
+    assert [experts(engine="sglang", engine_version=each).library for each in ("0.5.7", "0.5.8")] == ["triton", ""]
+    old, new = (seconds("h100-sxm", quantize="mxfp4", engine_version=each) for each in ("0.11.0", "0.11.1"))
+    assert old > new
+
+
 def test_four_bits_are_for_the_experts_alone(mixture):
     kernels = launched(job_of(mixture, quantize="nvfp4"), Experts | Matmul)
     assert {(type(each), each.dtype) for each in kernels} == {(Experts, "fp4"), (Matmul, "bf16")}

@@ -5,7 +5,16 @@ from math import inf
 from runcast.hardware.device import Device
 from runcast.runtimes.passes.serving import SERVING_PASSES
 from runcast.runtimes.runtime import Runtime
-from runcast.runtimes.serving_facts import CONTEXT_BYTES, GIB, MIB, MemoryNeeds, Release, Server, ServingFacts
+from runcast.runtimes.serving_facts import (
+    CONTEXT_BYTES,
+    GIB,
+    MIB,
+    ExpertsLibraries,
+    MemoryNeeds,
+    Release,
+    Server,
+    ServingFacts,
+)
 
 # Its estimates of memory, which do not look at the model.
 _BYTES_PER_STEP_TOKEN = 1.5 * MIB
@@ -28,6 +37,7 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         mixed_batches=False,
         reserve_full_kv=True,
         async_scheduling=True,
+        experts_libraries=ExpertsLibraries(half_precision="triton" if release.is_before("0.5.8") else ""),
         decode_graph_tokens=_by_memory(device, _graphed_requests(release, tp)),
         prompt_graph_tokens=inf if graphs_prompts else 0,
         page_tokens=1,

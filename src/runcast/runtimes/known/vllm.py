@@ -11,7 +11,15 @@ from runcast.runtimes.passes.quantize import is_as_stored
 from runcast.runtimes.passes.serving import SERVING_PASSES
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.server_start import ServeCommands, ServedCheckpoint, ServerStart
-from runcast.runtimes.serving_facts import CONTEXT_BYTES, GIB, MemoryNeeds, Release, Server, ServingFacts
+from runcast.runtimes.serving_facts import (
+    CONTEXT_BYTES,
+    GIB,
+    ExpertsLibraries,
+    MemoryNeeds,
+    Release,
+    Server,
+    ServingFacts,
+)
 
 # It keeps this share of a step's peak free, on top of the peak itself.
 _MARGIN_SHARE = 0.75
@@ -48,8 +56,8 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         facts = replace(facts, gpu_memory_utilization=0.9)
     if release.is_before("0.14"):
         facts = replace(facts, async_scheduling=False, reads_cache_dtype=False)
-    if release.is_before("0.11.1"):  # which began to ship those kernels
-        facts = replace(facts, marlin_mxfp4=True)
+    if release.is_before("0.11.1"):  # which began to ship OpenAI's Triton kernels
+        facts = replace(facts, experts_libraries=ExpertsLibraries(mxfp4="marlin"))
     if release.is_before("0.8"):
         facts = replace(
             facts,
