@@ -121,6 +121,14 @@ def test_ranks_of_tp_route_their_own_tokens_and_sum_nothing_after_the_experts(pr
     assert len(gathers) <= 2 * LAYERS + 2  # for attention in each direction, the embedding and the head
 
 
+@pytest.mark.parametrize(("recompute", "passes"), [("none", 2), ("full", 3)])
+def test_adapters_add_nothing_to_the_two_sums_of_a_block_under_tp(profile, recompute, passes):
+    step = step_of(profile(lora_rank=8), framework="deepspeed", tp=2, recompute=recompute)
+    large = [each for each in launched(step, Collective) if each.size_bytes > TOKENS * 8 * 2]
+    assert {(each.kind, each.size_bytes) for each in large} == {("all_reduce", TOKENS * WIDTH * 2)}
+    assert len(large) == pytest.approx(2 * passes * LAYERS, abs=2)  # and the embedding's and the head's
+
+
 def test_a_device_updates_only_its_own_experts(profile):
     whole, spread = (step_of(profile("experts"), framework="pytorch", dp=8, ep=ep) for ep in (1, 8))
     share = spread.memory.weights_bytes / whole.memory.weights_bytes

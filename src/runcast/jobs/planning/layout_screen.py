@@ -25,7 +25,7 @@ from runcast.runtimes.schedule import PARTS
 from runcast.runtimes.target import Target
 from runcast.step.costs.cost_model import Array, CostModel
 from runcast.step.costs.datasheet.datasheet_model import DatasheetModel
-from runcast.step.matrix_share import multiplies
+from runcast.step.matrix_share import matrix_load, multiplies
 from runcast.step.timeline import Timeline, pipeline_repeats
 
 # How many sizes of micro-batch are tried, from the smallest up. Samples without tokens are far smaller.
@@ -147,6 +147,7 @@ class Screen:
         update_weights = np.array([1 if step.framework.always_fsdp else _UPDATE_WEIGHT for step in numbers])
         self._counts = computes * np.where(self._in_update, update_weights[self._step_of_launch // 2], 1)
         self._multiplies = np.array([*map(multiplies, line.kernels)])[line.kernel]
+        self._load = np.array([*map(matrix_load, line.kernels)])[line.kernel]
         # The first schedule of each lowering ends in the update, and its second is a micro-batch alone.
         first_schedules = np.searchsorted(self._timeline.step_of, np.arange(2 * len(numbers)))
         step_numbers = np.array([numbers[each.step] for each in proposals])
@@ -175,7 +176,9 @@ class Screen:
         )
         backward = times.slowest_stage * _BACKWARD_SHARE
         forward = times.slowest_stage - backward
-        backward = backward * (1 - 1 / self._stage_blocks.clip(2))  # no gradient is ready until a block is done
+        # No gradient is ready until a block is done.
+        backward = backward * (1 - 1 / self._stage_blocks.clip(2)) + traffic.each_kernels
+        each_stage = traffic.each_kernels + traffic.each_blocking + traffic.sends
 
         def exposed(computing: Array, *moments: str) -> Array:
             """The device waits for the traffic of those moments, or else is slowed by it."""
@@ -188,11 +191,11 @@ class Screen:
         last_backward = exposed(backward, "each_backward", "last_backward")
         last_backward += exposed(backward, "each_reduce", "last_reduce")
         return np.asarray(
-            self._micro_batches * (times.slowest_stage + traffic.each_blocking + traffic.sends)
+            self._micro_batches * (times.slowest_stage + each_stage)
             + (self._micro_batches - 1) * (each_forward + each_backward)
             + first_forward
             + last_backward
-            + self._bubble_micro_batches * (times.other_stage + traffic.each_blocking + traffic.sends)
+            + self._bubble_micro_batches * (times.other_stage + each_stage)
             + times.update
             + traffic.once_blocking
         )
@@ -212,7 +215,7 @@ class Screen:
             return None
         line = self._timeline
         totals = np.bincount(self._step_of_launch, seconds[line.kernel] * self._counts, len(line.steps))
-        products = np.bincount(self._step_of_launch, seconds[line.kernel] * self._multiplies, len(line.steps))
+        products = np.bincount(self._step_of_launch, seconds[line.kernel] * self._load, len(line.steps))
         shares = (products / totals)[1::2]  # of the larger of each pair of folded models
         costs = np.array([model.at_matrix_share(share).gpu.sustained_cost() for share in shares])
         return np.where(self._multiplies, costs[self._step_of_launch // 2] / model.gpu.sustained_cost(), 1)

@@ -23,6 +23,7 @@ class TrafficSeconds(NamedTuple):
     each_forward: Array
     each_backward: Array
     each_blocking: Array  # in each micro-batch
+    each_kernels: Array  # sums and casts at the end of each backward pass, which traffic still runs behind
     first_forward: Array
     last_backward: Array
     once_blocking: Array
@@ -68,7 +69,7 @@ def _transfers(step: FoldedStep, layout: Layout, sharding: Sharding) -> Iterator
             yield _Transfer(moment, sends, 1)
     if layout.accumulate > 1 and not step.sums_in_place(layout):
         held_bytes = stage.gradients * step.shard_share(layout) if sharding.divides_gradients else stage.gradients
-        yield _Transfer("each_blocking", (gradient_addition(ceil(held_bytes)),), 1 - 1 / layout.accumulate)
+        yield _Transfer("each_kernels", (gradient_addition(ceil(held_bytes)),), 1 - 1 / layout.accumulate)
     for spread, share in step.state_shares.items():
         holders = holders_of(layout, spread)
         yield from _gradient_sums(step, layout, sharding, holders, stage.gradients, share)
@@ -82,7 +83,8 @@ def _transfers(step: FoldedStep, layout: Layout, sharding: Sharding) -> Iterator
             yield from _weight_gathers(step, layout, sharding, holders, weight_bytes)
         elif step.framework.always_fsdp and not sharding.keeps_weights_gathered:
             casts = undivided_casts(weight_bytes * cast_share(step.options))
-            yield _Transfer("each_blocking", casts.forward + casts.backward, 1)
+            yield _Transfer("each_blocking", casts.forward, 1)
+            yield _Transfer("each_kernels", casts.backward, 1)
 
 
 def _gradient_sums(

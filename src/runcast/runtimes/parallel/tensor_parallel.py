@@ -24,7 +24,7 @@ _MIN_FEATURES_PER_DEVICE = 16
 _MIN_FEATURES = 129
 _MIN_VOCABULARY = 8192
 _LOOK_AHEAD = 48  # operators
-_LINEAR_OPERATORS = ("mul", "div", "sum", "mean", "neg", "add", "masked_fill", "where")
+_LINEAR_OPERATORS = ("mul", "div", "sum", "mean", "neg", "add", "masked_fill", "where", "dropout_backward")
 _ROW_FAMILIES = ("reduce", "softmax", "layer_norm", "sort", "batch_norm")
 
 
@@ -114,7 +114,7 @@ class _Splitter:
             self._send(index, Collective("all_gather", size, self.devices, self.serving))
 
     def _product(self, node: Node, position: int) -> None:
-        if self._widens_experts_sum(node):
+        if self._widens_experts_sum(node) or self._adapts_partial_sum(node):
             return
         for index in node.reads:
             self._reduce(index)
@@ -126,6 +126,14 @@ class _Splitter:
             self._product_of_activations(node, kernel)
         else:
             self._linear_layer(node, kernel, weight_factor, position)
+
+    def _adapts_partial_sum(self, node: Node) -> bool:
+        """An adapter's second product is repeated on a partial sum of its first, so it joins its layer's one sum."""
+        if ".lora_" not in node.op.module or self.partial.keys().isdisjoint(node.reads):
+            return False
+        if self.graph.weight_factor(node) is not None:  # or it gives a weight's gradient, which is small
+            self.partial[node.op.writes[0]] = node.facts.output_bytes[0]
+        return True
 
     def _widens_experts_sum(self, node: Node) -> bool:
         """The layer after the experts of a latent mixture is repeated, and its result is still a partial sum."""

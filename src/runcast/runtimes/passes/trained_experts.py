@@ -29,6 +29,7 @@ class _Layer(NamedTuple):
     widened: int  # the features that the first product gives
     width: int  # those that the last one reads
     dtype: str
+    has_biases: bool
 
     def kernel(self, read: int, written: int) -> MemoryBoundKernel:
         """It reads and writes so many numbers."""
@@ -52,7 +53,7 @@ def fuse_experts(graph: Graph, context: Context) -> None:
     if not has_fused_experts(context):
         return
     for runs in _runs_by_layer(graph).values():
-        layer = _layer_of([node for node in runs[0] if _is_product(node)], context)
+        layer = _layer_of(graph, runs[0], context)
         _drop_inner_tensors(graph, [node for run in runs for node in run])
         for run in runs:
             _launch(run, layer, context)
@@ -88,8 +89,8 @@ def _runs_by_layer(graph: Graph) -> dict[str, list[list[Node]]]:
     return {module: list(own.values()) for module, own in runs.items()}
 
 
-def _layer_of(products: list[Node], context: Context) -> _Layer:
-    """From the products of its forward pass."""
+def _layer_of(graph: Graph, forward: list[Node], context: Context) -> _Layer:
+    products = [node for node in forward if _is_product(node)]
     layout, options = context.layout, context.trace.options
     *first, last = (each for node in products for each in node.kernels if isinstance(each, Matmul))
     whole = next(each for each in products[0].facts.work.parts if isinstance(each, GroupedProduct))
@@ -104,6 +105,7 @@ def _layer_of(products: list[Node], context: Context) -> _Layer:
         widened=sum(each.n for each in first),
         width=last.k,
         dtype=options.compute_dtype,
+        has_biases=any(node.family == "index" and node.reads[0] in graph.weights for node in forward),
     )
 
 
@@ -142,6 +144,10 @@ def _launch(run: list[Node], layer: _Layer, context: Context) -> None:
         run[others[0]].synchronises = not is_backward and (sends or framework.launches_each_expert)
     if others[-1] > products[-1]:
         run[others[-1]].kernels = _routing("combine", layer, context, sends=sends)
+    if layer.has_biases and not has_fused_activation(framework):
+        # Each expert's rows get its bias times their routing weight, and are joined again. So do their gradients.
+        rows = layer.rows * layer.hidden
+        run[products[-1]].before += (layer.kernel(0, rows), layer.kernel(2 * rows, rows), layer.kernel(rows, rows))
     for at in products if framework.launches_each_expert else ():
         run[at].inner_launches = layer.experts
 
