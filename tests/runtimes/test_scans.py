@@ -137,6 +137,14 @@ def test_the_cache_of_a_hybrid_is_reported_as_what_it_holds(profile):
     assert result.kv_cache_logged_tokens == pytest.approx(result.kv_cache_tokens / 2, rel=0.005)
 
 
+def test_drafts_take_a_layer_of_cache_and_a_state_for_each_token(profile):
+    load = {"concurrency": 1, "num_requests": 2, "seq": 1000, "new_tokens": 24}
+    drafts = {"num_speculative_tokens": 3, "acceptance_rate": 0.5}
+    result = runcast.simulate(short_generation(profile, "mamba2"), on="h100-sxm", **load, **drafts)
+    request_bytes = 4 * (4 * 8 * 32 * 64 + 2 * 4 * (2 * 4 * 32 + 8 * 64)) + 1024 * 2 * (2 * 32 * 2)
+    assert result.kv_cache_requests == pytest.approx(result.kv_cache_bytes / request_bytes, rel=0.02)
+
+
 def test_a_prompt_needs_no_memory_for_the_spelled_out_scan(profile):
     """Per token, the engine holds the projections, the result and a share of a chunk's state."""
     (job,), _ = parse_serving_jobs(short_generation(profile, "mamba2"), "h100-sxm", {"concurrency": 1})

@@ -139,6 +139,9 @@ def test_a_config_gives_the_weights_and_the_cache_of_its_figures(shared_data, tm
     assert cached_bytes == sum(token_bytes(text, layer, kind) for layer, kind in enumerate(kinds)) > 0
     assert model.state_bytes == sum(state_bytes(text, kind) for kind in kinds)
 
+    # A token's activations are some dozens of hidden states. No cast of a weight, or copy of a state, is among them.
+    assert model.activation_bytes < 50 * 2 * text["hidden_size"]
+
     routed = routed_weights(text, kinds)
     experts_bytes = sum(block.experts_bytes for block in model.blocks)
     assert experts_bytes == pytest.approx(routed * STORED[name], rel=0.002)

@@ -24,6 +24,7 @@ from runcast.sources.workloads.tensors import map_arguments, tensors_in
 _CPU = torch.device("cpu")
 _FLOAT_ELEMENTS = 2**16
 _MASK_ELEMENTS = 2**20  # attention masks are large, and seldom read
+_MANY_CHOICES = 256  # for each row, as of keys in sparse attention: they only make a mask
 _INDEX_BYTES = 2**26
 _RUN_BYTES = 2**30  # of the inputs of an operator that has to run for real
 _MOST_GUESSES = 100_000
@@ -133,6 +134,8 @@ class Weightless:
         """Values for a choice or a comparison among unknown numbers, and whether reading them deserves a note."""
         name, last = invocation.schema.name, outputs[-1]
         tokens = () if recorder.modules.stack else self.tokens
+        if name == "topk" and last.shape[-1:] >= (_MANY_CHOICES,) and prod(last.shape) > _MASK_ELEMENTS:
+            return None, Guess.PLAIN
         if name in guesses.CHOOSERS and last.dtype == torch.int64 and is_small(last.shape, last.dtype):
             return guesses.choices(invocation, outputs, tokens), Guess.NONE if tokens else Guess.PLAIN
         if name in ("any", "all") and not last.shape:  # one element of a constant says as much as a billion
