@@ -18,11 +18,11 @@ from runcast.runtimes.passes.sparse_attention import (
     fp8_extra_bytes,
     index_bytes,
     unfinished_entry_bytes,
-    unknown_indexers,
 )
 from runcast.runtimes.peak import PARTS, lifetimes_of
 from runcast.runtimes.step_shape import STATE_TOKENS
 from runcast.runtimes.target import Target
+from runcast.trace.choosers import unknown_indexers
 from runcast.trace.experts import idle_parameters
 from runcast.trace.trace import ITEM_BYTES, Trace, Window
 from runcast.trace.work import GroupedProduct

@@ -5,10 +5,10 @@ from functools import lru_cache
 
 from runcast.runtimes.kernels import Attention, Kernel
 from runcast.runtimes.lower import Lowered
-from runcast.runtimes.passes.sparse_attention import unknown_indexers
 from runcast.runtimes.peak import PARTS, PREFILL_CHUNK_TOKENS
 from runcast.step.serving import engine_notes
 from runcast.step.step import Step
+from runcast.trace.choosers import unknown_indexers
 from runcast.trace.counting import work_of
 from runcast.trace.spelled_out import spelled_out_layers
 from runcast.trace.trace import Trace

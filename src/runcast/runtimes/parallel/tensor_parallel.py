@@ -15,7 +15,7 @@ from runcast.base.errors import RuncastError
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph, Node, scaled_traffic
 from runcast.runtimes.kernels import Attention, Collective, Kernel, Matmul, MemoryBoundKernel, Scan
-from runcast.runtimes.passes.sparse_attention import choosers_of
+from runcast.trace.choosers import choosers_of
 from runcast.trace.trace import Tensor
 from runcast.trace.work import GroupedProduct
 

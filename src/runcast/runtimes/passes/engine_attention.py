@@ -12,11 +12,11 @@ from runcast.runtimes.passes.engine_scans import fold_gates, update_states_in_pl
 from runcast.runtimes.passes.quantize import checkpoint_cache_dtype
 from runcast.runtimes.passes.sparse_attention import (
     Requests,
-    choosers_of,
     fuse_choosers,
     hold_sparse_cache,
     sparse_kernels,
 )
+from runcast.trace.choosers import choosers_of
 from runcast.trace.trace import Trace, Window
 
 _SHUFFLES = ("clone", "_to_copy", "repeat_interleave", "index_select", "repeat", "constant_pad_nd")

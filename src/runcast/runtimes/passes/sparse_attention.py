@@ -11,6 +11,7 @@ from typing import NamedTuple
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Buffer, Graph, Node
 from runcast.runtimes.kernels import DTYPE_BYTES, Attention, Indexer, MemoryBoundKernel
+from runcast.trace.choosers import choosers_of
 from runcast.trace.trace import Sparsity, Trace, Window
 
 Requests = tuple[tuple[int, int, int], ...]
@@ -71,18 +72,6 @@ def fp8_extra_bytes(sparsity: Sparsity, key_bytes: float) -> float:
     if not sparsity.latent_dim and sparsity.compression == 1:
         return 0.0
     return sparsity.rotary_dim + (key_bytes / 2 - sparsity.rotary_dim) // _FP8_SCALE_GROUP
-
-
-def choosers_of(trace: Trace) -> tuple[str, ...]:
-    """The paths of the modules that choose or compress keys, each with a dot after it."""
-    sparse = ((path, window.sparsity) for path, window in trace.windows.items() if window.sparsity)
-    return tuple(f"{path}.{sparsity.chooser}." for path, sparsity in sparse if sparsity.chooser)
-
-
-def unknown_indexers(trace: Trace) -> list[str]:
-    """The modules that choose keys in a way that is not known, so that their layers are priced as dense attention."""
-    known = choosers_of(trace)
-    return [path for path in trace.modules if path.endswith(".indexer") and not f"{path}.".startswith(known)]
 
 
 def fuse_choosers(graph: Graph, trace: Trace) -> list[int]:
