@@ -147,8 +147,8 @@ class Attention:
     serving: bool = False  # a serving engine's kernels, not those of scaled_dot_product_attention
     share: float = 1.0  # of its blocks, that this device runs
     key_bytes: float = 0  # of one cached token for one key head; 0: a key and a value in `dtype`
-    # flash1, flash2, flash3 or flex, where a script names it; cudnn, which torch prefers on some GPUs; triton, for an
-    # engine's portable kernels
+    # flash1, flash2, flash3 or flex, where a script names it; cudnn, for the vendor's tuned kernels; sdpa, for torch's
+    # choice, which is cuDNN's on NVIDIA's recent GPUs and its own elsewhere; triton, for an engine's portable kernels
     library: str = ""
     selected: int = 0  # sparse attention: each query gathers at most so many keys, which an `Indexer` chose
     compression: int = 1  # tokens that one key stands for; `requests` counts the keys after compression

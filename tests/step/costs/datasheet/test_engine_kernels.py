@@ -117,6 +117,15 @@ def test_an_fp8_cache_speeds_up_long_decoding_by_less_than_twice():
         assert 1.4 < half / narrow <= 2
 
 
+def test_torch_s_attention_is_the_vendor_s_on_hopper_and_its_own_on_amd():
+    kernel = Attention(((4, 8192, 8192),), 32, 8, 128, "bf16", causal=True)
+    kernels = [replace(kernel, library=each) for each in ("sdpa", "cudnn", "", "flash2", "flash1")]
+    chosen, tuned, built_in, second, first = seconds("h100", *kernels, engine="")
+    assert chosen == tuned < built_in < second < first
+    chosen, tuned, built_in, *_ = seconds("mi300x", *kernels, engine="")
+    assert tuned < chosen == built_in
+
+
 def test_checking_drafts_reads_the_cache_once():
     one, four = (Attention(((64, queries, 8192),), 32, 8, 128, "bf16", True, serving=True) for queries in (1, 4))
     decoding, checking = seconds("h100", one, four)

@@ -192,7 +192,7 @@ def _memory_seconds(gpu: Gpu, kind: _Kind, work: _Work) -> Array:
 
 def _is_asynchronous(gpu: Gpu, kind: _Kind) -> bool:
     """Like the engines' kernels, these overlap their loads, products and softmax, where the chip can."""
-    is_tuned = kind.library in _TUNED_LIBRARIES or kind.variant == "sparse"
+    is_tuned = kind.library in (*_TUNED_LIBRARIES, "sdpa") or kind.variant == "sparse"
     return is_tuned and gpu.device.architecture in ("hopper", "blackwell")
 
 
