@@ -10,6 +10,7 @@ from typing import Any
 import runcast
 from runcast.trace.workload_options import FP8_FORMATS, Options
 
+_LIMITS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _TRACED_BATCH = 3  # no other axis has this size, so the trace can be rescaled to any batch
 
 
@@ -18,10 +19,12 @@ class KeptProfiles:
         self.configs, self.folder = configs, folder
         self._traced, self.profile = lru_cache(4)(self._traced), lru_cache(8)(self.profile)
 
-    def config_file(self, model: str) -> Path:
+    def config_file(self, model: str, seq: int | None) -> Path:
+        """A run at a length past the config's limit had that limit raised."""
         if model not in self.configs:
             raise runcast.RuncastError(f"no config is given for {model}.")
-        text = json.dumps(self.configs[model])
+        config = self.configs[model]
+        text = json.dumps(config | {name: seq for name in _LIMITS if (config.get(name) or seq or 0) < (seq or 0)})
         path = self.folder / _digest(text) / "config.json"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +43,7 @@ class KeptProfiles:
             )
 
     def _traced(self, model: str, workload: Options) -> Any:
-        config = self.config_file(model)
+        config = self.config_file(model, workload.seq)
         stated = {name: value for name, value in workload.to_dict().items() if value != getattr(Options, name)}
         path = config.with_name(f"{_digest(json.dumps(stated))}.json")
         if not path.exists():

@@ -148,7 +148,7 @@ class Predictor:
     def profile(self, row: Row) -> Any:
         """What `runcast.predict` would trace for the row. Many rows share it."""
         model, options = _Cells(row).text("model"), options_of(row)
-        (job,) = parse_jobs(self._profiles.config_file(model), options.pop("on"), options)
+        (job,) = parse_jobs(self._profiles.config_file(model, options.get("seq")), options.pop("on"), options)
         return self._profiles.profile(model, job.traced_workload)
 
     def __call__(self, row: Row) -> dict[str, float]:

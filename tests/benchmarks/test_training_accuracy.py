@@ -54,6 +54,6 @@ def test_a_tables_own_spellings_become_options(cells, expected):
 
 def test_a_row_with_only_a_device_a_model_and_a_length_gets_a_time_inside_its_interval(tmp_path):
     predictor = import_module("tables.training_rows").Predictor(CONFIGS, tmp_path, tmp_path)
-    found = predictor({"device": "mi355x", "model": "small", "seq": "512", "gpus": "8", "dp": "", "dtype": ""})
+    found = predictor({"device": "mi355x", "model": "small", "seq": "4096", "gpus": "8", "dp": "", "dtype": ""})
     assert found["step_low_ms"] < found["step_ms"] < found["step_high_ms"]
-    assert found["tokens_per_s_per_gpu"] == pytest.approx(512e3 / found["step_ms"])
+    assert found["tokens_per_s_per_gpu"] == pytest.approx(4096e3 / found["step_ms"])

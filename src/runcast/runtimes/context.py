@@ -24,3 +24,9 @@ class Context:
     @property
     def training(self) -> TrainingFacts:
         return self.target.runtime.training
+
+    @property
+    def fuses_experts(self) -> bool:
+        """Whether a training framework routes tokens with kernels of its own, which also send them."""
+        framework = self.training
+        return self.trace.options.mode == "train" and (framework.fused_experts or framework.dispatcher != "alltoall")

@@ -18,7 +18,7 @@ from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.target import Target
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Call, Op, Segment, Tensor
-from runcast.trace.work import Work
+from runcast.trace.work import GroupedProduct, Work
 
 FORWARD_PHASES = ("forward", "encode", "prefill", "decode")
 _ONE_DEVICE = Layout()
@@ -146,6 +146,10 @@ class Graph:
         powers = (model.batch_power, model.token_power)
         name = model.name if model.role == "weight" else ""
         self.buffers.append(Buffer(size_bytes, "activation", born, freed or born, *powers, name, model.share))
+
+
+def runs_experts(work: Work) -> bool:
+    return any(isinstance(part, GroupedProduct) for part in work.parts)
 
 
 def facts_of(call: Call, target: Target) -> Facts:

@@ -224,10 +224,11 @@ def _schedule(
 
 
 def _overlap(background: Background, index: KernelIndex, last_of_node: Sequence[int]) -> Overlap:
+    last = len(last_of_node) - 1
     return Overlap(
         kernel=np.array([index.number(collective) for _, collective in background.collectives]),
-        after=np.array([last_of_node[at] for at, _ in background.collectives]),
-        until=last_of_node[min(background.until, len(last_of_node) - 1)],
+        after=np.array([last_of_node[min(at, last)] for at, _ in background.collectives]),
+        until=last_of_node[min(background.until, last)],
     )
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from runcast.trace.trace import Trace
+
 
 @dataclass(frozen=True, slots=True)
 class TrainingFacts:
@@ -53,6 +55,14 @@ class TrainingFacts:
     offload: str = "none"
     offload_parameters: bool = False
     optimizer_in_backward: bool = False
+
+    def trains_draft_block(self, trace: Trace) -> bool:
+        """Whether a block for multi-token prediction is trained beside the traced ones."""
+        if trace.options.mode != "train":
+            return False
+        if self.multi_token_prediction is None:
+            return self.knows_draft_layers and trace.checkpoint.has_draft_layers and not trace.options.lora_rank
+        return self.multi_token_prediction
 
     def offloads(self, what: str) -> bool:
         """Whether it keeps the "optimizer" or the "activations" in the host's memory."""

@@ -26,7 +26,6 @@ from runcast.runtimes.parallel.sharding import (
     holders_of,
     sent_share,
 )
-from runcast.runtimes.passes.multi_token_prediction import trains_draft_block
 from runcast.runtimes.peak import PARTS
 from runcast.runtimes.runtime import OwnPass
 from runcast.runtimes.target import Target
@@ -48,7 +47,7 @@ class FoldedStep:
         """The target's layout divides a single layer. `expert_share` is that of all the model's parameters."""
         self.framework, self.options = target.runtime.training, folded.once.options
         self.layers, self.kinds, self.repeated_kinds = layers, folded.kinds, folded.repeated_kinds
-        self._has_draft_block = trains_draft_block(folded.once, self.framework)
+        self._has_draft_block = self.framework.trains_draft_block(folded.once)
         self.bytes_between_stages = 0.0
         target = self._alone(target)
         self.once, self.twice = lower(folded.once, target), lower(folded.twice, target)

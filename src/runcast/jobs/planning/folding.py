@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from runcast.runtimes.parallel.expert_parallel import runs_experts
+from runcast.runtimes.graph import runs_experts
 from runcast.trace.blocks import block_of, blocks_of, equal_blocks
 from runcast.trace.counting import work_of
 from runcast.trace.selecting import selected

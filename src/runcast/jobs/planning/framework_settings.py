@@ -15,7 +15,6 @@ from runcast.runtimes import known
 from runcast.runtimes.catalogue import FRAMEWORKS
 from runcast.runtimes.choosing import EngineChoice
 from runcast.runtimes.parallel.pipeline_parallel import chunk_layers
-from runcast.runtimes.passes.multi_token_prediction import trains_draft_block
 from runcast.runtimes.passes.trained_experts import hides_expert_exchanges
 from runcast.runtimes.recipe import Recipe
 from runcast.runtimes.training_facts import Trainer
@@ -109,7 +108,7 @@ def _choices(job: Job, options: Options) -> dict[str, object]:
         "sequence_parallel": framework.sequence_parallel and layout.tp > 1,
         "overlap_tp": framework.overlap_tp and framework.sequence_parallel and layout.tp > 1,
         "overlap_experts": hides_expert_exchanges(layout, framework),
-        "multi_token_prediction": trains_draft_block(job.trace, framework),
+        "multi_token_prediction": framework.trains_draft_block(job.trace),
         "sync_each_batch": framework.sync_each_batch and accumulates_shards,
     }
 

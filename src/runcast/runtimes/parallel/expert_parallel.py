@@ -9,10 +9,10 @@ from typing import Any
 from runcast.base.errors import RuncastError
 from runcast.runtimes.context import Context
 from runcast.runtimes.eager import among_experts
-from runcast.runtimes.graph import Graph, Node, scaled_traffic
+from runcast.runtimes.graph import Graph, Node, runs_experts, scaled_traffic
 from runcast.runtimes.kernels import Kernel, Matmul
 from runcast.runtimes.layout import Layout, must_divide
-from runcast.trace.work import GroupedProduct, Work
+from runcast.trace.work import GroupedProduct
 
 
 def spread_experts(graph: Graph, context: Context) -> None:
@@ -31,7 +31,7 @@ def spread_experts(graph: Graph, context: Context) -> None:
             graph.spread[buffer.name] = spread
     if trained_bytes:
         _scale_update(graph, _gradient_bytes(graph) / trained_bytes)
-    if spread > 1 and not has_fused_experts(context):
+    if spread > 1 and not context.fuses_experts:
         for _, run in groupby(grouped, lambda node: (node.op.module, node.op.phase, node.op.recomputed)):
             _add_all_to_all(list(run), layout)
 
@@ -51,16 +51,6 @@ def check_ep(layout: Layout, model_name: str, *, has_experts: bool) -> None:
         raise RuncastError(f"ep spreads the experts of a mixture, and {model_name} has none that run together.")
     if layout.ep % layout.tp and layout.tp % layout.ep:
         raise RuncastError(f"one of ep={layout.ep} and tp={layout.tp} must divide the other.")
-
-
-def has_fused_experts(context: Context) -> bool:
-    """Whether the framework routes tokens with kernels of its own, which also send them."""
-    framework = context.training
-    return context.trace.options.mode == "train" and (framework.fused_experts or framework.dispatcher != "alltoall")
-
-
-def runs_experts(work: Work) -> bool:
-    return any(isinstance(part, GroupedProduct) for part in work.parts)
 
 
 def expert_spread(layout: Layout) -> int:

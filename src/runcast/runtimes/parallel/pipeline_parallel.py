@@ -19,7 +19,6 @@ from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Background, Buffer, Graph, Node, scaled_traffic
 from runcast.runtimes.kernels import Collective
 from runcast.runtimes.layout import Layout, must_divide, nearest
-from runcast.runtimes.passes.multi_token_prediction import trains_draft_block
 from runcast.runtimes.training_facts import TrainingFacts
 from runcast.trace.blocks import block_of
 
@@ -103,7 +102,7 @@ def _stages_of_blocks(graph: Graph, spans: list[BlockSpan], context: Context) ->
     _check_stages(layout, layers, context.training)
     if context.training.balances_head:
         return _balanced_stages(graph, spans, layout.pp)
-    sizes = rank_layers(layout.pp, layout.virtual_stages, layers, trains_draft_block(context.trace, context.training))
+    sizes = rank_layers(layout.pp, layout.virtual_stages, layers, context.training.trains_draft_block(context.trace))
     return [rank for rank, size in enumerate(sizes) for _ in range(size)]
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from runcast.runtimes.graph import Graph, Node
-from runcast.runtimes.parallel.expert_parallel import runs_experts
+from runcast.runtimes.graph import Graph, Node, runs_experts
 from runcast.trace.blocks import block_of
 
 _NORMS = ("rsqrt", "native_layer_norm", "rms_norm")

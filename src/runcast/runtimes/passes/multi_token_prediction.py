@@ -9,9 +9,7 @@ from runcast.runtimes.block_spans import spans_of
 from runcast.runtimes.context import Context
 from runcast.runtimes.graph import Graph
 from runcast.runtimes.kernels import Matmul
-from runcast.runtimes.training_facts import TrainingFacts
 from runcast.trace.blocks import block_of
-from runcast.trace.trace import Trace
 
 _NOTE = (
     "A block for multi-token prediction is trained too. It is priced as the last block, the head and the loss once "
@@ -19,16 +17,8 @@ _NOTE = (
 )
 
 
-def trains_draft_block(trace: Trace, framework: TrainingFacts) -> bool:
-    if trace.options.mode != "train":
-        return False
-    if framework.multi_token_prediction is None:
-        return framework.knows_draft_layers and trace.checkpoint.has_draft_layers and not trace.options.lora_rank
-    return framework.multi_token_prediction
-
-
 def train_draft_block(graph: Graph, context: Context) -> None:
-    if not trains_draft_block(context.trace, context.training):
+    if not context.training.trains_draft_block(context.trace):
         return
     block, span = next(reversed(spans_of(graph).items()), ("", None))
     if span is None or span.backward is None:

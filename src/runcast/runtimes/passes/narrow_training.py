@@ -19,14 +19,15 @@ def cast_to_fp8_once(graph: Graph, context: Context) -> None:
     backward = [node for node in graph.nodes if node.op.phase == "backward" and not node.op.recomputed]
     read_wide = {index for node in backward if node.kernels and node.family != "matmul" for index in node.reads}
     forward_end = graph.forward_end()
-    saved, after_activation = set(), products_after_activation(graph)
+    after_activation = products_after_activation(graph) if has_fused_activation(context.training) else set()
+    saved: set[int] = set()
     for node in graph.nodes:
         if not (product := _product_of(node)) or product.dtype != "fp8" or product.narrow_input:
             continue
         node.kernels = _with_narrow_input(node.kernels)
         if graph.weight_factor(node) is None:
             saved.update(index for index in node.reads if 0 <= graph.buffers[index].born <= forward_end)
-        elif not (node in after_activation and has_fused_activation(context.training)):
+        elif node not in after_activation:
             node.before += _fp8_casts(product.batch * product.m * product.k, finds_scale=product.scaling == "tensor")
             node.inner_launches *= 2
     for index in saved - read_wide:

@@ -10,10 +10,9 @@ from math import ceil
 from typing import Literal, NamedTuple
 
 from runcast.runtimes.context import Context
-from runcast.runtimes.graph import Background, Graph, Node
+from runcast.runtimes.graph import Background, Graph, Node, runs_experts
 from runcast.runtimes.kernels import DTYPE_BYTES, ExpertExchange, Kernel, Matmul, MemoryBoundKernel, Transfer
 from runcast.runtimes.layout import Layout
-from runcast.runtimes.parallel.expert_parallel import expert_spread, has_fused_experts, runs_experts
 from runcast.runtimes.training_facts import TrainingFacts
 from runcast.trace.work import GroupedProduct
 
@@ -50,7 +49,7 @@ def group_expert_products(graph: Graph, context: Context) -> None:
 
 
 def fuse_experts(graph: Graph, context: Context) -> None:
-    if not has_fused_experts(context):
+    if not context.fuses_experts:
         return
     for runs in _runs_by_layer(graph).values():
         layer = _layer_of(graph, runs[0], context)
@@ -138,7 +137,7 @@ def _launch(run: list[Node], layer: _Layer, context: Context) -> None:
         run[between[-1]].kernels = (activation,)
     if not products or not others:
         return
-    sends = expert_spread(layout) > 1 or (is_folded and layout.ep > 1)
+    sends = layout.ep > layout.tp or (is_folded and layout.ep > 1)
     if others[0] < products[0]:
         run[others[0]].kernels = _routing("dispatch", layer, context, sends=sends)
         run[others[0]].synchronises = not is_backward and (sends or framework.launches_each_expert)

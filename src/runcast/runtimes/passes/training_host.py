@@ -2,8 +2,7 @@
 
 from runcast.runtimes.block_spans import spans_of
 from runcast.runtimes.context import Context
-from runcast.runtimes.graph import Graph
-from runcast.runtimes.parallel.expert_parallel import runs_experts
+from runcast.runtimes.graph import Graph, runs_experts
 from runcast.trace.blocks import block_of
 
 # DeepSpeed's ZeRO 3 hooks every module, with or without weights: before it runs and after. The pair does about as much
