@@ -119,6 +119,11 @@ def _commands(start: ServerStart, release: Release) -> ServeCommands:
     flags |= {"max-num-seqs": start.max_num_seqs, "max-num-batched-tokens": start.max_num_batched_tokens}
     flags |= _context_flags(start, release) | _engine_flags(start, release)
     flags |= _text_only_flags(start, release, notes) | _draft_flags(start, notes)
+    if start.settings.attention_backend == "triton":
+        if release.is_before("0.13"):
+            notes.append("Set VLLM_ATTENTION_BACKEND=TRITON_ATTN in the command's environment.")
+        else:
+            flags["attention-backend"] = "TRITON_ATTN"
     checkpoint, nodes = start.checkpoint, start.nodes
     if nodes == 1:
         return ServeCommands(_command(checkpoint, flags), (), tuple(notes))
@@ -216,8 +221,6 @@ def _engine_flags(start: ServerStart, release: Release) -> dict[str, Any]:
         flags["kv-cache-dtype"] = start.kv_cache_dtype.replace("-", "_")
     elif start.kv_cache_dtype != "auto" and start.trace.checkpoint.kv_cache_dtype:
         flags["kv-cache-dtype"] = _DTYPES[start.trace.options.compute_dtype]  # vLLM takes no other 16-bit type
-    if settings.attention_backend == "triton":
-        flags["attention-backend"] = "TRITON_ATTN"
     if settings.enforce_eager:
         flags["enforce-eager"] = True
     elif settings.max_cudagraph_capture_size:
