@@ -106,7 +106,7 @@ class ExpertExchange:
     devices: int
     stride: int = 1
     low_latency: bool = False  # an engine's kernels for decoding
-    hybrid: bool = False  # Megatron's HybridEP, in which copy engines move the data
+    hybrid: bool = False  # Megatron's HybridEP, whose copies keep no multiprocessor busy
 
 
 @dataclass(frozen=True, slots=True)

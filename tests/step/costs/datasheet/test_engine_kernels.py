@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runcast.hardware.catalogue import find_device
+from runcast.hardware.catalogue import find_device, shipped_devices
 from runcast.runtimes.kernels import (
     Attention,
     Collective,
@@ -186,6 +186,25 @@ def test_kernels_follow_each_other_more_closely_in_any_engine_s_graph():
     in_graphs = {seconds("h100", tiny, engine=engine)[0] for engine in ENGINES}
     assert len(in_graphs) == 1
     assert 1e-6 < in_graphs.pop() < seconds("h100", tiny, engine="")[0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_empty_and_huge_kernels_take_a_finite_time_on_every_device():
+    kernels = []
+    for size in (0, 1, 2**20):
+        requests = ((1, size, size),) if size else ()
+        kernels += [
+            Experts(size, size, size, size, size, "fp16", chosen=8),
+            Scan("kda", size, size, 4, 4, 64, 64, "fp16"),
+            Indexer(requests, 4, 64, 2048, "fp16", compression=4),
+            Attention(requests, 8, 1, 512, "fp16", True, serving=True, selected=64, compression=128),
+            Attention(requests, 8, 8, 64, "fp16", True, window=128, serving=True, library="triton"),
+            ExpertExchange("dispatch", size, 8, size, "fp8", 1),
+            ExpertExchange("combine", size, 8, 4096, "bf16", 256, low_latency=True),
+            Collective("all_reduce", size, 1, serving=True),
+        ]
+    for device in shipped_devices():
+        assert all(0 < each < 1e9 for each in seconds(device, *kernels)), device.name
 
 
 def test_notes_name_what_no_table_timed_and_what_only_another_vendor_s_did():

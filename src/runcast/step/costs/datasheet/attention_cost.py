@@ -101,7 +101,8 @@ def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[flo
         own_blocks = kernel.share * count * lanes * ceil(rows / block)
         blocks += own_blocks
         scores += own_blocks * block * walked
-        unwindowed += own_blocks * block * _keys_walked(queries, keys, kernel.causal, 0, kernel.compression)
+        if kernel.window:
+            unwindowed += own_blocks * block * _keys_walked(queries, keys, kernel.causal, 0, kernel.compression)
         visits += own_blocks * walked
         longest = max(longest, block * walked)
         tokens += kernel.share * count * queries
@@ -122,7 +123,7 @@ def describe_attention(kernel: Attention) -> tuple[tuple[object, ...], tuple[flo
         new_key_bytes=tokens * kv_heads * key_bytes,
         query_bytes=tokens * heads * head_dim * width,
         window_heads=heads / kv_heads if kernel.window and not (variant or _has_narrow_cache(kernel)) else 1,
-        without_window=unwindowed / max(scores, 1),
+        without_window=max(unwindowed / max(scores, 1), 1),
     )
     return (_Kind(kernel.dtype, kernel.library, variant, *flags),), work
 
