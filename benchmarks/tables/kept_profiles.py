@@ -24,7 +24,8 @@ class KeptProfiles:
         if model not in self.configs:
             raise runcast.RuncastError(f"no config is given for {model}.")
         config = self.configs[model]
-        text = json.dumps(config | {name: seq for name in _LIMITS if (config.get(name) or seq or 0) < (seq or 0)})
+        limit = next((name for name in _LIMITS if name in config), _LIMITS[0])
+        text = json.dumps(config | {limit: seq} if (config.get(limit) or 0) < (seq or 0) else config)
         path = self.folder / _digest(text) / "config.json"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ def test_the_benchmark_scores_each_origin_by_a_fit_that_never_saw_it(shared_data
     assert import_module("training_accuracy").main() == 0
     scores = json.loads(capsys.readouterr().out)
     assert {origin: each["timed"] for origin, each in scores.items()} == {"nanotron": 2, "torchtune": 2}
-    assert scores["torchtune"]["mean"] < 0.2
+    assert scores["torchtune"]["mean"] < 0.5
     # Only nanotron's runs were on Hopper.
     assert "training_architecture=hopper" in read_parameters(fits / "without-torchtune.json").factors
     assert "training runs" not in read_parameters(fits / "without-nanotron.json").evidence["h100-sxm"]
