@@ -55,10 +55,10 @@ def test_a_new_gpu_is_never_surer_than_a_measured_one():
 
 
 def test_a_cluster_is_never_surer_than_one_gpu_and_a_host_bound_step_is_the_least_sure():
-    left_out = errors(0.5, 1.5, kind="one-GPU training") + errors(0.9, 1.1, source="b", kind="multi-node training")
+    left_out = errors(0.5, 1.5, kind="one-node training") + errors(0.9, 1.1, source="b", kind="multi-node training")
     left_out += errors(0.9, 2.5, source="c", kind="host-bound training")
     found = training_intervals(left_out, {})
-    one, cluster, host = (found[f"{each} training"] for each in ("one-GPU", "multi-node", "host-bound"))
+    one, cluster, host = (found[f"{each} training"] for each in ("one-node", "multi-node", "host-bound"))
     assert cluster.low <= one.low < 0.61
     assert cluster.high >= one.high > 1.39
     assert host.low <= cluster.low
@@ -67,6 +67,6 @@ def test_a_cluster_is_never_surer_than_one_gpu_and_a_host_bound_step_is_the_leas
 
 def test_a_new_gpu_and_an_unknown_framework_widen_the_interval_of_training():
     of_models = {"eager, new GPU": [0.6, 1.4], "train": [0.3, 1.2]}
-    found = training_intervals(errors(0.5, 1.5, kind="one-GPU training"), of_models)
-    assert found["parallel training, new GPU"] == pytest.approx((0.6**2**0.5, 1.4**2**0.5), abs=0.005)
-    assert found["unfamiliar parallel training"] == pytest.approx((0.3, 1.4), abs=0.005)
+    found = training_intervals(errors(0.5, 1.5, kind="one-node training"), of_models)
+    assert found["multi-node training, new GPU"] == pytest.approx((0.6**2**0.5, 1.4**2**0.5), abs=0.005)
+    assert found["unfamiliar multi-node training"] == pytest.approx((0.3, 1.4), abs=0.005)

@@ -12,7 +12,7 @@ from runcast.runtimes.parallel.pipeline_parallel import split_layers
 from runcast.runtimes.parallel.sequence_parallel import overlap_layers, split_sequences
 from runcast.runtimes.parallel.tensor_parallel import split_tensors
 from runcast.runtimes.passes.as_recorded import compile_regions, fold_packing, overlap_collectives, price_collectives
-from runcast.runtimes.passes.attention_backend import prefer_cudnn
+from runcast.runtimes.passes.attention_backend import name_attention_library
 from runcast.runtimes.passes.flash_training import train_with_flash_attention
 from runcast.runtimes.passes.fusion import fuse_by_hand
 from runcast.runtimes.passes.loss_kernels import fuse_loss
@@ -34,7 +34,7 @@ _COMMON: tuple[Callable[..., Any], ...] = (
     price_collectives,
     fold_packing,
     train_with_flash_attention,
-    prefer_cudnn,
+    name_attention_library,
     # More operators.
     recompute,
     # The tokens are divided among devices before anything is sized by them.

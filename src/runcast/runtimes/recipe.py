@@ -29,8 +29,8 @@ class Recipe:
     fp32_gradients: bool | None = option(None, "Accumulate and exchange gradients in fp32.")
     fused_kernels: bool | None = option(None, "Hand-written norms and activations, such as Liger's or Apex's.")
     flash_attention: bool | None = option(None, "Its own kernels, which need no mask for a window or for padding.")
-    attention_library: Annotated[str, *one_of("flash1", "flash2", "flash3", "cudnn")] | None = option(
-        None, "Whose flash attention it is. cudnn stands for the vendor's own kernels."
+    attention_library: Annotated[str, *one_of("flash1", "flash2", "flash3", "cudnn", "sdpa")] | None = option(
+        None, "Whose flash attention it is. cudnn stands for any vendor's own, and sdpa for torch's choice."
     )
     liger: bool = option(False, "Liger's kernels: fused layers and a chunked loss.")
     loss_kernel: Annotated[str, *one_of("plain", "fused", "chunked")] | None = option(

@@ -14,8 +14,7 @@ from runcast.step.costs.cost_model import BOUNDS, LINK, Array, CostModel, Costs,
 from runcast.step.costs.datasheet.evidence import (
     HOST_BOUND_TRAINING,
     MULTI_NODE_TRAINING,
-    ONE_GPU_TRAINING,
-    PARALLEL_TRAINING,
+    ONE_NODE_TRAINING,
     UNFAMILIAR,
 )
 from runcast.step.engine_costs import EngineHost
@@ -169,10 +168,9 @@ def situation_of(target: Target, mode: str, host_share: float) -> str:
 
 def training_situation(target: Target, host_share: float = 0) -> str:
     """One of `TRAINING_SITUATIONS`, with `UNFAMILIAR` before it where runcast does not know the framework's ways."""
-    devices = target.layout.devices
-    situation = ONE_GPU_TRAINING if devices == 1 else PARALLEL_TRAINING
+    situation = ONE_NODE_TRAINING
     if host_share > _HOST_BOUND_SHARE:
         situation = HOST_BOUND_TRAINING
-    elif devices > target.node_devices:
+    elif target.layout.devices > target.node_devices:
         situation = MULTI_NODE_TRAINING
     return UNFAMILIAR + situation if target.runtime.framework in ("pytorch", "other") else situation

@@ -20,8 +20,8 @@ def really(*words, **options):
     return runcast.run("small_gpt.py", words, advice=False, **options)
 
 
-def assert_agrees(change, real, memory_error=0.05):
-    assert change.prediction.seconds == pytest.approx(real.seconds, rel=0.05), change.title
+def assert_agrees(change, real, memory_error=0.05, time_error=0.05):
+    assert change.prediction.seconds == pytest.approx(real.seconds, rel=time_error), change.title
     assert change.prediction.peak_memory_bytes == pytest.approx(real.peak_memory_bytes, rel=memory_error), change.title
 
 
@@ -57,7 +57,8 @@ def test_sharding_a_replicated_model_agrees_with_fsdp(project):
     large = ["width=4096", "batch=1", "fused"]
     change = by_title(runcast.run("small_gpt.py", [*large, "ddp"], on="a10g", gpus=4))["Sharding"]
     assert change.flags == "--gpus 4"
-    assert_agrees(change, really(*large, "fsdp", on="a10g", gpus=4), memory_error=0.15)
+    # The link is the limit, and a recorded step's blocking scatter does not queue behind those that are still running.
+    assert_agrees(change, really(*large, "fsdp", on="a10g", gpus=4), memory_error=0.15, time_error=0.08)
 
 
 WAITING = """

@@ -7,7 +7,7 @@ TORCHTUNE = Runtime(
     name="torchtune",
     training=TrainingFacts(
         adapter_casts=False,
-        attention_library="cudnn",
+        attention_library="sdpa",
         loss_kernel="chunked",
     ),
     trainer=Trainer(

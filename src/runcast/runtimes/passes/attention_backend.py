@@ -1,4 +1,4 @@
-"""The kernel that torch chooses for scaled_dot_product_attention in training."""
+"""Whose attention kernels a training step runs."""
 
 from dataclasses import replace
 
@@ -7,11 +7,11 @@ from runcast.runtimes.graph import Graph
 from runcast.runtimes.kernels import Attention
 
 
-def prefer_cudnn(graph: Graph, context: Context) -> None:
-    """Unless the framework brings a library of its own."""
+def name_attention_library(graph: Graph, context: Context) -> None:
+    """The framework's, or those that torch chooses for scaled_dot_product_attention."""
     if context.trace.options.mode != "train" or context.target.cpu:
         return
-    library = context.training.attention_library if context.training.flash_attention else "cudnn"
+    library = context.training.attention_library if context.training.flash_attention else "sdpa"
     for node in graph.nodes:
         kernel = node.kernels[-1] if node.family == "attention" and node.kernels else None
         if isinstance(kernel, Attention) and kernel.dtype in ("fp16", "bf16") and not (kernel.masked or kernel.library):

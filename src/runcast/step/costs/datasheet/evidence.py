@@ -9,8 +9,8 @@ from runcast.step.costs.datasheet.parameters import Parameters, shipped_paramete
 WHOLE_MODELS, TRAINING_RUNS = "whole models", "training runs"
 NEW_GPU = ", new GPU"
 # From the surest to the least sure.
-TRAINING_SITUATIONS = ("one-GPU training", "parallel training", "multi-node training", "host-bound training")
-ONE_GPU_TRAINING, PARALLEL_TRAINING, MULTI_NODE_TRAINING, HOST_BOUND_TRAINING = TRAINING_SITUATIONS
+TRAINING_SITUATIONS = ("one-node training", "multi-node training", "host-bound training")
+ONE_NODE_TRAINING, MULTI_NODE_TRAINING, HOST_BOUND_TRAINING = TRAINING_SITUATIONS
 UNFAMILIAR = "unfamiliar "
 SCALED = "scaled"  # from a time that was measured on another device
 
