@@ -52,9 +52,11 @@ def fit_and_leave_out(runs: Sequence[MeasuredRun], start: ServingFit) -> Fits:
 
 
 def _with_intervals(fit: ServingFit, outcomes: Sequence[Outcome]) -> ServingFit:
+    """An origin's steps may be as much faster as another's were slower. A first token is only ever held up."""
     errors = {name: _errors(outcomes, name) for name in INTERVAL_COLUMNS}
     intervals = {
-        kind: {name: interval(known, kind).rounded() for name, known in errors.items()} for kind in fit.intervals
+        kind: {name: interval(known, kind, symmetric=name != "ttft").rounded() for name, known in errors.items()}
+        for kind in fit.intervals
     }
     return replace(fit, intervals=intervals)
 

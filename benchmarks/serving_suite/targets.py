@@ -70,8 +70,13 @@ def report(outcomes: Sequence[Outcome], fits: Fits) -> bool:
     share = coverage(outcomes, fits)
     print(f"\nInside the interval, of all rows: {cell(f'{share:.0f}%', 70 <= share <= 90)}.")
     for vendor in sorted({each.run.job.device.vendor for each in outcomes}):
-        slower = bias([each for each in outcomes if each.run.job.device.vendor == vendor])
-        print(f"Bias of predicted steps on {vendor}: {cell(f'{slower:+.0f}%', abs(slower) <= _MOST_BIAS)}.")
+        own = [each for each in outcomes if each.run.job.device.vendor == vendor and _step_ratios([each])]
+        by_origin = ", ".join(
+            f"{origin} {bias([each for each in own if each.run.origin == origin]):+.0f}%"
+            for origin in dict.fromkeys(each.run.origin for each in own)
+        )
+        slower = cell(f"{bias(own):+.0f}%", abs(bias(own)) <= _MOST_BIAS)
+        print(f"Bias of predicted steps on {vendor}: {slower} ({by_origin}).")
     refused = sum(not any(cells.values()) for _, cells in outcomes)
     print(f"Misses of a target are in bold. {refused} rows were refused, and count as 100% wrong.")
     return all(met)
