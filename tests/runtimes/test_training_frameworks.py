@@ -113,6 +113,12 @@ def test_experts_run_as_grouped_products_between_a_dispatch_and_a_combine(profil
     assert {(each.tokens, each.chosen, each.hidden, each.devices) for each in exchanges} == {(TOKENS, 2, WIDTH, 4)}
 
 
+@pytest.mark.parametrize(("framework", "exchanges"), [("megatron", 6), ("automodel", 5)])
+def test_a_recomputation_that_stops_early_repeats_the_dispatch_and_not_the_combine(profile, framework, exchanges):
+    step = step_of(profile("experts"), framework=framework, dp=4, ep=4, dispatcher="deepep", recompute="full")
+    assert len(launched(step, ExpertExchange)) == exchanges * LAYERS
+
+
 def test_ranks_of_tp_route_their_own_tokens_and_sum_nothing_after_the_experts(profile):
     step = step_of(profile("experts"), tp=2, dp=2, ep=4)
     collectives = launched(step, Collective)

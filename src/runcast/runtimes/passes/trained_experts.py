@@ -143,6 +143,11 @@ def _launch(run: list[Node], layer: _Layer, context: Context) -> None:
         run[others[0]].synchronises = not is_backward and (sends or framework.launches_each_expert)
     if others[-1] > products[-1]:
         run[others[-1]].kernels = _routing("combine", layer, context, sends=sends)
+    if run[0].op.recomputed and framework.recompute == "full" and not framework.recomputes_whole_blocks:
+        # The routing weights are applied with the activation, so the backward pass needs nothing that comes after it.
+        for node in run[products[-1] :]:
+            node.kernels = ()
+        return
     if layer.has_biases and not has_fused_activation(framework):
         # Each expert's rows get its bias times their routing weight, and are joined again. So do their gradients.
         rows = layer.rows * layer.hidden
