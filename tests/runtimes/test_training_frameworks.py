@@ -10,7 +10,7 @@ from runcast import RuncastError
 from runcast.jobs.parsing import parse_jobs
 from runcast.jobs.planning.framework_settings import settings_for
 from runcast.jobs.planning.layout_space import LayoutSpace
-from runcast.runtimes.kernels import Attention, Collective, ExpertExchange, Matmul
+from runcast.runtimes.kernels import Attention, Collective, ExpertExchange, Matmul, MemoryBoundKernel
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.parallel.pipeline_parallel import chunk_layers
 from runcast.step.costs.datasheet.parameters import shipped_parameters
@@ -178,6 +178,12 @@ def test_every_product_of_a_block_runs_in_the_fp8_that_was_asked_for(profile, qu
     assert sum(each.macs for each in narrow) == 3 * LAYERS * TOKENS * BLOCK_WEIGHTS
     assert {(each.scaling, each.narrow_input) for each in narrow} == {(scaling, True)}
     assert step.memory.activations_bytes < step_of(profile(), on="b200").memory.activations_bytes
+
+
+def test_torchtitan_narrows_every_weight_of_a_block_in_each_forward_pass(profile):
+    step = step_of(profile(), framework="torchtitan", on="b200", quantize="mxfp8")
+    casts = [each for each in launched(step, MemoryBoundKernel) if each.name == "quantize"]
+    assert sum(each.elements for each in casts) == LAYERS * BLOCK_WEIGHTS
 
 
 def test_weights_with_one_scale_are_gathered_in_8_bits(profile):

@@ -18,7 +18,12 @@ from runcast.runtimes.passes.fusion import fuse_by_hand
 from runcast.runtimes.passes.loss_kernels import fuse_loss
 from runcast.runtimes.passes.merged_training import merge_trained_projections
 from runcast.runtimes.passes.multi_token_prediction import train_draft_block
-from runcast.runtimes.passes.narrow_training import cast_to_fp8_once, drop_adapter_casts, unpack_with_operators
+from runcast.runtimes.passes.narrow_training import (
+    cast_to_fp8_once,
+    cast_weights_to_fp8,
+    drop_adapter_casts,
+    unpack_with_operators,
+)
 from runcast.runtimes.passes.offloading import offload_activations
 from runcast.runtimes.passes.quantize import store_weights
 from runcast.runtimes.passes.recomputation import recompute
@@ -56,6 +61,7 @@ _COMMON: tuple[Callable[..., Any], ...] = (
     # The kernels round a product that differ by framework.
     drop_adapter_casts,
     cast_to_fp8_once,
+    cast_weights_to_fp8,
     unpack_with_operators,
     train_draft_block,
     # What is held for a moment, and what is kept for the backward pass.

@@ -34,6 +34,17 @@ def cast_to_fp8_once(graph: Graph, context: Context) -> None:
         graph.buffers[index].size_bytes /= 2
 
 
+def cast_weights_to_fp8(graph: Graph, context: Context) -> None:
+    """torchao narrows each trained weight again in every forward pass. Transformer Engine keeps them for a step."""
+    options = context.trace.options
+    if context.training.casts_fp8_once or options.mode != "train" or options.lora_rank or not options.quantize:
+        return
+    for node in graph.nodes:
+        product, is_forward = _product_of(node), node.op.phase == "forward" or node.op.recomputed
+        if product and is_forward and product.dtype == "fp8" and not product.narrow_input:
+            node.before += _fp8_casts(product.batch * product.k * product.n, finds_scale=product.scaling == "tensor")
+
+
 def _product_of(node: Node) -> Matmul | None:
     kernel = node.kernels[-1] if node.family == "matmul" and node.kernels else None
     return kernel if isinstance(kernel, Matmul) else None
