@@ -23,8 +23,9 @@ def add_host_work(graph: Graph, context: Context) -> None:
         _hook_modules(graph)
     elif layout.shard == "fsdp":
         _hook_blocks(graph)
-    for node in graph.nodes:  # a script's own FSDP gathers each block from such hooks
-        if node.family == "collective" and node.facts.call.args["kind"] == "all_gather":
+    for node in graph.nodes:  # a script's own FSDP gathers each block, as one flat tensor, from such hooks
+        is_gather = node.family == "collective" and node.facts.call.args["kind"] == "all_gather"
+        if is_gather and node.reads and len(node.facts.inputs[0].shape) == 1:
             node.python_calls += _FSDP_BLOCK_HOOKS
     if layout.shard in ("zero2", "zero3"):  # a hook copies each gradient into a bucket
         for gradient in graph.gradients():
