@@ -140,7 +140,7 @@ class _AlikeRuns:
     def origins_that_depend_on(self, name: str, values: Mapping[str, float]) -> set[str]:
         growth = self._slowdowns({**values, name: 2 * values[name]}) / self._slowdowns(values) - 1
         depends = np.flatnonzero((self.is_measured & (growth > _LEAST_DEPENDENCE)).any(axis=1))
-        return {self.runs[at].origin for at in depends}
+        return {self.runs[at].origin for at in depends.tolist()}
 
     def _slowdowns(self, values: Mapping[str, float]) -> Array:
         """[run, figure]: its time under these numbers, against the simulated one."""

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from runcast.base.errors import RuncastError, describe
+from runcast.base.factors import with_factors
 from runcast.base.files.documents import read_json
 from runcast.base.files.writing import StrPath, write_text
 
@@ -23,11 +24,7 @@ class ServingFit:
     intervals: Mapping[str, Intervals]  # by the kind of deployment; see `step.serving.interval_kind`
 
     def resolve(self, traits: Iterable[str]) -> dict[str, float]:
-        values = dict(self.values)
-        for trait in traits:
-            for name, factor in self.factors.get(trait, {}).items():
-                values[name] *= factor
-        return values
+        return with_factors(self.values, self.factors, traits)
 
 
 def write_serving_fit(fit: ServingFit, path: StrPath) -> None:

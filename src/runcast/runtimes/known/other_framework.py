@@ -1,7 +1,8 @@
 """A training framework that runcast does not know. It is taken to do what most of today's do."""
 
+from runcast.runtimes.known.pytorch import PYTORCH
 from runcast.runtimes.runtime import Runtime
-from runcast.runtimes.training_facts import Trainer, TrainingFacts
+from runcast.runtimes.training_facts import TrainingFacts
 
 OTHER = Runtime(
     name="other",
@@ -16,13 +17,7 @@ OTHER = Runtime(
         recomputes_whole_blocks=True,
         fused_experts=True,
     ),
-    trainer=Trainer(
-        title="a PyTorch loop",
-        template="pytorch",
-        axes=("tp", "cp", "pp", "ep"),
-        shards=("none", "fsdp", "hybrid"),
-        sets_uneven_stages=True,
-    ),
+    trainer=PYTORCH.trainer,
 )
 
 RUNTIMES = (OTHER,)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runcast.base.errors import RuncastError, describe
+from runcast.base.factors import with_factors
 from runcast.base.files.documents import check_format, read_json
 from runcast.base.files.writing import StrPath, write_text
 from runcast.hardware.device import Device
@@ -32,11 +33,7 @@ class Parameters:
     intervals: Mapping[str, list[float]] = field(default_factory=dict)
 
     def resolve(self, traits: Iterable[str]) -> dict[str, float]:
-        values = dict(self.values)
-        for trait in traits:
-            for name, factor in self.factors.get(trait, {}).items():
-                values[name] *= factor
-        return values
+        return with_factors(self.values, self.factors, traits)
 
 
 def traits_of(device: Device) -> tuple[str, ...]:
