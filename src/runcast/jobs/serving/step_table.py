@@ -58,7 +58,7 @@ class StepTable:
         if serving.drafts:  # attention checks the draft tokens together with the request's own
             decodes = {name: rows for name, rows in sections.items() if name.endswith("decode")}
             tables |= _filled(decodes, price(job, _shapes_in(decodes)).path.seconds.tolist())
-        self._dense = dict(zip(DENSE_PARTS, tables["dense"], strict=True))
+        self._dense = {part: row for part, row in zip(DENSE_PARTS, tables["dense"], strict=True) if any(row)}
         self._decode, self._mixed_decode = tables["decode"], tables.get("padded decode", tables["decode"])
         self._prefill, self._lone_prefill = tables["prefill"], tables["lone prefill"]
         self._decoding = lru_cache(maxsize=None)(self._decode_step)
@@ -116,7 +116,8 @@ class StepTable:
     ) -> float:
         seconds = 0.0
         for part, rows, count in dense_work(num_decodes, num_prompts, prefill_tokens, self.drafting, balance):
-            seconds += count * along(ROWS, self._dense[part], rows)
+            if part in self._dense:
+                seconds += count * along(ROWS, self._dense[part], rows)
         return seconds
 
     def _decode_step(self, num_decodes: int, has_prompts: bool) -> tuple[float, list[float]]:
