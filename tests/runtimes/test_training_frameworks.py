@@ -251,6 +251,7 @@ def test_a_smaller_nvlink_domain_needs_the_network_and_a_larger_one_than_exists_
     layout = {"dp": 64, "shard": "fsdp", "network": "1GB/s"}
     inside, across = (step_of(profile(), on="gb200", interconnect=each, **layout) for each in ("nvl72", "nvl36"))
     assert across.seconds() > 2 * inside.seconds()
+    assert "NVLink joins 36 devices." in across.costs.notes[-1]
     with pytest.raises(RuncastError, match="at most 8 of h100-sxm"):
         step_of(profile(), interconnect="nvl72", **layout)
 

@@ -12,9 +12,9 @@ from runcast.runtimes.serving_facts import ServingFacts
 from runcast.step.costs.cost_model import BOUNDS, Array, Costs
 from runcast.step.costs.datasheet.gpu import Amount
 
-# A kernel's time in a whole run is a sum of these terms. Kernel tables time short bursts of tuned shapes, one kernel
-# at a time, so products and attention each have a factor. An engine fuses less than the trace's lowering does, and its
-# devices wait for each other, so each small kernel and each collective has some more microseconds.
+# A kernel's time in a whole run is a sum of these terms. Kernel tables time short bursts of tuned shapes, often on
+# constant weights that draw little power, so products and attention each have a factor. An engine fuses less than the
+# lowering does, and its devices wait for each other, so each small kernel and collective has some more microseconds.
 KERNEL_TERMS = ("products.compute", "products.memory", "attention", "small_kernel_us", "collective_us")
 # The host's time for one kernel of a step that no graph replays. Fused experts and scans are several launches each.
 LAUNCH_COSTS = tuple(
@@ -30,7 +30,9 @@ def terms_of(kernels: Sequence[Kernel], costs: Costs) -> Array:
     """[kernel, term]: the seconds for one unit of each of `KERNEL_TERMS`, and then those that nothing changes."""
     terms = np.zeros((len(kernels), len(KERNEL_TERMS) + 1))
     for row, kernel, seconds, bound in zip(terms, kernels, costs.seconds, costs.bound, strict=True):
-        if isinstance(kernel, Matmul | Experts):
+        if isinstance(kernel, Matmul) and BOUNDS[bound] == "compute" and not _is_quantized(kernel):
+            row[-1] = seconds  # the cost model has these from whole models already
+        elif isinstance(kernel, Matmul | Experts):
             row[KERNEL_TERMS.index(f"products.{BOUNDS[bound]}")] = seconds
         elif isinstance(kernel, Attention | Indexer | Scan):
             row[KERNEL_TERMS.index("attention")] = seconds
@@ -38,6 +40,10 @@ def terms_of(kernels: Sequence[Kernel], costs: Costs) -> Array:
             row[KERNEL_TERMS.index("collective_us" if isinstance(kernel, Transfer) else "small_kernel_us")] = _MICRO
             row[-1] = seconds
     return terms
+
+
+def _is_quantized(kernel: Matmul) -> bool:
+    return bool(kernel.weight_dtype) or kernel.dtype in ("fp8", "fp4")
 
 
 def term_values(fitted: Mapping[str, float]) -> Array:
@@ -62,7 +68,7 @@ def _launch_cost_of(kernel: Kernel) -> str:
         return "launch.latent_us" if kernel.kv_heads == 1 and kernel.head_dim > _LATENT_WIDTH else "launch.attention_us"
     if isinstance(kernel, Transfer):
         return "launch.collective_us"
-    if isinstance(kernel, Matmul) and (kernel.weight_dtype or kernel.dtype in ("fp8", "fp4")):
+    if isinstance(kernel, Matmul) and _is_quantized(kernel):
         return "launch.quantized_us"
     return "launch.plain_us"
 

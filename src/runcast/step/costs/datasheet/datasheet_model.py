@@ -151,9 +151,10 @@ class DatasheetModel:
         if len(cluster.tiers) == 1 or cluster.tier_of(table.span).fabric != "network":
             return ()
         rate = cluster.tiers[-1].bytes_per_second * cluster.node_devices / 1e9
-        return (
-            f"Nodes hold {cluster.node_devices} devices each, and share a network of {rate:g} GB/s a node, each way.",
-        )
+        note = f"Nodes hold {cluster.node_devices} devices each, and share a network of {rate:g} GB/s a node, each way."
+        if (domain := cluster.tiers[0].devices) > cluster.node_devices:
+            note += f" NVLink joins {domain:g} devices."
+        return (note,)
 
     def host_costs(self) -> HostCosts:
         return self.gpu.host_costs()
