@@ -3,13 +3,14 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil, gcd, inf
 from typing import NamedTuple
 
 import numpy as np
 
 from runcast.base.errors import RuncastError
+from runcast.jobs.serving.pools import Pool, Pools, pools_of
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.request_files import MAX_REQUESTS
 from runcast.jobs.serving.scheduler import Request, Scheduler
@@ -53,28 +54,6 @@ def latencies(served: Served) -> Latencies:
     return Latencies(ttft=first_token - arrival, tpot=tpot, e2el=finish - arrival)
 
 
-class Workers(NamedTuple):
-    """How many schedulers there are of each kind."""
-
-    decode: int  # these also prefill, if no others do
-    prefill: int
-
-
-def _scheduler(replica: Replica, longest: int, *, prefill_only: bool = False) -> Scheduler:
-    """A pipeline keeps as many batches in flight as it has stages. Each is scheduled on its own, with its share."""
-    policy, cache, stages = replica.policy, replica.cache, replica.job.layout.pp
-    capacity = max(
-        cache.capacity_bytes * policy.dp_attention_size / stages, cache.bytes_of(longest + 2 * policy.decode_tokens)
-    )
-    policy = policy._replace(max_requests=ceil(policy.max_requests / stages), prefill_only=prefill_only)
-    return Scheduler(policy, replace(cache, capacity_bytes=capacity), replica.step_seconds)
-
-
-def _workers(replica: Replica) -> Workers:
-    layout, prefill_replicas = replica.job.layout, replica.job.server.prefill_replicas or 0
-    return Workers(decode=layout.dp // layout.dp_attention_size * layout.pp, prefill=prefill_replicas * layout.pp)
-
-
 def _requests(
     replica: Replica, traffic: Traffic, count: int, rate: float | None = None, *, one_in: int = 1
 ) -> list[Request]:
@@ -99,13 +78,12 @@ def _requests(
 class _Router:
     """Requests go to the schedulers in turn. Each client sends its next request when its last one ends."""
 
-    def __init__(self, replica: Replica, requests: list[Request], workers: Workers, clients: int) -> None:
+    def __init__(self, pools: Pools, requests: list[Request], clients: int) -> None:
         longest, count = max(each.prompt + each.output for each in requests), len(requests)
-        self.replica = replica
-        self.decode_workers = [_scheduler(replica, longest) for _ in range(min(workers.decode, count))]
-        self.prefill_workers = [
-            _scheduler(replica, longest, prefill_only=True) for _ in range(min(workers.prefill, count))
-        ]
+        self.pools = pools
+        self.decode_workers, self.prefill_workers = (
+            [pool.scheduler(longest) for _ in range(min(pool.schedulers, count))] if pool else [] for pool in pools
+        )
         for scheduler in (*self.decode_workers, *self.prefill_workers):
             scheduler.done = self._done
         self._client_of: dict[Request, int] = {}
@@ -118,26 +96,26 @@ class _Router:
     def _send(self, request: Request, client: int) -> None:
         self._client_of[request] = client
         workers = self.prefill_workers or self.decode_workers
-        workers[client % len(workers)].submit(request, request.arrival + self.replica.front_end_seconds(request.prompt))
+        ready = request.arrival + self.pools.entry.replica.front_end_seconds(request.prompt)
+        workers[client % len(workers)].submit(request, ready)
 
     def _done(self, request: Request, now: float) -> None:
         client = self._client_of[request]
         worker = client % len(self.decode_workers)
         if request.finish == inf:  # only its prompt is done
-            request.first_token = now + self.replica.table.kv_transfer_seconds(request.prompt)
-            self.decode_workers[worker].submit(request, request.first_token)
+            self.decode_workers[worker].submit(request, self.pools.hand_over(request, now))
         elif self.unsent[worker]:
             following = self.unsent[worker].popleft()
             following.arrival = now
             self._send(following, client)
 
 
-def serve(replica: Replica, requests: list[Request], workers: Workers, clients: int | None = None) -> list[Scheduler]:
+def serve(pools: Pools, requests: list[Request], clients: int | None = None) -> list[Scheduler]:
     """Without `clients`, every request is sent at its own time."""
-    router = _Router(replica, requests, workers, clients or len(requests))
+    router = _Router(pools, requests, clients or len(requests))
     schedulers = [*router.prefill_workers, *router.decode_workers]
     # Where one scheduler's clients feed another, none may get ahead by more than the shortest step.
-    stride = replica.step_seconds(1, 1, ()) / 2 if router.prefill_workers and any(router.unsent) else inf
+    stride = pools.decode.replica.step_seconds(1, 1, ()) / 2 if router.prefill_workers and any(router.unsent) else inf
     while (now := min(each.next_time for each in schedulers)) < inf:
         for scheduler in schedulers:
             scheduler.run(now + stride)
@@ -148,17 +126,19 @@ def run_load(replica: Replica, traffic: Traffic) -> Served:
     """Of a load with a stated number of requests."""
     assert traffic.count is not None
     requests = _requests(replica, traffic, traffic.count, traffic.load.rate)
-    return Served(requests, serve(replica, requests, _workers(replica), traffic.load.concurrency), requests)
+    return Served(requests, serve(pools_of(replica), requests, traffic.load.concurrency), requests)
 
 
 def run_brief(replica: Replica, traffic: Traffic, rate: float, count: int = STEADY_REQUESTS) -> Served:
     """The middle of a run of that many requests. Alike replicas are simulated once, and get requests at random."""
-    workers = _workers(replica)
-    copies = gcd(*workers) // replica.job.layout.pp
+    pools = pools_of(replica)
+    copies = gcd(pools.decode.replicas, pools.entry.replicas)
     if traffic.has_prefixes:  # a cache takes long to warm
         count = max(count, min(len(traffic.listed) // copies, _LONGER_WITH_PREFIXES * count, _MOST_STEADY_REQUESTS))
     requests = _requests(replica, traffic, count, rate / copies, one_in=copies)
-    schedulers = serve(replica, requests, Workers(workers.decode // copies, workers.prefill // copies))
+    decode, prefill = (pool and pool._replace(replicas=pool.replicas // copies) for pool in pools)
+    assert decode is not None
+    schedulers = serve(Pools(decode, prefill), requests)
     return Served(requests[count * 3 // 10 : count * 9 // 10], schedulers, requests, copies, rate)
 
 
@@ -175,14 +155,18 @@ def run_steady(replica: Replica, traffic: Traffic, rate: float, least: int = STE
 
 def saturation_rate(replica: Replica, traffic: Traffic) -> float:
     """The requests per second that the deployment ends when its queue is never empty."""
-    workers, backlog = _workers(replica), _backlog(replica, traffic, staggered=True)
+    pools = pools_of(replica)
+    return min(pool_rate(pool, traffic, prefills=pool is pools.entry) for pool in pools if pool)
+
+
+def pool_rate(pool: Pool, traffic: Traffic, *, prefills: bool = True) -> float:
+    """The same for one pool. One that `prefills` nothing gets its requests with their caches."""
+    backlog = _backlog(pool, traffic, prefills=prefills, staggered=not pool.prefill_only)
     rate = backlog.rate
-    if backlog.fills_cache:
+    if backlog.fills_cache and not pool.prefill_only:
         # Requests that start together outgrow the cache together, and a backlog never leaves that rhythm.
-        rate = min(rate, _backlog(replica, traffic).rate)
-    if workers.prefill:
-        return min(workers.decode * rate, workers.prefill * _backlog(replica, traffic, prefill_only=True).rate)
-    return workers.decode * rate
+        rate = min(rate, _backlog(pool, traffic, prefills=prefills).rate)
+    return pool.schedulers * rate
 
 
 class _Backlog(NamedTuple):
@@ -190,22 +174,21 @@ class _Backlog(NamedTuple):
     fills_cache: bool
 
 
-def _backlog(replica: Replica, traffic: Traffic, *, staggered: bool = False, prefill_only: bool = False) -> _Backlog:
+def _backlog(pool: Pool, traffic: Traffic, *, prefills: bool, staggered: bool = False) -> _Backlog:
     """One scheduler with all its requests waiting from the start. `staggered` first ones are met part of the way."""
+    replica = pool.replica
     sample = _requests(replica, traffic, min(len(traffic.listed), 256))
     request_bytes = float(np.mean([replica.cache.bytes_of(each.prompt + each.output // 2) for each in sample]))
-    scheduler = _scheduler(replica, sum(traffic.longest), prefill_only=prefill_only)
+    scheduler = pool.scheduler(sum(traffic.longest))
     slots = scheduler.policy.max_requests * scheduler.policy.dp_attention_size
     if not sample[0].blocks:
         slots = min(slots, ceil(scheduler.cache.capacity_bytes / request_bytes))
     count = min(max(4 * slots, 400, min(len(traffic.listed), 4000)), MAX_REQUESTS // 10)
-    workers = _workers(replica)
-    replicas = (workers.prefill if prefill_only else workers.decode) // replica.job.layout.pp
-    for number, request in enumerate(_requests(replica, traffic, count, one_in=replicas)):
+    for number, request in enumerate(_requests(replica, traffic, count, one_in=pool.replicas)):
         if staggered and number < slots:
             decoded = request.output * (slots - 1 - number) // slots
             request.prompt, request.output = request.prompt + decoded, request.output - decoded
-        if workers.prefill and not prefill_only and request.output > 1:
+        if not prefills and request.output > 1:
             request.num_output_tokens, request.num_computed_tokens = 1, request.prompt
         scheduler.submit(request, 0.0)
     ends: list[float] = []
