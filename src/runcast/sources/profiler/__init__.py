@@ -1,0 +1,1 @@
+"""Traces that `torch.profiler` took of real runs. Nothing here imports torch."""

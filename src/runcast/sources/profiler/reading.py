@@ -1,0 +1,90 @@
+"""Reads the trace in one file, or those of a folder of ranks."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from runcast.base.errors import RuncastError
+from runcast.base.files.writing import StrPath
+from runcast.sources.profiler.cpu_kernels import cpu_kernels
+from runcast.sources.profiler.events import SortedEvents
+from runcast.sources.profiler.gpu_names import catalogue_name
+from runcast.sources.profiler.kineto_file import HOW_TO_RECORD, NoTraceError
+from runcast.sources.profiler.linking import link
+from runcast.sources.profiler.recorded import ProfiledGpu, ProfilerTrace
+from runcast.sources.profiler.steps import find_steps
+
+
+def read_trace(path: StrPath) -> ProfilerTrace:
+    """Of a folder, this gives the rank that the others wait for, with every rank's times in its `ranks`."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise RuncastError(f"{path} is a folder. Name one rank's file.")
+    return read_file(path)
+
+
+def read_file(path: Path) -> ProfilerTrace:
+    with _collector_paused():
+        events = SortedEvents(path)
+        link(events)
+        kernels = events.kernels or cpu_kernels(events.operators)
+        if not kernels:
+            raise NoTraceError(f"{path} holds no operators and no kernels of torch.profiler's. {HOW_TO_RECORD}")
+        found = find_steps(kernels, events.operators, events.calls)
+    busy: Counter[int] = Counter()
+    for kernel in events.kernels:
+        busy[kernel.device] += round(kernel.seconds * 1e9)
+    busiest = max(busy, key=busy.__getitem__, default=None)
+    platform = _platform(events)
+    gpu = _gpu(events, busiest)
+    trace = ProfilerTrace(
+        path=str(path),
+        platform=platform,
+        gpu=gpu,
+        device=catalogue_name(gpu, {"cuda": "nvidia", "rocm": "amd"}.get(platform, "intel")) if gpu else None,
+        rank=events.distributed.rank,
+        world_size=events.distributed.world_size,
+        steps=found.steps,
+        steps_found_by=found.found_by,
+        kernels=tuple(kernels),
+        operators=tuple(events.operators),
+        memory=events.memory.get(busiest),
+        has_shapes=any(operator.inputs for operator in events.operators),
+        has_stacks=events.has_stacks,
+    )
+    return replace(trace, notes=found.notes)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Nothing here makes a cycle, and each collection would walk all that was read so far."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _platform(events: SortedEvents) -> Literal["cuda", "rocm", "cpu", "other"]:
+    if not events.kernels:
+        return "cpu"
+    names = {call.name for call in events.calls}
+    if any(name.startswith("hip") for name in names) or any(gpu.warp_size == 64 for gpu in events.gpus):
+        return "rocm"
+    if any(name.startswith("cu") for name in names) or (not names and events.gpus):
+        return "cuda"
+    return "other"
+
+
+def _gpu(events: SortedEvents, index: int | None) -> ProfiledGpu | None:
+    """ROCm numbers its agents with the CPUs among them, so an index may name no GPU."""
+    if index is None or not events.gpus:
+        return None
+    found = next((gpu for gpu in events.gpus if gpu.id == index), events.gpus[0])
+    return ProfiledGpu(found.name, found.total_global_mem, found.num_sms, (found.compute_major, found.compute_minor))
