@@ -21,7 +21,7 @@ MAX_DEPTH = 64
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _SAMPLE_BYTES = 2**20
-_GZIP_START = b"\x1f\x8b"
+GZIP_START = b"\x1f\x8b"
 
 
 def open_bytes(path: StrPath) -> IO[bytes]:
@@ -29,7 +29,7 @@ def open_bytes(path: StrPath) -> IO[bytes]:
     try:
         if is_gzip_name(path):
             with open(path, "rb") as file:
-                if file.read(len(_GZIP_START)) == _GZIP_START:
+                if file.read(len(GZIP_START)) == GZIP_START:
                     return gzip.open(path)  # type: ignore[return-value]
         return open(path, "rb")
     except OSError as error:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from runcast.sources.profiler.recorded import Breakdown, ProfiledKernel, ProfiledOperator
+from runcast.sources.profiler.recorded import Breakdown, ProfiledKernel, ProfiledOperator, RuntimeCall
 
 COMPUTING = ("compute", "copy", "fill")
 COMMUNICATING = ("collective", "peer_copy")
@@ -12,7 +12,7 @@ COMMUNICATING = ("collective", "peer_copy")
 class Coverage:
     """The union of some intervals, which says how much of any stretch they cover."""
 
-    def __init__(self, intervals: Iterable[ProfiledKernel | ProfiledOperator]) -> None:
+    def __init__(self, intervals: Iterable[ProfiledKernel | ProfiledOperator | RuntimeCall]) -> None:
         self._starts: list[float] = []
         self._ends: list[float] = []
         self._before: list[float] = []  # the seconds covered before each start

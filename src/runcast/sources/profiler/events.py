@@ -10,6 +10,7 @@ from sys import intern
 
 from msgspec import Struct
 
+from runcast.base.errors import RuncastError
 from runcast.sources.profiler.arguments import parse_collective, parse_inputs
 from runcast.sources.profiler.kineto_file import (
     DeviceProperties,
@@ -27,6 +28,8 @@ from runcast.sources.profiler.recorded import (
     ProfiledOperator,
     RuntimeCall,
 )
+
+MAX_EVENTS = 20_000_000
 
 _NO_ARGS = EventArgs()
 _COLLECTIVE_KERNEL = re.compile(
@@ -103,7 +106,11 @@ class SortedEvents:
             "python_function": self._add_frame,
         }
         origin = None
+        count = 0
         for piece in read_pieces(path):
+            count += len(piece.trace_events)
+            if count > MAX_EVENTS:
+                raise RuncastError(f"{path} has more than the limit of {MAX_EVENTS:,} events. Record fewer steps.")
             self.gpus = piece.device_properties or self.gpus
             self.distributed = piece.distributed_info or self.distributed
             for event in piece.trace_events:

@@ -1,7 +1,9 @@
 """Kineto's JSON file, decoded a piece at a time so that its size does not set the memory needed."""
 
+import gzip
 import io
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,8 +14,9 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from runcast.base.errors import RuncastError
-from runcast.base.files.documents import open_bytes
+from runcast.base.files.documents import GZIP_START
 from runcast.base.units import format_bytes
+from runcast.sources.profiler.mending import mended
 
 MAX_TRACE_BYTES = 4 * 2**30  # unpacked
 MAX_PIECE_CHARACTERS = 32 * 2**20  # of one event, or of all that comes before the first
@@ -27,6 +30,8 @@ _EVENTS_START = re.compile(r'"traceEvents"\s*:\s*\[')
 # A quote inside a string is escaped, so this never matches within a name.
 _BETWEEN_EVENTS = re.compile(r'\}\s*,\s*(?=\{\s*"(?:ph|args|cat|name|ts|pid)")')
 _NOTHING = Raw(b"")
+_PADDING = " \t\r\n\0\x1a"
+_SAMPLE_CHARACTERS = 16 * 2**20
 
 
 class EventArgs(Struct, gc=False):
@@ -106,9 +111,8 @@ class NoTraceError(RuncastError):
 def read_pieces(path: Path) -> Iterator[KinetoPiece]:
     """Cuts the text between two events, and closes each part so that it is a document of its own."""
     text = ""
-    is_first = True
     for more in _read_text(path):
-        if is_first and not text and not more.lstrip().startswith("{") and not more.isspace():
+        if not text and not more.lstrip().startswith("{") and not more.isspace():
             raise _no_trace(path, "it is not a JSON object")
         text += more
         events = _EVENTS_START.search(text)
@@ -117,53 +121,77 @@ def read_pieces(path: Path) -> Iterator[KinetoPiece]:
             try:
                 yield _decode(text[: cut.start()] + "}]}", path)
                 text = '{"traceEvents":[' + text[cut.end() :]
-                is_first = False
             except msgspec.DecodeError as error:
-                # The cut may have been inside an event's arguments. If it was not, the next one fails too.
+                # The cut may have been inside an event's arguments. If it was not, the next ones fail too.
                 if len(text) > 4 * PIECE_CHARACTERS:
                     raise _damaged(path, error) from None
         if len(text) > MAX_PIECE_CHARACTERS:
             limit = format_bytes(MAX_PIECE_CHARACTERS)
             if events is None:
-                raise _no_trace(path, f'its first {limit} have no "traceEvents"')
+                raise _no_trace(path, f'it has no "traceEvents" within the limit of {limit} from its start')
             raise RuncastError(f"{path} has an event that is larger than the limit of {limit}.")
     if not _EVENTS_START.search(text):
-        if '"schemaVersion"' in text and not text.rstrip().endswith("}"):
+        if '"schemaVersion"' in text and text.count("{") > text.count("}"):
             raise _truncated(path)
         raise _no_trace(path, 'it has no "traceEvents"' if text.strip() else "it is empty")
     try:
-        yield _decode(text, path)
+        yield _decode(text.rstrip(_PADDING), path)
     except msgspec.DecodeError as error:
         raise (_truncated(path) if "truncated" in str(error) else _damaged(path, error)) from None
 
 
 def _decode(text: str, path: Path) -> KinetoPiece:
     try:
-        return _DECODER.decode(text)
+        try:
+            return _DECODER.decode(text)
+        except msgspec.DecodeError:
+            return _DECODER.decode(mended(text))
     except msgspec.ValidationError as error:
-        raise RuncastError(f"{path} has an event that torch.profiler does not write: {error}.") from None
+        cause = re.sub(r"\[\d+\]", "[]", str(error))
+        raise RuncastError(f"{path} is not a trace as torch.profiler writes them: {cause}.") from None
     except RecursionError:
         raise RuncastError(f"{path} is nested deeper than any trace.") from None
 
 
 def _read_text(path: Path) -> Iterator[str]:
     try:
-        stored_bytes = path.stat().st_size
-        if stored_bytes > MAX_TRACE_BYTES:
-            raise _too_large(path)
-        with open_bytes(path) as raw:
-            buffered = io.BufferedReader(raw)  # type: ignore[type-var]
-            text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), errors="replace", newline="")
-            length = 0
-            while more := text.read(PIECE_CHARACTERS):
-                length += len(more)
-                if length > MAX_TRACE_BYTES:
+        with path.open("rb") as file:
+            stored_bytes = os.fstat(file.fileno()).st_size
+            if stored_bytes > MAX_TRACE_BYTES:
+                raise _too_large(path)
+            is_packed = file.peek().startswith(GZIP_START)
+            raw = gzip.GzipFile(fileobj=file) if is_packed else file
+            text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace", newline="")
+            for number, more in enumerate(iter(lambda: text.read(PIECE_CHARACTERS), ""), 1):
+                length = number * PIECE_CHARACTERS
+                if length > MAX_TRACE_BYTES + PIECE_CHARACTERS:
                     raise _too_large(path)
+                if is_packed and stored_bytes and length > _SAMPLE_CHARACTERS:
+                    _check_unpacking(path, length / file.tell(), stored_bytes)
+                if not is_packed and stored_bytes and number == 2 and not _is_closed(path):
+                    raise _truncated(path)
                 yield more
     except EOFError:
         raise _truncated(path) from None
     except (OSError, zlib.error) as error:
         raise RuncastError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _check_unpacking(path: Path, ratio: float, stored_bytes: int) -> None:
+    """Judges a gzipped file by its start, so that refusing it does not take as long as reading it."""
+    if ratio > MAX_UNPACKING_RATIO:
+        raise RuncastError(
+            f"{path} unpacks to more than the limit of {MAX_UNPACKING_RATIO} times its size, as no real trace does."
+        )
+    if ratio * stored_bytes > 1.5 * MAX_TRACE_BYTES:
+        raise _too_large(path)
+
+
+def _is_closed(path: Path) -> bool:
+    """Looks at the end of a large file, to spare reading all of one that was cut short."""
+    with path.open("rb") as file:
+        file.seek(-4096, os.SEEK_END)
+        return file.read().rstrip(_PADDING.encode())[-1:] in (b"}", b"")
 
 
 def _no_trace(path: Path, reason: str) -> RuncastError:

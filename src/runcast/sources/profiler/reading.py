@@ -1,20 +1,21 @@
 """Reads the trace in one file, or those of a folder of ranks."""
 
 import gc
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from runcast.base.errors import RuncastError
 from runcast.base.files.writing import StrPath
+from runcast.sources.profiler.caveats import caveats
 from runcast.sources.profiler.cpu_kernels import cpu_kernels
 from runcast.sources.profiler.events import SortedEvents
 from runcast.sources.profiler.gpu_names import catalogue_name
 from runcast.sources.profiler.kineto_file import HOW_TO_RECORD, NoTraceError
 from runcast.sources.profiler.linking import link
+from runcast.sources.profiler.ranks import read_ranks
 from runcast.sources.profiler.recorded import ProfiledGpu, ProfilerTrace
 from runcast.sources.profiler.steps import find_steps
 
@@ -22,9 +23,7 @@ from runcast.sources.profiler.steps import find_steps
 def read_trace(path: StrPath) -> ProfilerTrace:
     """Of a folder, this gives the rank that the others wait for, with every rank's times in its `ranks`."""
     path = Path(path).expanduser()
-    if path.is_dir():
-        raise RuncastError(f"{path} is a folder. Name one rank's file.")
-    return read_file(path)
+    return read_ranks(path, read_file) if path.is_dir() else read_file(path)
 
 
 def read_file(path: Path) -> ProfilerTrace:
@@ -35,9 +34,9 @@ def read_file(path: Path) -> ProfilerTrace:
         if not kernels:
             raise NoTraceError(f"{path} holds no operators and no kernels of torch.profiler's. {HOW_TO_RECORD}")
         found = find_steps(kernels, events.operators, events.calls)
-    busy: Counter[int] = Counter()
+    busy: dict[int, float] = defaultdict(float)
     for kernel in events.kernels:
-        busy[kernel.device] += round(kernel.seconds * 1e9)
+        busy[kernel.device] += kernel.seconds
     busiest = max(busy, key=busy.__getitem__, default=None)
     platform = _platform(events)
     gpu = _gpu(events, busiest)
@@ -56,7 +55,7 @@ def read_file(path: Path) -> ProfilerTrace:
         has_shapes=any(operator.inputs for operator in events.operators),
         has_stacks=events.has_stacks,
     )
-    return replace(trace, notes=found.notes)
+    return replace(trace, notes=(*found.notes, *caveats(trace, events)))
 
 
 @contextmanager
