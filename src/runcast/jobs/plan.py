@@ -20,6 +20,7 @@ from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.traffic import Targets
 from runcast.jobs.simulate import SERVING_OPTIONS, correction_of, parse_serving_jobs, read_measured
 from runcast.runtimes.layout import Layout
+from runcast.runtimes.server_settings import PREFILL_POOL
 from runcast.sources.workloads.naming import Published
 from runcast.step.job import Job
 from runcast.trace.workload_options import Options
@@ -27,7 +28,7 @@ from runcast.trace.workload_options import Options
 # A plan chooses the layout itself, and has no single device to scale from or to set a clock on.
 NOT_PLANNED = (*(name for name in options_of(Layout) if name != "accumulate"), "clock_mhz", "measured_seconds")
 # For a rate it also chooses the replicas, and looks at a steady state.
-_CHOSEN_FOR_A_RATE = ("tp", "pp", "ep", "dp", "prefill_replicas", "concurrency", "num_requests")
+_CHOSEN_FOR_A_RATE = ("tp", "pp", "ep", "dp", *PREFILL_POOL, "concurrency", "num_requests")
 _WITHOUT_A_RATE = options_of(Limits, *STEP_OPTIONS, Options)
 _WITH_A_RATE = {*options_of(Targets, *SERVING_OPTIONS, Options), "max_devices"} - {*_CHOSEN_FOR_A_RATE, *NOT_DEPLOYED}
 # The options that only a plan for a rate takes.

@@ -17,14 +17,13 @@ from runcast.hardware.own_prices import Prices
 from runcast.jobs.parsing import Devices, find_devices, one_or_all, parse_parts
 from runcast.jobs.serving.bench_files import BenchResult, correction, read_bench
 from runcast.jobs.serving.deployment import NOT_DEPLOYED, check_deployment
-from runcast.jobs.serving.needed_settings import replica_for
-from runcast.jobs.serving.replica import replica_of
+from runcast.jobs.serving.needed_settings import deployed, replica_for
 from runcast.jobs.serving.simulation import Simulation, described, simulate_load
 from runcast.jobs.serving.traffic import Load, Targets, Traffic
 from runcast.runtimes.choosing import ServerChoice
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.served_model import check_servable
-from runcast.runtimes.server_settings import ServerSettings
+from runcast.runtimes.server_settings import PREFILL_POOL, ServerSettings
 from runcast.sources.choosing import source_of
 from runcast.sources.inputs import ModelInputs
 from runcast.step.job import Job
@@ -142,8 +141,8 @@ def correction_of(job: Job, runs: Sequence[tuple[Device, BenchResult]]) -> tuple
     for device, result in runs:
         ran = job.on(device)
         if result.tp is not None:
-            ran = ran.changed(tp=result.tp, pp=1, ep=1, dp=1, prefill_replicas=None)
-        factors.append(correction(replica_of(ran), result))
+            ran = ran.changed(tp=result.tp, pp=1, ep=1, dp=1, **dict.fromkeys(PREFILL_POOL))
+        factors.append(correction(deployed(ran), result))
         run = f"{result.model_id[:200]} on {ran.device.name} with tp {ran.layout.tp}"
         notes.append(f"Corrected by a run of {run}, whose steps took {factors[-1]:.2f} times as long as predicted.")
     return geometric_mean(factors), tuple(notes)

@@ -18,7 +18,6 @@ from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.serving_facts import ExpertsLibraries
 from runcast.runtimes.step_shape import (
     DENSE_PARTS,
-    KV_TRANSFER,
     MODEL_PARTS,
     Decodes,
     StepShape,
@@ -133,8 +132,6 @@ class _StepLowering:
                 yield _Launch(self.index.number(kernel), runs, modules)
             if self.serving.copies_cache and shape.decodes:
                 yield _Launch(self.index.number(self._cache_copy(shape)), 1, [""])
-        if KV_TRANSFER in shape.parts:
-            yield _Launch(self.index.number(self._kv_transfer(shape.prefill_tokens)), 1, [""])
 
     def _dense_part(self, part: str, rows: int) -> list[_Launch]:
         return [
@@ -146,12 +143,6 @@ class _StepLowering:
         token_bytes = sum(block.cached_bytes(self.serving.cache_share) for block in self.model.blocks)
         size_bytes = round(token_bytes * sum(each.requests * each.context for each in shape.decodes))
         return MemoryBoundKernel("concat", size_bytes, size_bytes, size_bytes // 2, "fp16", name="cat")
-
-    def _kv_transfer(self, tokens: float) -> Collective:
-        layout = self.serving.layout
-        token_bytes = sum(block.cached_bytes(self.serving.cache_share) for block in self.model.blocks)
-        size_bytes = round((tokens * token_bytes + self.model.state_bytes) / layout.pp)
-        return Collective("send", size_bytes, 2, stride=layout.tp * layout.pp)
 
 
 def _with_rows(kernel: Kernel, scale: float) -> Kernel:

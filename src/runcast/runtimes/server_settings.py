@@ -3,10 +3,12 @@
 from typing import Annotated
 
 from runcast.base.errors import RuncastError
-from runcast.base.options import Share, Whole, declared, one_of, option
+from runcast.base.options import Bytes, Duration, Share, Whole, declared, one_of, option
 
 MAX_DRAFTS = 64
 USUAL_ACCEPTANCE = 0.7  # DeepSeek report 0.85 to 0.9 for the first token that V3 drafts, and later ones do worse
+# The settings of a pool that only prefills.
+PREFILL_POOL = ("prefill_replicas", "prefill_tp", "prefill_pp", "prefill_ep", "prefill_max_num_batched_tokens")
 
 
 @declared
@@ -14,6 +16,19 @@ class ServerSettings:
     """None leaves a setting to the engine."""
 
     prefill_replicas: Whole | None = option(None, "Further replicas that only prefill, and hand their caches over.")
+    prefill_tp: Whole | None = option(None, "Their tensor parallelism. Default: --tp.")
+    prefill_pp: Whole | None = option(None, "Their pipeline stages. Default: --pp.")
+    prefill_ep: Whole | None = option(None, "Their expert parallelism. Default: as much of --ep as they can take.")
+    prefill_max_num_batched_tokens: Whole | None = option(
+        None, "The most tokens in their steps. Default: --max-num-batched-tokens."
+    )
+    routing: Annotated[str, *one_of("random", "least-loaded", "prefix")] | None = option(
+        None, "How requests find a replica. Default: random, or least-loaded at a concurrency."
+    )
+    cpu_cache: Bytes | None = option(None, "Of each replica, a second tier of prefixes in the host's memory: 200GB.")
+    max_queue_delay_seconds: Duration | None = option(
+        None, "For a model that does not generate: how long a batch may wait to fill.", flag="--max-queue-delay"
+    )
     max_num_seqs: Whole | None = option(None, "The most requests in a step. Default: the engine's.")
     max_num_batched_tokens: Whole | None = option(None, "The most tokens in a step. Default: the engine's.")
     gpu_memory_utilization: Share | None = option(None, "The engine's share of the memory. Default: the engine's.")
@@ -31,6 +46,8 @@ class ServerSettings:
     acceptance_rate: Share | None = option(None, f"The chance that each is accepted. Default: {USUAL_ACCEPTANCE}.")
 
     def __post_init__(self) -> None:
+        if not self.prefill_replicas and (given := [name for name in PREFILL_POOL if getattr(self, name)]):
+            raise RuncastError(f"{given[0]} is for replicas that only prefill. Give prefill_replicas too.")
         if self.acceptance_rate is not None and self.num_speculative_tokens is None:
             raise RuncastError("acceptance_rate is for speculative decoding, which needs num_speculative_tokens.")
         if (self.num_speculative_tokens or 0) > MAX_DRAFTS:

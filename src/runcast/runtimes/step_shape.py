@@ -13,7 +13,6 @@ from typing import NamedTuple
 # the tokens of all the replicas that share them, so their rows are those of the mean replica, and not of the busiest.
 DENSE_PARTS = ("tokens", "logits", "states", "experts")
 MODEL_PARTS = (*DENSE_PARTS, "attention")
-KV_TRANSFER = "kv_transfer"  # sending the prompts' cache to another replica, which is no part of a step
 
 # The rows at which a part's kernels are priced.
 ROWS = sorted({*(2**power for power in range(18)), *(3 * 2**power for power in range(9))})

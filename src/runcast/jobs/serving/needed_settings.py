@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from runcast.base.errors import RuncastError
+from runcast.jobs.serving.deployment import prefill_job
 from runcast.jobs.serving.replica import Replica, replica_of
 from runcast.jobs.serving.traffic import Traffic
 from runcast.runtimes.serving_facts import GIB
@@ -15,6 +16,24 @@ _LEAST_SPARE_BYTES = 4 * GIB  # outside the engine's share, for its graphs and w
 
 def replica_for(job: Job, traffic: Traffic) -> Replica:
     """Its first notes say what was changed. Raises the RuncastError of the defaults if nothing helps."""
+    replica = _pool_replica(job, traffic)
+    if (prefilling := prefill_job(job)) is None:
+        return replica
+    try:
+        prefill = _pool_replica(prefilling, traffic)
+    except RuncastError as error:
+        raise RuncastError(f"on the replicas that prefill, {error}") from error
+    own_notes = (f"On the replicas that prefill: {note}" for note in prefill.notes if note not in replica.notes)
+    return replace(replica.with_prefill(prefill), notes=(*replica.notes, *own_notes))
+
+
+def deployed(job: Job) -> Replica:
+    """With no setting changed."""
+    replica, prefilling = replica_of(job), prefill_job(job)
+    return replica.with_prefill(replica_of(prefilling)) if prefilling else replica
+
+
+def _pool_replica(job: Job, traffic: Traffic) -> Replica:
     job, notes = _with_room_for_prompts(job, traffic)
     try:
         return _checked(job, traffic, notes)

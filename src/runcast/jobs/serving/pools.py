@@ -1,11 +1,14 @@
 """The schedulers of a deployment: those that decode, and those that only prefill."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
+from runcast.jobs.serving.kv_transfer import KvTransfer, kv_transfer
 from runcast.jobs.serving.replica import Replica
-from runcast.jobs.serving.scheduler import Request, Scheduler
+from runcast.jobs.serving.scheduler import Request, Scheduler, StepSeconds
+from runcast.jobs.serving.step_table import Chunk
 
 
 class Pool(NamedTuple):
@@ -13,7 +16,11 @@ class Pool(NamedTuple):
 
     replica: Replica
     replicas: int
-    prefill_only: bool = False
+    kv_transfer: KvTransfer | None = None  # by which a pool that only prefills sends its caches
+
+    @property
+    def prefill_only(self) -> bool:
+        return self.kv_transfer is not None
 
     @property
     def schedulers(self) -> int:
@@ -27,7 +34,22 @@ class Pool(NamedTuple):
             cache.capacity_bytes * policy.dp_attention_size / stages, cache.bytes_of(longest + 2 * policy.decode_tokens)
         )
         policy = policy._replace(max_requests=ceil(policy.max_requests / stages), prefill_only=self.prefill_only)
-        return Scheduler(policy, replace(cache, capacity_bytes=capacity), self.replica.step_seconds)
+        return Scheduler(policy, replace(cache, capacity_bytes=capacity), self.step_seconds)
+
+    @property
+    def step_seconds(self) -> StepSeconds:
+        """Caches are sent while later steps run, so a pool prefills no faster than its links carry them away."""
+        seconds, transfer, job = self.replica.step_seconds, self.kv_transfer, self.replica.job
+        if transfer is None:
+            return seconds
+        # The batches of a pipeline share its links, and replicas that step together each have their own.
+        share = job.layout.pp / job.layout.dp_attention_size
+
+        def with_sending(decoding: int, context: float, chunks: Sequence[Chunk]) -> float:
+            sending = sum(transfer.sending_seconds(*chunk) for chunk in chunks)
+            return max(seconds(decoding, context, chunks), share * sending)
+
+        return with_sending
 
 
 class Pools(NamedTuple):
@@ -41,11 +63,12 @@ class Pools(NamedTuple):
 
     def hand_over(self, request: Request, now: float) -> float:
         """For a request whose prompt was prefilled at that time. Returns when a decoding scheduler has it."""
-        request.first_token = now + self.decode.replica.table.kv_transfer_seconds(request.prompt)
+        assert self.prefill is not None
+        assert self.prefill.kv_transfer is not None
+        request.first_token = now + self.prefill.kv_transfer.seconds(request.prompt)
         return request.first_token
 
 
 def pools_of(replica: Replica) -> Pools:
-    layout, prefill_replicas = replica.job.layout, replica.job.server.prefill_replicas
-    prefill = Pool(replica, prefill_replicas, prefill_only=True) if prefill_replicas else None
-    return Pools(Pool(replica, layout.dp // layout.dp_attention_size), prefill)
+    prefill = replica.prefill and Pool(replica.prefill, replica.prefill.groups, kv_transfer(replica, replica.prefill))
+    return Pools(Pool(replica, replica.groups), prefill)

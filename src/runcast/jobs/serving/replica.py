@@ -12,7 +12,7 @@ from runcast.jobs.serving.scheduler import Policy, StepSeconds
 from runcast.jobs.serving.step_table import StepTable
 from runcast.runtimes.served_model import ServedModel
 from runcast.runtimes.served_replica import Serving
-from runcast.runtimes.server_settings import ServerSettings
+from runcast.runtimes.server_settings import PREFILL_POOL, ServerSettings
 from runcast.runtimes.server_start import ServeCommands, ServedCheckpoint, ServerStart
 from runcast.runtimes.serving_facts import ServingFacts
 from runcast.runtimes.serving_fit import Intervals
@@ -24,7 +24,12 @@ from runcast.trace.trace import Trace
 # Of the predicted cache, the share that one request is allowed to fill when the engine is started.
 _CONTEXT_SHARE = 0.9
 # Jobs that differ only in these settings share a table of steps.
-_NOT_IN_A_STEP = dict.fromkeys(("max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization"))
+_NOT_IN_A_STEP = dict.fromkeys(
+    (
+        *("max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization"),
+        *("routing", "cpu_cache", "max_queue_delay_seconds", *PREFILL_POOL),
+    )
+)
 _table = lru_cache(maxsize=16)(StepTable)
 
 
@@ -39,6 +44,7 @@ class Replica:
     intervals: Intervals
     notes: tuple[str, ...] = ()
     slowdown: float = 1.0  # on every time
+    prefill: "Replica | None" = None  # one of those that only prefill for it
 
     @property
     def trace(self) -> Trace:
@@ -53,8 +59,25 @@ class Replica:
         """Of all the replicas of its job."""
         return devices_of(self.job.layout, self.job.server)
 
+    @property
+    def groups(self) -> int:
+        """The replicas of its pool, where those that step together count as one."""
+        return self.job.layout.dp // self.job.layout.dp_attention_size
+
     def with_replicas(self, dp: int) -> "Replica":
         return replace(self, job=self.job.changed(dp=dp))
+
+    def with_prefill(self, prefill: "Replica") -> "Replica":
+        """With those replicas to prefill for it."""
+        layout = prefill.job.layout
+        job = self.job.changed(
+            prefill_replicas=layout.dp,
+            prefill_tp=layout.tp,
+            prefill_pp=layout.pp,
+            prefill_ep=layout.ep,
+            prefill_max_num_batched_tokens=prefill.policy.max_tokens,
+        )
+        return replace(self, job=job, prefill=prefill)
 
     @property
     def formats(self) -> tuple[str, ...]:
@@ -93,7 +116,7 @@ class Replica:
         return longest if longest < len(lengths) else None
 
     def slowed(self, factor: float) -> "Replica":
-        return replace(self, slowdown=self.slowdown * factor)
+        return replace(self, slowdown=self.slowdown * factor, prefill=self.prefill and self.prefill.slowed(factor))
 
     @property
     def step_seconds(self) -> StepSeconds:
@@ -148,6 +171,7 @@ def _asked(prompt: int, output: int) -> str:
 
 
 def replica_of(job: Job) -> Replica:
+    """Of the pool that decodes. `needed_settings.replica_for` also gives it the replicas that prefill."""
     job = job.without_model()  # a simulation keeps its replica, and tables of steps are cached
     trace, facts = job.trace, job.engine.facts
     if trace.max_context and (job.server.max_model_len or 0) > trace.max_context:

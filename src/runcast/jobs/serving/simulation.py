@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runcast.base.quantiles import weighted_quantile
-from runcast.jobs.serving.deployment import devices_of
+from runcast.jobs.serving.deployment import devices_of, prefill_layout
 from runcast.jobs.serving.fleet import (
     CLIENT_DRIFT,
     STABLE_SHARE,
@@ -17,6 +17,7 @@ from runcast.jobs.serving.fleet import (
     run_steady,
     saturation_rate,
 )
+from runcast.jobs.serving.kv_transfer import kv_transfer
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.runtimes.serving_fit import Intervals
@@ -46,10 +47,16 @@ class Simulation:
     pp: int = 1
     ep: int = 1
     dp: int = 1
-    prefill_replicas: int | None = None
+    prefill_replicas: int | None = None  # further ones, with a layout of their own
+    prefill_tp: int | None = None
+    prefill_pp: int | None = None
+    prefill_ep: int | None = None
     devices: int = 1
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    prefill_max_num_batched_tokens: int | None = None
+    kv_cache_dtype: str = "auto"
+    num_speculative_tokens: int | None = None
     error: str | None = None
 
     overloaded: bool = False  # then a rate has no latencies, and the throughput is the most that the servers give
@@ -90,6 +97,9 @@ class Simulation:
     kv_cache_peak_share: float | None = None
     prefix_hit_share: float | None = None  # of the prompts' tokens
     preemptions: int | None = None
+    prefill_weights_bytes: int | None = None  # of one device that only prefills
+    prefill_kv_cache_bytes: int | None = None
+    kv_transfer_seconds: float | None = None  # to send the cache of a prompt of the mean length between the pools
     notes: tuple[str, ...] = ()
 
     _run: SimulatedRun | None = field(default=None, repr=False, compare=False)
@@ -99,15 +109,20 @@ class Simulation:
 
     @property
     def layout_text(self) -> str:
-        """Such as "tp 2, dp 4"; empty for one device."""
-        words = [f"{name} {count}" for name in ("tp", "pp", "ep", "dp") if (count := getattr(self, name)) > 1]
-        if self.prefill_replicas:
-            words.append(f"{self.prefill_replicas} more to prefill")
-        return ", ".join(words)
+        """Such as "tp 2, dp 4" or "prefill dp 2; decode tp 4". It is empty for one device."""
+        own = _layout_words(tp=self.tp, pp=self.pp, ep=self.ep, dp=self.dp)
+        if not self.prefill_replicas:
+            return own
+        prefill = _layout_words(tp=self.prefill_tp, pp=self.prefill_pp, ep=self.prefill_ep, dp=self.prefill_replicas)
+        return f"prefill {prefill or 'dp 1'}; decode {own or 'dp 1'}"
 
     def to_dict(self) -> dict[str, Any]:
         """JSON data, under the same names."""
         return {each.name: getattr(self, each.name) for each in fields(self) if each.repr} | {"notes": list(self.notes)}
+
+
+def _layout_words(**counts: int | None) -> str:
+    return ", ".join(f"{name} {count}" for name, count in counts.items() if count and count > 1)
 
 
 def run_of(simulation: Simulation) -> SimulatedRun:
@@ -118,7 +133,7 @@ def run_of(simulation: Simulation) -> SimulatedRun:
 
 def described(job: Job) -> dict[str, Any]:
     """The fields of a `Simulation` that say what was asked."""
-    layout = job.layout
+    layout, prefill = job.layout, prefill_layout(job.layout, job.server)
     return {
         "model": job.trace.name,
         "device": job.device.name,
@@ -128,7 +143,12 @@ def described(job: Job) -> dict[str, Any]:
         "ep": layout.ep,
         "dp": layout.dp,
         "prefill_replicas": job.server.prefill_replicas,
+        "prefill_tp": prefill and prefill.tp,
+        "prefill_pp": prefill and prefill.pp,
+        "prefill_ep": prefill and prefill.ep,
         "devices": devices_of(layout, job.server),
+        "kv_cache_dtype": job.server.kv_cache_dtype,
+        "num_speculative_tokens": job.server.num_speculative_tokens,
     }
 
 
@@ -202,8 +222,20 @@ def summarise(
         kv_cache_logged_tokens=cache.logged_tokens,
         notes=tuple(notes),
         _run=SimulatedRun(replica, traffic, served),
+        **_prefill_pool(replica, round(prompt)),
         **figures,
     )
+
+
+def _prefill_pool(replica: Replica, prompt: int) -> dict[str, Any]:
+    if (prefill := replica.prefill) is None:
+        return {}
+    return {
+        "prefill_max_num_batched_tokens": prefill.policy.max_tokens,
+        "prefill_weights_bytes": round(prefill.cache.weights_bytes),
+        "prefill_kv_cache_bytes": round(prefill.cache.capacity_bytes),
+        "kv_transfer_seconds": kv_transfer(replica, prefill).seconds(prompt),
+    }
 
 
 def _overload_note(traffic: Traffic, highest_rate: float) -> str:
