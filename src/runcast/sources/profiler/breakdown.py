@@ -2,10 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from runcast.sources.profiler.recorded import Breakdown, ProfiledKernel, ProfiledOperator, RuntimeCall
 
-COMPUTING = ("compute", "copy", "fill")
 COMMUNICATING = ("collective", "peer_copy")
 
 
@@ -39,23 +39,18 @@ class Coverage:
 
 
 class Activity:
-    """What ran when, over a whole trace. Each coverage includes the one before it."""
+    """What ran when, over a whole trace."""
 
     def __init__(self, kernels: Sequence[ProfiledKernel], loads: Sequence[ProfiledOperator]) -> None:
-        computing = [kernel for kernel in kernels if kernel.kind in COMPUTING]
-        communicating = [kernel for kernel in kernels if kernel.kind in COMMUNICATING]
-        loading = [*(kernel for kernel in kernels if kernel.kind == "upload"), *loads]
-        self._computing = Coverage(computing)
-        self._or_communicating = Coverage(computing + communicating) if communicating else self._computing
-        self._or_loading = Coverage([*computing, *communicating, *loading]) if loading else self._or_communicating
+        # Each coverage includes those before it, so a moment counts under the first kind of work that fills it.
+        self._coverages: list[Coverage] = []
+        ranges: list[ProfiledKernel | ProfiledOperator] = []
+        for kinds in (("compute",), COMMUNICATING, ("copy", "fill"), ("upload",)):
+            added = [*(kernel for kernel in kernels if kernel.kind in kinds), *(loads if "upload" in kinds else ())]
+            ranges += added
+            self._coverages.append(Coverage(ranges) if added or not self._coverages else self._coverages[-1])
 
     def breakdown(self, start: float, end: float) -> Breakdown:
-        compute = self._computing.seconds(start, end)
-        with_communication = max(compute, self._or_communicating.seconds(start, end))
-        with_loading = max(with_communication, self._or_loading.seconds(start, end))
-        return Breakdown(
-            compute=compute,
-            communication=with_communication - compute,
-            loading=with_loading - with_communication,
-            host=max(0.0, end - start - with_loading),
-        )
+        totals = [0.0, *(coverage.seconds(start, end) for coverage in self._coverages), end - start]
+        kernels, communication, copies, loading, host = (max(0.0, more - less) for less, more in pairwise(totals))
+        return Breakdown(compute=kernels + copies, communication=communication, loading=loading, host=host)

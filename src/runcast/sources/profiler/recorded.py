@@ -108,7 +108,7 @@ class ProfiledKernel(Struct, gc=False, eq=False):
 class Breakdown:
     """Where a step's seconds go. Each moment counts once, under the first of these that is true of it."""
 
-    compute: float  # a kernel runs, or a copy or a fill within the device
+    compute: float  # a kernel runs; or a copy or a fill within the device, with no collective beside it
     communication: float  # a collective runs, or a copy between devices
     loading: float  # inputs are copied to the device, or the host waits for its data loader
     host: float  # the device waits for anything else that the host does
