@@ -1,4 +1,4 @@
-"""A row of data/serving/*/e2e.csv or kv_cache.csv as a call of `runcast.simulate`."""
+"""A row of data/serving/*/e2e.csv, kv_cache.csv or disaggregated.csv as a call of `runcast.simulate`."""
 
 import csv
 import hashlib
@@ -116,6 +116,8 @@ def settings(row: Row) -> dict[str, Any]:
     values = _flags_of(row.get("command", ""))
     values |= {name: int(float(row[column])) for column, name in _COUNTS.items() if row.get(column)}
     values |= _engine_of(row)
+    if row.get("prefill_workers"):
+        values |= _pools_of(row)
     if "dp" not in values:
         values["dp"] = int(float(row["gpus"])) // (values.get("tp", 1) * values.get("pp", 1))
     if row.get("kv_dtype"):
@@ -125,6 +127,24 @@ def settings(row: Row) -> dict[str, Any]:
     if row.get("cuda_graphs"):
         values["enforce_eager"] = not float(row["cuda_graphs"])
     return values
+
+
+def _pools_of(row: Row) -> dict[str, Any]:
+    """The notes on disaggregated.csv say that a blank type of cache is probably fp8."""
+    decode, prefill = _pool_of(row, "decode"), _pool_of(row, "prefill")
+    prefill["replicas"] = prefill.pop("dp")
+    return decode | {f"prefill_{name}": value for name, value in prefill.items()} | {"kv_cache_dtype": "fp8"}
+
+
+def _pool_of(row: Row, pool: str) -> dict[str, int]:
+    """A worker with data-parallel attention is several replicas, which runcast gives whole experts."""
+
+    def count(column: str) -> int:
+        return int(float(row.get(f"{pool}_{column}") or 1))
+
+    tp, pp, devices = count("tp"), count("pp"), count("gpus_per_worker")
+    ep = devices // pp if devices > tp * pp and count("dp_attention") else count("ep")
+    return {"tp": tp, "pp": pp, "ep": ep, "dp": count("workers") * devices // (tp * pp)}
 
 
 def _engine_of(row: Row) -> dict[str, str]:

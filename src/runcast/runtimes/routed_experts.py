@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from math import exp, lgamma, log, sqrt
+from math import ceil, exp, lgamma, log, sqrt
 from typing import NamedTuple
 
 from runcast.runtimes.kernels import DTYPE_BYTES, Collective, ExpertExchange, Experts, Kernel, Matmul, MemoryBoundKernel
@@ -144,13 +144,19 @@ def _busiest_experts(layer: ExpertLayer, tokens: int, layout: Layout) -> Experts
     width = min(layer.width, layer.kernel.width * widening)
     shared = layer.shared_weights / (layer.kernel.hidden * width * (3 if layer.kernel.gated else 2))  # in routed ones
     rows = assigned + shared * tokens / layout.dp_attention_size
+    if _dispatches(layer, layout):  # only the tokens that chose one of its experts reach it
+        tokens = ceil(tokens * (1 - (1 - 1 / layout.dp_attention_size) ** layer.chosen))
     return replace(layer.kernel, tokens=tokens, rows=rows, reached=reached + shared, width=width)
 
 
-def _exchanges(layer: ExpertLayer, rows: int, layout: Layout) -> Iterator[Kernel]:
+def _dispatches(layer: ExpertLayer, layout: Layout) -> bool:
     """Where a token's experts lie on most of the devices anyway, engines send every token to all of them."""
+    return layout.dp_attention_size > layer.chosen
+
+
+def _exchanges(layer: ExpertLayer, rows: int, layout: Layout) -> Iterator[Kernel]:
     replicas, stride, kernel = layout.dp_attention_size, layout.tp * layout.pp, layer.kernel
-    if replicas <= layer.chosen:
+    if not _dispatches(layer, layout):
         values = rows * replicas * kernel.hidden  # which are narrowed before they are sent
         yield Collective("all_gather", round(values * DTYPE_BYTES[kernel.dtype]), replicas, stride=stride)
         yield Collective("reduce_scatter", round(values * DTYPE_BYTES["bf16"]), replicas, stride=stride)
