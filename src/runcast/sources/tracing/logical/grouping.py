@@ -12,13 +12,14 @@ import torch
 from torch.utils._pytree import tree_map
 
 from runcast.sources.tracing.logical.selective import attention_was_kept, keep_attention
-from runcast.sources.tracing.recorder.describing import Operand, dense_strides
+from runcast.sources.tracing.recorder.describing import Operand
 from runcast.sources.tracing.recorder.dispatch_mode import Recorder, current_recorder
 from runcast.sources.tracing.recorder.real import Real
 from runcast.sources.tracing.recorder.shapes import meta_like
 from runcast.sources.tracing.recorder.storages import on_meta
 from runcast.sources.tracing.weightless.meta_execution import Weightless
 from runcast.sources.workloads.tensors import map_arguments, tensors_in
+from runcast.trace.strides import dense_strides
 
 
 @dataclass(frozen=True, slots=True)

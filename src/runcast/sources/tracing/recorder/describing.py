@@ -19,6 +19,7 @@ from runcast.sources.tracing.recorder.axes import (
     stamps_of,
 )
 from runcast.sources.tracing.recorder.storages import dtype_name
+from runcast.trace.strides import broadcast_axes_of, dense_strides, layout_of
 from runcast.trace.trace import Call, Tensor
 
 
@@ -42,15 +43,6 @@ def flat_operands(shapes: Any) -> list[Operand]:
     return [each for item in shapes for each in flat_operands(item)] if isinstance(shapes, list | tuple) else []
 
 
-def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tuple[int, ...]:
-    """Strides without gaps, with the axes in the order of the strides `like`. By default, row-major."""
-    order = sorted(range(len(shape)), key=lambda axis: -like[axis]) if like and all(like) else range(len(shape))
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * max(shape[axis], 1)
-    return tuple(strides)
-
-
 def opaque_operand(tensor: torch.Tensor) -> Operand:
     """A sparse, nested or opaque tensor, as the dense one that would hold it."""
     if tensor.is_nested:
@@ -60,24 +52,13 @@ def opaque_operand(tensor: torch.Tensor) -> Operand:
     return Operand(shape, dense_strides(shape), tensor.dtype)
 
 
-def _layout(shape: Sequence[int], strides: Sequence[int]) -> str:
-    axes = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis]]
-    order = sorted(axes, key=lambda axis: -strides[axis])
-    packed = dense_strides([shape[axis] for axis in order]) == tuple(strides[axis] for axis in order)
-    if order[-1:] == axes[-1:]:
-        return "contiguous" if packed and order == axes else "strided"
-    if len(shape) in (4, 5) and order == [axis for axis in (0, *range(2, len(shape)), 1) if axis in axes]:
-        return "channels_last"
-    return "transposed" if order[-1] == len(shape) - 2 else "permuted"
-
-
 def _tensor(operand: Operand, marks: Sequence[Mark]) -> Tensor:
     shape, strides = tuple(operand.shape), operand.strides
     return Tensor(
         shape=shape,
         dtype=dtype_name(operand.dtype),
-        layout=_layout(shape, strides),
-        broadcast_axes=tuple(axis for axis, size in enumerate(shape) if size > 1 and not strides[axis]),
+        layout=layout_of(shape, strides),
+        broadcast_axes=broadcast_axes_of(shape, strides),
         batch_axes=tuple(mark.axis for mark in marks if mark.kind == BATCH),
         token_axes=tuple(sorted({mark.axis for mark in marks if mark.kind == TOKENS})),
     )

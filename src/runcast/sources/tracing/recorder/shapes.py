@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from runcast.sources.tracing.recorder.describing import Operand, dense_strides
+from runcast.sources.tracing.recorder.describing import Operand
 from runcast.sources.tracing.recorder.dispatch_mode import Invocation
 from runcast.sources.workloads.tensors import map_arguments
+from runcast.trace.strides import dense_strides
 
 META = torch.device("meta")
 
