@@ -8,7 +8,10 @@ from runcast.base.options import Bytes, Duration, Share, Whole, declared, one_of
 MAX_DRAFTS = 64
 USUAL_ACCEPTANCE = 0.7  # DeepSeek report 0.85 to 0.9 for the first token that V3 drafts, and later ones do worse
 # The settings of a pool that only prefills.
-PREFILL_POOL = ("prefill_replicas", "prefill_tp", "prefill_pp", "prefill_ep", "prefill_max_num_batched_tokens")
+PREFILL_POOL = (
+    *("prefill_replicas", "prefill_tp", "prefill_pp", "prefill_ep"),
+    *("prefill_max_num_seqs", "prefill_max_num_batched_tokens"),
+)
 
 
 @declared
@@ -19,6 +22,7 @@ class ServerSettings:
     prefill_tp: Whole | None = option(None, "Their tensor parallelism. Default: --tp.")
     prefill_pp: Whole | None = option(None, "Their pipeline stages. Default: --pp.")
     prefill_ep: Whole | None = option(None, "Their expert parallelism. Default: as much of --ep as they can take.")
+    prefill_max_num_seqs: Whole | None = option(None, "The most requests in their steps. Default: --max-num-seqs.")
     prefill_max_num_batched_tokens: Whole | None = option(
         None, "The most tokens in their steps. Default: --max-num-batched-tokens."
     )

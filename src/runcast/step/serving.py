@@ -1,5 +1,7 @@
 """How a job's serving engine takes its model, and which parts of that no measurement checks."""
 
+from collections.abc import Sequence
+
 from runcast.runtimes.kernels import DTYPE_BYTES
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.parallel.expert_parallel import check_ep
@@ -67,11 +69,16 @@ def interval_kind(job: Job, model: ServedModel) -> str:
 
 
 def engine_intervals(job: Job, model: ServedModel) -> Intervals:
-    """Half as wide again, on a log scale, where something is unchecked."""
+    """They are wider where something is unchecked."""
     intervals = job.engine.fit.intervals[interval_kind(job, model)]
     if not _unchecked(job, model):
         return intervals
-    return {name: [end**1.5 for end in ends] for name, ends in intervals.items()}
+    return {name: widened(ends) for name, ends in intervals.items()}
+
+
+def widened(interval: Sequence[float]) -> list[float]:
+    """Half as wide again, on a log scale."""
+    return [end**1.5 for end in interval]
 
 
 def engine_notes(job: Job, model: ServedModel) -> list[str]:
@@ -89,9 +96,8 @@ def _unchecked(job: Job, model: ServedModel) -> list[str]:
     layout, settings = job.layout, job.server
     used = {
         "this engine": not job.engine.is_fitted,
-        "layers that span nodes": max(layout.tp, layout.ep) > job.cluster.node_devices,
+        "layers that span a network": job.cluster.tier_of(max(layout.tp, layout.ep)).fabric == "network",
         "speculative decoding": settings.num_speculative_tokens,
-        "prefill on separate devices": settings.prefill_replicas,
         "layers that are priced as their reference code": model.reference_layers,
     }
     return [name for name, is_used in used.items() if is_used]

@@ -1,8 +1,9 @@
 """What a plan is asked: the jobs that its search starts from, and the limits that it must meet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from runcast.jobs.planning.limits import Limits
+from runcast.jobs.planning.serving_options import ServingSearch
 from runcast.jobs.serving.traffic import Traffic
 from runcast.step.job import Job
 
@@ -15,3 +16,4 @@ class PlanQuestion:
     fixed_batch: bool = False
     traffic: Traffic | None = None  # in a plan for a rate
     slowdown: float = 1.0  # of every serving step, by the user's own measurements
+    search: ServingSearch = field(default_factory=ServingSearch)  # what a plan for a rate may try

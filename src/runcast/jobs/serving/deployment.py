@@ -52,5 +52,9 @@ def prefill_job(job: Job) -> Job | None:
     """That of the pool that only prefills, as if it were a deployment by itself."""
     if (layout := prefill_layout(job.layout, job.server)) is None:
         return None
-    tokens = job.server.prefill_max_num_batched_tokens or job.server.max_num_batched_tokens
-    return job.changed(**vars(layout), **dict.fromkeys(PREFILL_POOL), max_num_batched_tokens=tokens)
+    return job.changed(
+        **vars(layout),
+        **dict.fromkeys(PREFILL_POOL),
+        max_num_seqs=job.server.prefill_max_num_seqs or job.server.max_num_seqs,
+        max_num_batched_tokens=job.server.prefill_max_num_batched_tokens or job.server.max_num_batched_tokens,
+    )

@@ -11,6 +11,7 @@ from runcast.runtimes.serving_facts import GIB
 from runcast.step.job import Job
 
 _MOST_MEMORY_SHARE = 0.95
+_LEAST_CACHE_SHARE = 0.75  # that larger graphs must leave of a cache
 _LEAST_SPARE_BYTES = 4 * GIB  # outside the engine's share, for its graphs and what it does not count
 
 
@@ -19,18 +20,35 @@ def replica_for(job: Job, traffic: Traffic) -> Replica:
     replica = _pool_replica(job, traffic)
     if (prefilling := prefill_job(job)) is None:
         return replica
+    replica = only_decoding(replica)
     try:
         prefill = _pool_replica(prefilling, traffic)
     except RuncastError as error:
         raise RuncastError(f"on the replicas that prefill, {error}") from error
-    own_notes = (f"On the replicas that prefill: {note}" for note in prefill.notes if note not in replica.notes)
-    return replace(replica.with_prefill(prefill), notes=(*replica.notes, *own_notes))
+    return replica.with_prefill(prefill)
+
+
+def only_decoding(replica: Replica) -> Replica:
+    """Its full batch gets a CUDA graph, since a large batch is what a pool that only decodes is for."""
+    job, policy = replica.job, replica.policy
+    is_set = job.server.enforce_eager or job.server.max_cudagraph_capture_size
+    tokens = policy.max_requests * policy.decode_tokens
+    if is_set or not 0 < job.engine.facts.decode_graph_tokens < tokens:
+        return replica
+    note = f"Start the replicas that decode with CUDA graphs for steps of up to {tokens:,} tokens."
+    try:
+        graphed = replica_of(job.changed(max_cudagraph_capture_size=tokens))
+    except RuncastError:  # the graphs leave no room for a cache
+        return replica
+    if graphed.cache.capacity_bytes < _LEAST_CACHE_SHARE * replica.cache.capacity_bytes:
+        return replica
+    return replace(graphed, notes=(note, *replica.notes), slowdown=replica.slowdown)
 
 
 def deployed(job: Job) -> Replica:
     """With no setting changed."""
     replica, prefilling = replica_of(job), prefill_job(job)
-    return replica.with_prefill(replica_of(prefilling)) if prefilling else replica
+    return only_decoding(replica).with_prefill(replica_of(prefilling)) if prefilling else replica
 
 
 def _pool_replica(job: Job, traffic: Traffic) -> Replica:

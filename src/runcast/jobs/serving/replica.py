@@ -18,7 +18,7 @@ from runcast.runtimes.serving_facts import ServingFacts
 from runcast.runtimes.serving_fit import Intervals
 from runcast.step.job import Job
 from runcast.step.kv_cache import CacheShape, StepLimits, cache_shape, memory_sum, state_blocks
-from runcast.step.serving import cache_dtype_of, engine_intervals, engine_notes, serving_of
+from runcast.step.serving import cache_dtype_of, engine_intervals, engine_notes, serving_of, widened
 from runcast.trace.trace import Trace
 
 # Of the predicted cache, the share that one request is allowed to fill when the engine is started.
@@ -75,9 +75,15 @@ class Replica:
             prefill_tp=layout.tp,
             prefill_pp=layout.pp,
             prefill_ep=layout.ep,
+            prefill_max_num_seqs=prefill.policy.max_requests,
             prefill_max_num_batched_tokens=prefill.policy.max_tokens,
         )
-        return replace(self, job=job, prefill=prefill)
+        own_notes = (f"On the replicas that prefill: {note}" for note in prefill.notes if note not in self.notes)
+        intervals = {
+            **self.intervals,
+            "ttft": widened(prefill.intervals["ttft"]),
+        }  # it also waits for routers and links
+        return replace(self, job=job, prefill=prefill, intervals=intervals, notes=(*self.notes, *own_notes))
 
     @property
     def formats(self) -> tuple[str, ...]:

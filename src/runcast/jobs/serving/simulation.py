@@ -54,6 +54,7 @@ class Simulation:
     devices: int = 1
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    prefill_max_num_seqs: int | None = None
     prefill_max_num_batched_tokens: int | None = None
     kv_cache_dtype: str = "auto"
     num_speculative_tokens: int | None = None
@@ -231,6 +232,7 @@ def _prefill_pool(replica: Replica, prompt: int) -> dict[str, Any]:
     if (prefill := replica.prefill) is None:
         return {}
     return {
+        "prefill_max_num_seqs": prefill.policy.max_requests,
         "prefill_max_num_batched_tokens": prefill.policy.max_tokens,
         "prefill_weights_bytes": round(prefill.cache.weights_bytes),
         "prefill_kv_cache_bytes": round(prefill.cache.capacity_bytes),

@@ -25,6 +25,7 @@ _ATTENTION = ("attention",)
 # The entries are of the model alone, since `dense_work` adds the draft model's to them.
 _WITHOUT_DRAFTS = {"num_speculative_tokens": None, "acceptance_rate": None}
 _ONE_REPLICA = {"pp": 1, "ep": 1, "dp": 1}
+_ON_THE_HOST = {"max_cudagraph_capture_size": None}  # it changes no kernel
 
 
 class DenseEntries(NamedTuple):
@@ -51,16 +52,17 @@ class PrefillEntries(NamedTuple):
 
 
 def dense_entries(job: Job) -> DenseEntries:
-    return _dense_entries(job.changed(kv_cache_dtype="auto", **_WITHOUT_DRAFTS))
+    entries = _dense_entries(job.changed(kv_cache_dtype="auto", **_WITHOUT_DRAFTS, **_ON_THE_HOST))
+    return entries._replace(host=EngineHost.of(job.engine, entries.host.launches, job.layout.pp))
 
 
 def decode_entries(job: Job) -> DecodeEntries:
     """Attention checks the draft tokens together with the request's own."""
-    return _decode_entries(job.changed(acceptance_rate=None, **_ONE_REPLICA))
+    return _decode_entries(job.changed(acceptance_rate=None, **_ONE_REPLICA, **_ON_THE_HOST))
 
 
 def prefill_entries(job: Job) -> PrefillEntries:
-    return _prefill_entries(job.changed(**_WITHOUT_DRAFTS, **_ONE_REPLICA))
+    return _prefill_entries(job.changed(**_WITHOUT_DRAFTS, **_ONE_REPLICA, **_ON_THE_HOST))
 
 
 @lru_cache(maxsize=32)

@@ -58,6 +58,8 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         facts = replace(facts, async_scheduling=False, reads_cache_dtype=False)
     if release.is_before("0.11.1"):  # which began to ship OpenAI's Triton kernels
         facts = replace(facts, experts_libraries=ExpertsLibraries(mxfp4="marlin"))
+    if release.is_before("0.12"):  # its flags for these were still changing
+        facts = replace(facts, separates_prefill=False)
     if release.is_before("0.8"):
         facts = replace(
             facts,
