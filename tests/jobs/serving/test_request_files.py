@@ -1,14 +1,19 @@
 import pytest
 
 from runcast import RuncastError
-from runcast.jobs.serving.request_files import Listed, read_requests
+from runcast.jobs.serving.request_files import read_requests
 
-EXPECTED = [Listed(600, 20, 0.0), Listed(30, 5, 1.5)]
+EXPECTED = [(600, 20, 0.0), (30, 5, 1.5)]
 
 
-def read(tmp_path, text):
+def rows_of(listed):
+    arrivals = [None] * len(listed) if listed.arrivals is None else listed.arrivals.tolist()
+    return list(zip(listed.prompts.tolist(), listed.outputs.tolist(), arrivals, strict=True))
+
+
+def read(tmp_path, text, **how):
     (path := tmp_path / "requests").write_text(text, encoding="utf-8")
-    return read_requests(path)
+    return rows_of(read_requests(path, **how))
 
 
 @pytest.mark.parametrize(
@@ -48,17 +53,46 @@ def test_an_arrival_is_read_under_its_usual_names_and_units(tmp_path, column, fi
 def test_a_unix_time_is_not_taken_for_mooncakes_milliseconds():
     rows = [(1715365023, 600, 20), (1715365024.5, 30, 5)]
     names = ("timestamp", "input_length", "output_length")
-    assert read_requests([dict(zip(names, row, strict=True)) for row in rows]) == EXPECTED
+    assert rows_of(read_requests([dict(zip(names, row, strict=True)) for row in rows])) == EXPECTED
 
 
 def test_a_duration_is_no_arrival_and_a_rate_needs_none():
     lengths = {"input_tokens": 5, "output_tokens": 2}
-    assert read_requests([lengths | {"response_time": 3}]) == [Listed(5, 2)]
-    assert read_requests([lengths | {"time": 3}], timed=False) == [Listed(5, 2)]
+    assert rows_of(read_requests([lengths | {"response_time": 3}])) == [(5, 2, None)]
+    assert rows_of(read_requests([lengths | {"time": 3}], timed=False)) == [(5, 2, None)]
 
 
-def test_only_whole_blocks_of_a_prompt_can_be_shared(tmp_path):
-    assert read(tmp_path, '{"input_length": 1100, "output_length": 1, "hash_ids": [4, 5, 6]}')[0].blocks == (4, 5)
+def shared_tokens(*requests):
+    rows = [{"input_length": tokens, "output_length": 1, "hash_ids": ids} for tokens, ids in requests]
+    return read_requests(rows).sharing.tokens.tolist()
+
+
+def test_only_whole_blocks_of_a_prompt_can_be_shared():
+    assert shared_tokens((1100, [4, 5, 6]), (1200, [4, 5, 6])) == [1024, 1024]
+
+
+def test_a_block_is_shared_only_after_equal_blocks():
+    assert shared_tokens((1536, [1, 2, 3]), (1536, [1, 9, 3]), (1024, ["a", 2])) == [512, 512, 0]
+
+
+def test_the_size_of_a_block_follows_from_how_many_ids_a_prompt_has():
+    assert shared_tokens((64, [1, 2, 3, 4]), (70, [1, 2, 3, 8, 9])) == [48, 48]
+
+
+def test_a_turn_shares_the_last_answer_only_if_it_is_long_enough_to_hold_it():
+    turns = [("a", 100, 50), ("b", 70, 5), ("a", 170, 40), ("a", 180, 9), ("a", 60, 9), ("", 500, 9)]
+    names = ("Conversation ID", "input_tokens", "output_tokens")
+    sharing = read_requests([dict(zip(names, turn, strict=True)) for turn in turns]).sharing
+    assert sharing.tokens.tolist() == [150, 0, 170, 170, 0, 0]
+    assert sharing.previous.tolist() == [-1, -1, 0, 2, -1, -1]
+
+
+def test_a_model_without_tokens_needs_only_times(tmp_path):
+    assert read(tmp_path, "Uploads\n\nArrival (ms)\n0\n1500\n", lengths=()) == [(1, 1, 0), (1, 1, 1.5)]
+
+
+def test_one_model_in_any_case_is_no_mixture(tmp_path):
+    assert read(tmp_path, "arrival_s,Model,input_tokens,output_tokens\n0,GPT-4,600,20\n1.5,gpt-4,30,5") == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -70,6 +104,10 @@ def test_only_whole_blocks_of_a_prompt_can_be_shared(tmp_path):
         ("input_tokens,output_tokens\n#DIV/0!,2\n5,5\n", "line 2: input_tokens"),
         ("input_tokens,output_tokens\nmany,2\n", "line 2: input_tokens"),
         ("arrival_s,input_tokens,output_tokens\n1,5,5\n,5,5\n", "line 3: some requests have an arrival time"),
+        ("arrival_s,input_tokens,output_tokens\n1,5,5\n-2,5,5\n", "line 3: the time of arrival is negative"),
+        ('{"timestamp": -5, "input_length": 1, "output_length": 1}', "line 1: the time of arrival is negative"),
+        ("model,input_tokens,output_tokens\na,5,5\nb,5,5\n", 'line 3: .* several models, such as "a" and "b"'),
+        ('{"input_length": 1, "output_length": 1, "hash_ids": [[1]]}', "hash_ids must be a list of numbers"),
         ("time,input_tokens,output_tokens\n1.5,5,5\n", "arrival_s or arrival_ms"),
         ("logged_at,input_tokens,output_tokens\n1,5,5\n", '"logged_at" may be the time of arrival'),
         ("Zeit,input_tokens,output_tokens\n10.05.2024 18:17,5,5\n", '"zeit" may be the time of arrival'),

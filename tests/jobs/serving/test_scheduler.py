@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runcast.jobs.serving.prefix_cache import HostCache, PrefixCache
 from runcast.jobs.serving.scheduler import Policy, Request, Scheduler
+from runcast.jobs.serving.shared_text import Text
 from runcast.step.kv_cache import CacheShape
 
 
@@ -21,8 +23,10 @@ def by_work(decoding, context, chunks):
     return 1 + decoding * (0.1 + context / 1000) + sum(tokens for tokens, _ in chunks) / 50
 
 
-def served(requests, policy, cache_tokens=1e9, seconds=one_second, kind=Scheduler):
+def served(requests, policy, cache_tokens=1e9, seconds=one_second, kind=Scheduler, host_tokens=0):
     scheduler = kind(policy, cache_of(cache_tokens), seconds)
+    if host_tokens:
+        scheduler.host_cache = HostCache(PrefixCache(1.0), host_tokens, seconds_per_byte=0.01)
     for request in requests:
         scheduler.submit(request, request.arrival)
     scheduler.run(until=max(each.arrival for each in requests) + 10_000)
@@ -82,19 +86,47 @@ def test_an_engine_that_reserves_whole_answers_never_preempts():
 
 def test_a_cached_prefix_is_not_computed_again_until_it_is_evicted():
     def chunks(between):
-        requests = [Request(0, 40, 1, ("a", "b"), 16), Request(5, between, 1), Request(10, 40, 1, ("a", "c"), 16)]
+        first, second = Text(system := Text(), 16), Text(system, 16)
+        requests = [Request(0, 40, 1, first, 32), Request(5, between, 1), Request(10, 40, 1, second, 32)]
         return served(requests, Policy(100, 4), cache_tokens=100).log[-1].chunks
 
     assert chunks(between=10) == ((24, 16),)
     assert chunks(between=90) == ((40, 0),)
 
 
+def test_text_that_nobody_asks_for_again_pushes_a_prefix_out():
+    def found(others):
+        text = Text()
+        requests = [Request(0, 40, 1, text, 32), *(Request(5 + 2 * n, 20, 1) for n in range(others))]
+        served([*requests, last := Request(99, 40, 1, text, 32)], Policy(100, 4), cache_tokens=100)
+        return last.cached_tokens
+
+    assert (found(others=1), found(others=4)) == (32, 0)
+
+
+def test_a_later_turn_finds_the_last_answer_but_for_its_last_token():
+    text = Text()
+    first, second = Request(0, 20, 29, text, 49), Request(50, 60, 1, text, 49)
+    assert served([first, second], Policy(100, 4)).log[-1].chunks == ((12, 48),)
+
+
+@pytest.mark.parametrize(("host_tokens", "loaded"), [(1000, 32), (100, 0)])
+def test_an_evicted_prefix_comes_back_from_a_larger_host_after_its_copy(host_tokens, loaded):
+    text = Text()
+    requests = [Request(0, 40, 1, text, 32), Request(5, 90, 1), last := Request(10, 40, 1, text, 32)]
+    served(requests, Policy(100, 4), cache_tokens=100, host_tokens=host_tokens)
+    assert (last.cached_tokens, last.loaded_tokens) == (loaded, loaded)
+    assert last.first_token == pytest.approx(11 + (0.01 * (loaded + 8) if loaded else 0))  # with half a page
+
+
+SYSTEM = Text()
+TEXTS = [None, SYSTEM, Text(SYSTEM, 16), Text(SYSTEM, 16), Text()]
 requests = st.lists(
     st.builds(
-        lambda arrival, prompt, output, text: Request(
-            arrival, prompt, output, [(text, block) for block in range(prompt // 16 * bool(text))], 16
+        lambda arrival, prompt, output, text, shared: Request(
+            arrival, prompt, output, text, 16 if text is SYSTEM else shared
         ),
-        *(st.floats(0, 200), st.integers(1, 60), st.integers(1, 40), st.integers(0, 2)),
+        *(st.floats(0, 200), st.integers(1, 60), st.integers(1, 40), st.sampled_from(TEXTS), st.integers(17, 100)),
     ),
     min_size=1,
     max_size=30,
@@ -109,9 +141,10 @@ policies = st.builds(
 )
 
 
-@given(requests, policies, st.integers(110, 400))
-def test_no_request_is_lost_and_no_limit_is_passed(requests, policy, cache_tokens):
-    scheduler = served(requests, policy, cache_tokens, by_work)
+@given(requests, policies, st.integers(110, 400), st.sampled_from([0, 200, 2000]))
+def test_no_request_is_lost_and_no_limit_is_passed(requests, policy, cache_tokens, host_tokens):
+    scheduler = served(requests, policy, cache_tokens, by_work, host_tokens=host_tokens)
+    assert scheduler.used_bytes == 0
     assert all(each.arrival < each.first_token <= each.finish < np.inf for each in requests)
     assert all(each.num_output_tokens == each.output for each in requests)
     for steps in scheduler.log:

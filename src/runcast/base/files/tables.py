@@ -73,21 +73,32 @@ def column_name(header: str) -> str:
     return re.sub(r"\W+", "_", header.casefold()).strip("_")
 
 
-def read_table(path: StrPath, required: Sequence[str], *, aliases: Mapping[str, str] | None = None) -> Iterator[Row]:
-    """The rows under the first line that names all the required columns. `aliases` maps other names to ours."""
+def read_table(
+    path: StrPath, required: Sequence[str], *, aliases: Mapping[str, str] | None = None, any_of: Sequence[str] = ()
+) -> Iterator[Row]:
+    """The rows under the first line that names all the required columns, and one of `any_of` if that lists any.
+
+    `aliases` maps other names to ours.
+    """
 
     def columns(cells: Sequence[str]) -> list[str]:
         return [(aliases or {}).get(name, name) for name in map(column_name, cells)]
 
-    noun = "columns" if len(required) > 1 else "column"
-    wanted = f"a header with the {noun} {', '.join(required)}"
-    separator, records = _records(path, lambda cells: set(required) <= set(columns(cells)), wanted)
+    def is_header(cells: Sequence[str]) -> bool:
+        names = set(columns(cells))
+        return names.issuperset(required) and not (any_of and names.isdisjoint(any_of))
+
+    listed = [*required, *(f"{name} or the like" for name in any_of[:1])]
+    wanted = f"a header with the {'columns' if len(listed) > 1 else 'column'} {', '.join(listed)}"
+    separator, records = _records(path, is_header, wanted)
     line, header = next(records)
     names = columns(header)
     if repeated := sorted({name for name in names if name and names.count(name) > 1}):
         raise RuncastError(f"{path}, line {line}: the column {repeated[0]} appears twice. Remove one.")
     for line, cells in records:
-        if columns(cells[:1]) != names[:1] or columns(cells) != names:  # joined files repeat the header
+        # Joined files repeat the header.
+        may_be_header = not cells[0][:1].isdigit() or names[0][:1].isdigit()
+        if not (may_be_header and columns(cells[:1]) == names[:1] and columns(cells) == names):
             yield _row(path, line, separator, names, cells)
 
 

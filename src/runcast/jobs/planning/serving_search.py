@@ -18,8 +18,9 @@ from runcast.jobs.planning.limits import Limits
 from runcast.jobs.planning.question import PlanQuestion
 from runcast.jobs.planning.ranking import Findings, best_on_each_device
 from runcast.jobs.planning.result import ServingChoice
-from runcast.jobs.serving.fleet import STABLE_SHARE, STEADY_REQUESTS, latencies, run_steady, saturation_rate
+from runcast.jobs.serving.fleet import STABLE_SHARE, STEADY_REQUESTS, latencies, run_steady
 from runcast.jobs.serving.replica import Replica, check_context, replica_of
+from runcast.jobs.serving.saturation import saturation_rate
 from runcast.jobs.serving.simulation import simulate_load
 from runcast.jobs.serving.traffic import Traffic
 from runcast.step.job import Job

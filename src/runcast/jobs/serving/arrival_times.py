@@ -18,6 +18,11 @@ _ARRIVALS = (
     *("createdat", "created", "receivedat", "submittedat", "sentat", "requestedat", "startedat", "starttime", "start"),
     *("datetime", "time", "ts", "t", "date"),
 )
+ARRIVAL_COLUMNS = tuple(
+    f"{name}{unit}"
+    for name in ("arrival", "arrival_time", "arrived_at", "timestamp", "created_at", "start_time", "datetime", "time")
+    for unit in ("", *(f"_{each}" for each in _UNIT_SECONDS))
+)
 _IN_SECONDS = ("arrival", "arrivaltime", "arrivedat")  # where no unit is named, as in Vidur's traces
 _UNIX_SECONDS = (5e8, 5e9)  # from 1985 to 2128, which tells the unit of a Unix time
 # Another column with one of the first words may be the arrival, unless one of the second makes it a duration or an end.
@@ -28,6 +33,7 @@ _OTHER_WORDS = re.compile(
 _MOMENT = re.compile(r"\w{1,9}\W{1,2}\w{1,9}\W{1,2}\d{2,4}\W{0,2}T?\d\d?:\d\d.*")
 _CLOCK = re.compile(r"\d\d?:\d\d.*")
 _SPELLED_MOMENT = re.compile(r"(\w{1,9}\W{1,2}\w{1,9}\W{1,2}\d{4}),? (\d\d?)(:.*)")
+_STAND_IN_DAY = datetime(1970, 1, 2)  # for a date that is read later; no time zone makes it negative
 _DATES = ("%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y")
 
 
@@ -94,27 +100,34 @@ def _unit_seconds(column: str, number: float) -> float:
     raise RuncastError(f"{column} is {number:g}, in no known unit. Name its column arrival_s or arrival_ms.")
 
 
+def is_clock_time(seconds: float) -> bool:
+    """Whether it is a Unix time, which tells the hour of the day."""
+    return seconds > _UNIX_SECONDS[0]
+
+
 def _moment(text: str, column: str) -> tuple[float, str]:
     date, spelled = "", text.removesuffix(" UTC")
     if match := _SPELLED_MOMENT.fullmatch(spelled):
-        date, spelled = match[1], f"1970-01-02 {match[2].zfill(2)}{match[3]}"
-    with suppress(ValueError):
+        date, spelled = match[1], f"{_STAND_IN_DAY.date()} {match[2].zfill(2)}{match[3]}"
+    try:
         moment = datetime.fromisoformat(spelled.replace("/", "-"))
-        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp(), date
-    raise RuncastError(f'{column} is "{text[:60]}", which is not like 2024-05-10 18:17:03.5.')
+    except ValueError:
+        raise RuncastError(f'{column} is "{text[:60]}", which is not like 2024-05-10 18:17:03.5.') from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp(), date
 
 
 def days_of(dates: set[str], source: object) -> dict[str, float]:
-    """The seconds from the first of the dates to each."""
+    """The seconds to add to the times that `arrival_of` gave with each date."""
     if dates == {""}:
         return {"": 0.0}
     readings = []
     for spelling in _DATES:
         with suppress(ValueError):
             days = {date: datetime.strptime(re.sub(r"\W+", " ", date), spelling) for date in dates}
-            first = min(days.values())
-            readings.append({date: (day - first).total_seconds() for date, day in days.items()})
-    if not readings or any(each != readings[0] for each in readings):
+            readings.append({date: (day - _STAND_IN_DAY).total_seconds() for date, day in days.items()})
+    # Readings that differ only in the first date give the same load.
+    gaps = [[seconds - min(each.values()) for seconds in each.values()] for each in readings]
+    if not readings or any(each != gaps[0] for each in gaps):
         fault = "could have the day or the month first" if readings else "cannot be read in one way"
         raise RuncastError(f'{source}: dates such as "{max(dates)[:60]}" {fault}. Write them like 2024-05-10.')
     return readings[0]

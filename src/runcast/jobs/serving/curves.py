@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runcast.jobs.serving.fleet import STABLE_SHARE, run_brief, run_steady, saturation_rate
+from runcast.jobs.serving.fleet import STABLE_SHARE, run_brief, run_steady
+from runcast.jobs.serving.saturation import saturation_rate
 from runcast.jobs.serving.simulation import Simulation, run_of, summarise
 from runcast.jobs.serving.traffic import Targets
 
@@ -33,10 +34,11 @@ def load_curve(simulation: Simulation) -> list[Simulation]:
 def history(simulation: Simulation) -> History:
     replica, traffic, served = run_of(simulation)
     served = served or run_brief(replica, traffic, traffic.offered_rate or 0)
-    scheduler = next(each for each in served.schedulers if each.log)
-    last = served.sent[-1].arrival if served.rate else np.inf  # a steady load does not run out
-    log = [each for each in scheduler.log if each.start <= last] or scheduler.log
-    values = np.array([(each.end, each.waiting, each.running, each.used_bytes) for each in log])
-    values[:, 3] *= 100 / scheduler.cache.capacity_bytes
+    scheduler = next(each for each in served.schedulers if len(each.steps.columns))
+    steps = scheduler.steps.columns
+    if served.rate:  # a steady load does not run out
+        steps = steps[: max(steps["start"].searchsorted(served.sent[-1].arrival, "right"), 1)]
+    cache_percent = steps["used_bytes"] * 100 / scheduler.cache.capacity_bytes
+    values = np.column_stack((steps["end"], steps["waiting"], steps["running"], cache_percent))
     _, starts = np.unique(np.floor(values[:, 0] / values[-1, 0] * _MOST_MOMENTS), return_index=True)
     return History(*np.maximum.reduceat(values, starts).T.tolist())

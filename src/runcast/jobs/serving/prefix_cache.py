@@ -1,43 +1,136 @@
-"""The prefixes that requests share in an engine's cache."""
+"""The prefixes that an engine keeps, on its device and in its host's memory."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Hashable, Sequence
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import count
+from math import ceil
+
+from runcast.jobs.serving.shared_text import Text
 
 
-class PrefixPool:
-    """Blocks of prompts, by their ids. One that no request holds stays until its room is needed."""
+class _Entry:
+    """How far a text is there. Both are positions in a request."""
 
-    def __init__(self) -> None:
-        self._holders: Counter[Hashable] = Counter()
-        self._sizes: dict[Hashable, float] = {}
-        self._idle: OrderedDict[Hashable, None] = OrderedDict()
-        self._idle_bytes = 0.0
+    __slots__ = ("cached", "held", "holders")
 
-    def hits(self, blocks: Sequence[Hashable]) -> int:
-        return next((count for count, block in enumerate(blocks) if block not in self._sizes), len(blocks))
+    def __init__(self, start: int) -> None:
+        self.cached = self.held = start
+        self.holders: dict[int, int] = {}  # how many requests hold it up to each position
 
-    def needs(self, blocks: Sequence[Hashable], block_bytes: float) -> float:
-        """The bytes that holding them would put in use."""
-        return sum(self._sizes.get(block, block_bytes) for block in blocks if not self._holders[block])
 
-    def hold(self, blocks: Sequence[Hashable], block_bytes: float) -> None:
-        for block in blocks:
-            self._holders[block] += 1
-            if self._idle.pop(block, True) is None:
-                self._idle_bytes -= self._sizes[block]
-            self._sizes.setdefault(block, block_bytes)
+class PrefixCache:
+    """What no request holds stays until its room is needed. The least recently used goes first, from its end."""
 
-    def release(self, blocks: Sequence[Hashable]) -> float:
-        """Returns the bytes that are no longer in use. The end of a prompt is evicted before its start."""
-        before = self._idle_bytes
-        for block in reversed(blocks):
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
-                self._idle[block] = None
-                self._idle_bytes += self._sizes[block]
-        return self._idle_bytes - before
+    def __init__(self, token_bytes: float) -> None:
+        self.token_bytes = token_bytes
+        self.idle_bytes = 0.0
+        self._entries: dict[Text, _Entry] = {}
+        self._idle: OrderedDict[Text | int, float] = OrderedDict()  # bytes; a number stands for text of one request
+        self._tickets = count()
 
-    def shrink(self, free_bytes: float) -> None:
-        while self._idle and self._idle_bytes > free_bytes:
-            self._idle_bytes -= self._sizes.pop(self._idle.popitem(last=False)[0])
+    def find(self, text: Text | None, end: int) -> tuple[int, int]:
+        """Of a prefix that ends there: how many of its first tokens are cached, and how many no request holds."""
+        cached, unheld = end, 0
+        while text:
+            if end > text.start:
+                entry = self._entries.get(text)
+                have, held = (entry.cached, entry.held) if entry else (text.start, text.start)
+                if have < end:
+                    cached = have
+                if held < end:
+                    unheld += end - held
+                end = text.start
+            text = text.parent
+        return cached, unheld
+
+    def hold(self, text: Text | None, end: int) -> None:
+        while text:
+            if end > text.start:
+                entry = self._entry(text)
+                entry.holders[end] = entry.holders.get(end, 0) + 1
+                if end > entry.held:
+                    entry.held, entry.cached = end, max(entry.cached, end)
+                    self._count_idle(text, entry)
+                end = text.start
+            text = text.parent
+
+    def release(self, text: Text | None, end: int) -> int:
+        """Returns the tokens that are no longer held. `keep` must follow."""
+        freed = 0
+        while text:
+            if end > text.start:
+                entry = self._entries[text]
+                entry.holders[end] -= 1
+                if not entry.holders[end]:
+                    del entry.holders[end]
+                    held = max(entry.holders, default=text.start)
+                    freed += entry.held - held
+                    entry.held = held
+                end = text.start
+            text = text.parent
+        return freed
+
+    def keep(self, text: Text | None, end: int, other_bytes: float) -> None:
+        """What a request leaves behind. An engine cannot tell the part that nobody asks for again, and keeps it too."""
+        if other_bytes > 0 and (text or self._idle):
+            self._idle[next(self._tickets)] = other_bytes
+            self.idle_bytes += other_bytes
+        while text:
+            if end > text.start:
+                entry = self._entry(text)
+                entry.cached = max(entry.cached, end)
+                self._count_idle(text, entry)
+                if text in self._idle:
+                    self._idle.move_to_end(text)
+                end = text.start
+            text = text.parent
+
+    def shrink(self, room_bytes: float) -> None:
+        """Evict until what no request holds fits that room."""
+        idle = self._idle
+        while idle and self.idle_bytes > room_bytes:
+            oldest = next(iter(idle))
+            if isinstance(oldest, int):
+                self.idle_bytes -= idle.pop(oldest)
+                continue
+            entry = self._entries[oldest]
+            tokens = ceil((self.idle_bytes - room_bytes) / self.token_bytes) if self.token_bytes else entry.cached
+            entry.cached = max(entry.held, entry.cached - tokens)
+            self._count_idle(oldest, entry)
+            if entry.cached == oldest.start:
+                del self._entries[oldest]
+        if not idle:
+            self.idle_bytes = 0.0  # rounding errors go no further
+
+    def _entry(self, text: Text) -> _Entry:
+        entry = self._entries.get(text)
+        if entry is None:
+            entry = self._entries[text] = _Entry(text.start)
+        return entry
+
+    def _count_idle(self, text: Text, entry: _Entry) -> None:
+        if entry.cached > entry.held:
+            size_bytes = (entry.cached - entry.held) * self.token_bytes
+            self.idle_bytes += size_bytes - self._idle.get(text, 0.0)
+            self._idle[text] = size_bytes
+        else:
+            self.idle_bytes -= self._idle.pop(text, 0.0)
+
+
+@dataclass(slots=True)
+class HostCache:
+    """A second tier. It gets a copy of all that the device computes, so it helps only if it is the larger."""
+
+    prefixes: PrefixCache
+    capacity_bytes: float
+    seconds_per_byte: float  # to copy to the device
+    busy_until: float = 0.0
+
+    def load(self, size_bytes: float, now: float) -> float:
+        """Returns when they are on the device. Copies go one after another."""
+        self.busy_until = max(self.busy_until, now) + size_bytes * self.seconds_per_byte
+        return self.busy_until
+
+    def keep(self, text: Text | None, end: int, other_bytes: float) -> None:
+        self.prefixes.keep(text, end, other_bytes)
+        self.prefixes.shrink(self.capacity_bytes)

@@ -1,24 +1,30 @@
 """The answer for one device under a load."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from runcast.base.quantiles import weighted_quantile
+from runcast.base.units import format_bytes, format_seconds
 from runcast.jobs.serving.deployment import devices_of, prefill_layout
 from runcast.jobs.serving.fleet import (
     CLIENT_DRIFT,
+    LONG_RUN_REQUESTS,
     STABLE_SHARE,
     Served,
+    column,
     latencies,
+    routing_of,
     run_load,
     run_steady,
-    saturation_rate,
 )
+from runcast.jobs.serving.hours import Hour, by_the_hour, overloaded_hours_note
 from runcast.jobs.serving.kv_transfer import kv_transfer
+from runcast.jobs.serving.prefix_savings import prefix_figures
 from runcast.jobs.serving.replica import Replica
+from runcast.jobs.serving.saturation import saturation_rate
 from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.runtimes.serving_fit import Intervals
 from runcast.step.job import Job
@@ -58,6 +64,7 @@ class Simulation:
     prefill_max_num_batched_tokens: int | None = None
     kv_cache_dtype: str = "auto"
     num_speculative_tokens: int | None = None
+    routing: str | None = None
     error: str | None = None
 
     overloaded: bool = False  # then a rate has no latencies, and the throughput is the most that the servers give
@@ -97,10 +104,14 @@ class Simulation:
     kv_cache_mean_share: float | None = None
     kv_cache_peak_share: float | None = None
     prefix_hit_share: float | None = None  # of the prompts' tokens
+    cpu_cache_hit_share: float | None = None  # the part of that share which came from the host's memory
+    prefix_saved_seconds: float | None = None  # of prefill in the mean request, less the copies from the host
+    uncached_max_requests_per_second: float | None = None  # the highest rate that would hold with no prefix cache
     preemptions: int | None = None
     prefill_weights_bytes: int | None = None  # of one device that only prefills
     prefill_kv_cache_bytes: int | None = None
     kv_transfer_seconds: float | None = None  # to send the cache of a prompt of the mean length between the pools
+    hours: tuple[Hour, ...] = ()  # of a replayed file that lasts two or more
     notes: tuple[str, ...] = ()
 
     _run: SimulatedRun | None = field(default=None, repr=False, compare=False)
@@ -119,7 +130,8 @@ class Simulation:
 
     def to_dict(self) -> dict[str, Any]:
         """JSON data, under the same names."""
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr} | {"notes": list(self.notes)}
+        lists = {"hours": [asdict(hour) for hour in self.hours], "notes": list(self.notes)}
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr} | lists
 
 
 def _layout_words(**counts: int | None) -> str:
@@ -163,7 +175,8 @@ def simulate_load(replica: Replica, traffic: Traffic, targets: Targets, saturati
         served = run_load(replica, traffic)
     elif not overloaded:
         served = run_steady(replica, traffic, offered)
-    return summarise(replica, traffic, served, targets, saturation, overloaded=overloaded)
+    simulation = summarise(replica, traffic, served, targets, saturation, overloaded=overloaded)
+    return replace(simulation, **prefix_figures(replica, traffic, served)) if served else simulation
 
 
 def summarise(
@@ -182,19 +195,23 @@ def summarise(
     elif served.rate:
         rate = served.rate
     else:
-        figures["duration_seconds"] = max(each.finish for each in served.sent) - served.sent[0].arrival
+        figures["duration_seconds"] = float(column(served.sent, "finish").max()) - served.sent[0].arrival
         rate = len(served.sent) / figures["duration_seconds"]
-    sizes = [(each.prompt, each.output) for each in (served.sent if served else traffic.listed)]
-    prompt, output = np.mean(sizes, axis=0).tolist()
+    prompt, output = traffic.mean_prompt, traffic.mean_output
+    if served:
+        prompt, output = (float(column(served.sent, name).mean()) for name in ("prompt", "output"))
     if served and (traffic.replays or not overloaded):
         figures |= _latencies(served, targets, intervals, rate)
     elif targets.any:
         figures["goodput_requests_per_second"] = 0.0
     # Below saturation, the throughput is whatever was asked for.
     low, high = intervals["throughput"] if overloaded or not saturation else (1, 1)
-    notes = [*replica.notes, *_load_notes(replica, traffic)]
+    notes = [*replica.notes, *_load_notes(replica, traffic, served)]
+    hours = by_the_hour(traffic, served, targets) if served else ()
     if overloaded:
         notes.insert(0, _overload_note(traffic, STABLE_SHARE * (saturation or 0)))
+    elif saturation and (note := overloaded_hours_note(hours, STABLE_SHARE * saturation)):
+        notes.insert(0, note)
     elif saturation and rate * intervals["tpot"][1] > STABLE_SHARE * saturation:
         low = saturation * intervals["throughput"][0] / rate
         notes.insert(
@@ -209,6 +226,7 @@ def summarise(
         engine_version=replica.job.engine.version,
         max_num_seqs=replica.policy.max_requests,
         max_num_batched_tokens=replica.policy.max_tokens,
+        routing=routing_of(replica, traffic),
         overloaded=overloaded,
         max_requests_per_second=saturation and STABLE_SHARE * saturation,
         requests_per_second=rate,
@@ -221,11 +239,19 @@ def summarise(
         kv_cache_tokens=cache.tokens_held(replica.max_model_len) or None,
         kv_cache_requests=cache.requests_held(round(prompt + output)),
         kv_cache_logged_tokens=cache.logged_tokens,
+        hours=hours,
         notes=tuple(notes),
-        _run=SimulatedRun(replica, traffic, served),
+        _run=SimulatedRun(replica, traffic, served and _kept(served)),
         **_prefill_pool(replica, round(prompt)),
         **figures,
     )
+
+
+def _kept(served: Served) -> Served:
+    """Of a long run, only what its charts need."""
+    if len(served.sent) <= LONG_RUN_REQUESTS:
+        return served
+    return replace(served, requests=(), sent=(), schedulers=served.schedulers[:1])
 
 
 def _prefill_pool(replica: Replica, prompt: int) -> dict[str, Any]:
@@ -246,12 +272,29 @@ def _overload_note(traffic: Traffic, highest_rate: float) -> str:
     return f"Overloaded. {most}. Past it the queue keeps growing, so {effect}."
 
 
-def _load_notes(replica: Replica, traffic: Traffic) -> Iterator[str]:
+def _load_notes(replica: Replica, traffic: Traffic, served: Served | None) -> Iterator[str]:
+    yield from traffic.listed.notes
     if traffic.drifts and replica.policy.mixed_batches:
         yield f"Answers' lengths vary by {CLIENT_DRIFT:.0%} either way, since real clients drift apart."
-    if traffic.has_prefixes and replica.job.layout.dp > 1:
-        yield "Requests go to replicas without regard to their prefixes, so many miss what another has cached."
-    if traffic.replays and traffic.listed[0].arrival is None:
+    entry = replica.prefill or replica
+    if traffic.has_prefixes and entry.job.layout.dp > 1 and routing_of(replica, traffic) != "prefix":
+        yield (
+            "Requests go to replicas without regard to their prefixes, so many miss what another has cached. "
+            "Routing by prefix would keep them together."
+        )
+    if replica.job.server.cpu_cache:
+        if not (traffic.has_prefixes or traffic.load.prefix_tokens) or not entry.policy.prefix_caching:
+            yield "No prefix is cached under this load, so the cache in the host's memory does nothing."
+        elif replica.job.server.cpu_cache <= (own := entry.cache.capacity_bytes * entry.job.layout.tp):
+            yield (
+                f"The host's cache holds copies of what the devices' {format_bytes(own)} hold, so it helps only if it "
+                "is the larger."
+            )
+    if served and served.is_cold:
+        yield "So many conversations pause at once that the run did not see them all, so the cache may hit more often."
+    if traffic.has_turns and traffic.load.pause_seconds is None and traffic.pause_seconds:
+        yield f"A turn is taken to follow the last answer after {format_seconds(traffic.pause_seconds)} on average."
+    if traffic.replays and traffic.listed.arrivals is None:
         yield "The requests have no arrival times, so they are all sent at once."
 
 
@@ -264,29 +307,26 @@ def _latencies(served: Served, targets: Targets, intervals: Intervals, rate: flo
             figures[f"{name}_median_seconds"], figures[f"{name}_p99_seconds"] = np.percentile(values, (50, 99)).tolist()
             for end, factor in zip(("low", "high"), intervals.get(name, ()), strict=False):
                 figures[f"{name}_{end}_seconds"] = mean * factor
-    if decode_steps := [steps for each in served.schedulers for steps in each.log if steps.decoding]:
-        seconds = [(each.end - each.start) / each.steps for each in decode_steps]
-        tokens = [each.steps * each.decoding for each in decode_steps]
+    logs = [each.steps.columns for each in served.schedulers]
+    tokens = np.concatenate([steps["steps"].astype(float) * steps["decoding"] for steps in logs])
+    if tokens.any():
+        seconds = np.concatenate([(steps["end"] - steps["start"]) / steps["steps"] for steps in logs])
         figures["itl_median_seconds"] = weighted_quantile(seconds, tokens, 0.5)
-    limits = (targets.max_prefill_seconds, targets.max_decode_step_seconds, targets.max_latency_seconds)
-    if met := [values <= limit for values, limit in zip((ttft, tpot, e2el), limits, strict=True) if limit]:
-        figures["goodput_requests_per_second"] = rate * float(np.all(met, axis=0).mean())
+    if targets.any:
+        figures["goodput_requests_per_second"] = rate * float(targets.met_by(ttft, tpot, e2el).mean())
     return figures
 
 
 def _cache_use(served: Served) -> dict[str, Any]:
-    decoders = [each for each in served.schedulers if not each.policy.prefill_only and each.log] or served.schedulers
-    spans, shares = np.array(
-        [
-            (steps.end - steps.start, steps.used_bytes / each.cache.capacity_bytes)
-            for each in decoders
-            for steps in each.log
-        ]
-    ).T
-    hits = sum(each.prefix_hits for each in served.schedulers)
+    busy = [each for each in served.schedulers if len(each.steps.columns)]
+    used_seconds = seconds = peak_share = 0.0
+    for scheduler in [each for each in busy if not each.policy.prefill_only] or busy:
+        steps = scheduler.steps.columns
+        spans, shares = steps["end"] - steps["start"], steps["used_bytes"] / scheduler.cache.capacity_bytes
+        used_seconds, seconds = used_seconds + float(spans @ shares), seconds + float(spans.sum())
+        peak_share = max(peak_share, float(shares.max()))
     return {
-        "kv_cache_mean_share": float(np.average(shares, weights=spans)),
-        "kv_cache_peak_share": min(float(shares.max()), 1.0),
-        "prefix_hit_share": hits / sum(each.prompt for each in served.sent),
+        "kv_cache_mean_share": used_seconds / seconds,
+        "kv_cache_peak_share": min(peak_share, 1.0),
         "preemptions": sum(each.preemptions for each in served.schedulers),
     }
