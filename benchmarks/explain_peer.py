@@ -8,8 +8,8 @@ stretch is divided here, and the gap is the largest difference of the three, as 
 copies within the GPU as other work, and runcast as computing. "Copies" is their share, which the gap leaves out.
 
 Two habits of HTA 0.5 are taken out of the comparison. It rounds each kernel inwards to whole microseconds, unless
-HTA_DISABLE_NS_ROUNDING is set. And it takes a host's operator for a kernel if that names a stream, as Triton's do, so it
-gets the file without those arguments.
+HTA_DISABLE_NS_ROUNDING is set. And it takes a host's operator for a kernel if that names a stream, as Triton's do,
+so it gets the file without those arguments.
 
 Times are the CPU seconds of whole processes on the file as it is: the least of several, with bytecode cached as after
 an installation. Exits with 1 if a gap passes 2%, or a ratio of times 0.5.

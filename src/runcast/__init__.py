@@ -11,6 +11,8 @@ from runcast.base.errors import RuncastError
 if TYPE_CHECKING:
     from runcast.fit.calibrating import calibrate
     from runcast.jobs.advise import advise
+    from runcast.jobs.explain import explain
+    from runcast.jobs.explaining.result import Explanation
     from runcast.jobs.plan import plan
     from runcast.jobs.planning.advice import Advice
     from runcast.jobs.planning.result import Plan, ServingPlan
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Advice",
+    "Explanation",
     "Plan",
     "Prediction",
     "Profile",
@@ -36,6 +39,7 @@ __all__ = [
     "advise",
     "bench",
     "calibrate",
+    "explain",
     "load",
     "load_placed",
     "place",
@@ -56,6 +60,8 @@ _HOMES = {
     "measure.bench.benching": ("bench", "replay"),
     "fit.calibrating": ("calibrate",),
     "placement.placing": ("load_placed", "place"),
+    "jobs.explain": ("explain",),
+    "jobs.explaining.result": ("Explanation",),
     "jobs.plan": ("plan",),
     "jobs.predict": ("predict",),
     "jobs.profile": ("Profile", "load", "profile", "profiling", "register_formula"),

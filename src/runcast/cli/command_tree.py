@@ -15,7 +15,7 @@ from runcast.sources.workloads.ownership import own_process
 
 # In the order of --help. Each is a module in `commands`.
 COMMANDS = (
-    *("run", "predict", "simulate", "plan", "profile", "devices", "prices"),
+    *("run", "predict", "explain", "simulate", "plan", "profile", "devices", "prices"),
     *("calibrate", "record", "fit"),
     *("bench", "results", "serve"),
     *("place", "blocks"),

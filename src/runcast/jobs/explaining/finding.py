@@ -28,6 +28,7 @@ class Finding:
     title: str  # what the trace shows
     advice: str
     saved_seconds: float  # of each step, at most. Findings overlap, so their savings do not add up
+    saved_kernel_seconds: float = 0.0  # of the kernels' own time, which the step may not wait for
     places: tuple[str, ...] = ()  # the operators and source lines that lose most
 
 

@@ -37,7 +37,7 @@ def waiting_findings(trace: ProfilerTrace) -> Iterator[Finding]:
     if trace.platform != "cpu":
         gaps = list(_gaps(trace, Coverage(loads)))
         yield from _uploads(trace, trace.breakdown.loading - sum(loader_seconds) / len(trace.steps))
-        yield from _syncs(trace, busy)
+        yield from _syncs(trace, busy_or_loading)
         yield from _tiny_kernels(trace, gaps)
         yield from _host_work(trace, gaps)
 
@@ -91,7 +91,10 @@ def _uploads(trace: ProfilerTrace, exposed_seconds: float) -> Iterator[Finding]:
 
 
 def _syncs(trace: ProfilerTrace, busy: Coverage) -> Iterator[Finding]:
-    """A host that did not wait would be ahead by that time, which would fill as much of the gaps that follow."""
+    """A host that did not wait would be ahead by that time, which would fill as much of the gaps that follow.
+
+    Gaps in the data loader count as `busy`, since they are another finding's.
+    """
     threads = {kernel.launch.thread for kernel in trace.step_kernels() if kernel.launch and kernel.kind == "compute"}
     last_launch = max((kernel.start for kernel in trace.step_kernels()), default=0.0)
     # A wait for an event is deliberate. FSDP bounds its memory so, and a serving engine its queue.
@@ -110,7 +113,7 @@ def _syncs(trace: ProfilerTrace, busy: Coverage) -> Iterator[Finding]:
         saved += filled
         lead -= filled
     count = len({sync.operator or sync for sync in syncs}) / len(trace.steps)
-    times = "once" if round(count) <= 1 else f"{count:,.0f} times"
+    times = {0: "less than once", 1: "once", 2: "twice"}.get(round(count), f"{count:,.0f} times")
     uploading = {kernel.operator for kernel in trace.step_kernels() if kernel.kind == "upload" and kernel.operator}
     causes = costliest((_sync_advice(sync, uploading), sync.end - sync.start) for sync in syncs)
     yield Finding(

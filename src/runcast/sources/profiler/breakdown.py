@@ -46,9 +46,12 @@ class Activity:
         self._coverages: list[Coverage] = []
         ranges: list[ProfiledKernel | ProfiledOperator] = []
         for kinds in (("compute",), COMMUNICATING, ("copy", "fill"), ("upload",)):
-            added = [*(kernel for kernel in kernels if kernel.kind in kinds), *(loads if "upload" in kinds else ())]
-            ranges += added
-            self._coverages.append(Coverage(ranges) if added or not self._coverages else self._coverages[-1])
+            count = len(ranges)
+            ranges += (kernel for kernel in kernels if kernel.kind in kinds)
+            if "upload" in kinds:
+                ranges += loads
+            is_new = len(ranges) > count or not self._coverages
+            self._coverages.append(Coverage(ranges) if is_new else self._coverages[-1])
 
     def breakdown(self, start: float, end: float) -> Breakdown:
         totals = [0.0, *(coverage.seconds(start, end) for coverage in self._coverages), end - start]
