@@ -15,6 +15,7 @@ from runcast.jobs.planning.limits import Limits
 from runcast.jobs.planning.question import PlanQuestion
 from runcast.jobs.planning.ranking import make_plan
 from runcast.jobs.planning.result import Plan, ServingPlan
+from runcast.jobs.planning.serving_options import SEARCH_OPTIONS, take_search
 from runcast.jobs.planning.serving_search import search_servers
 from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.traffic import Targets
@@ -88,6 +89,7 @@ def parse_plan(model: Any, on: Devices | None, options: Mapping[str, Any]) -> Pl
         return PlanQuestion(jobs=tuple(jobs), limits=limits, notes=notes, fixed_batch="batch" in given)
 
     runs = read_measured(given.pop("measured", None))
+    search = take_search(given)
     _check_with_a_rate(given)
     given.setdefault("max_devices", _MAX_DEVICES_FOR_A_RATE)
     limits = take(Limits, given)
@@ -96,13 +98,13 @@ def parse_plan(model: Any, on: Devices | None, options: Mapping[str, Any]) -> Pl
     jobs, traffic = parse_serving_jobs(model, devices, given | {"prices": prices})
     slowdown, corrections = correction_of(jobs[0], runs)
     return PlanQuestion(
-        jobs=tuple(jobs), limits=limits, notes=(*corrections, *notes), traffic=traffic, slowdown=slowdown
+        jobs=tuple(jobs), limits=limits, notes=(*corrections, *notes), traffic=traffic, slowdown=slowdown, search=search
     )
 
 
 def _check_without_a_rate(given: Mapping[str, Any]) -> None:
     for name in given:
-        if name in (*FOR_A_RATE, "measured"):
+        if name in (*FOR_A_RATE, *SEARCH_OPTIONS, "measured"):
             raise RuncastError(f"{name} is for a plan under load. Give a rate too.")
         if name in NOT_PLANNED:
             raise RuncastError(f"plan takes no {name}. Use predict for a setup that you have chosen.")

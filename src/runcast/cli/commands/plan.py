@@ -13,6 +13,7 @@ from runcast.cli.output_flags import Json, Overwrite
 from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.plan import FOR_A_RATE, NOT_PLANNED, answer_plan, parse_plan
 from runcast.jobs.planning.limits import Limits
+from runcast.jobs.planning.serving_options import ServingSearch
 from runcast.jobs.simulate import SERVING_OPTIONS
 from runcast.runtimes.catalogue import ENGINES
 
@@ -27,7 +28,7 @@ def _print_template(asked: bool) -> None:
 
 @workload_options()
 @flags_of("asked", Limits, *STEP_OPTIONS, without=(*NOT_PLANNED, "engine"))
-@flags_of("served", *SERVING_OPTIONS, without=options_of(*SERVING_OPTIONS).keys() - FOR_A_RATE)
+@flags_of("served", *SERVING_OPTIONS, ServingSearch, without=options_of(*SERVING_OPTIONS).keys() - FOR_A_RATE)
 def command(
     model: Model,
     options: dict[str, Any],
