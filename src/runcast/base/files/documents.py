@@ -94,8 +94,9 @@ def _check_depth(value: Any, source: object, max_depth: int) -> None:
             for child in (parent.values() if type(parent) is dict else parent)
             if type(child) is list or type(child) is dict
         ]
-    if level:
-        raise _too_deep(source, max_depth)
+        if not level:
+            return
+    raise _too_deep(source, max_depth)
 
 
 def parse_json(text: str | bytes, source: object, *, max_depth: int = MAX_DEPTH) -> Any:

@@ -7,6 +7,8 @@ from math import ceil
 
 from runcast.jobs.serving.shared_text import Text
 
+_SPARE_SHARE = 0.02
+
 
 class _Entry:
     """How far a text is there. Both are positions in a request."""
@@ -46,10 +48,10 @@ class PrefixCache:
     def hold(self, text: Text | None, end: int) -> None:
         while text:
             if end > text.start:
-                entry = self._entry(text)
+                entry = self._entries.get(text) or self._new_entry(text)
                 entry.holders[end] = entry.holders.get(end, 0) + 1
                 if end > entry.held:
-                    entry.held, entry.cached = end, max(entry.cached, end)
+                    entry.held = end
                     self._count_idle(text, entry)
                 end = text.start
             text = text.parent
@@ -60,10 +62,12 @@ class PrefixCache:
         while text:
             if end > text.start:
                 entry = self._entries[text]
-                entry.holders[end] -= 1
-                if not entry.holders[end]:
-                    del entry.holders[end]
-                    held = max(entry.holders, default=text.start)
+                holders = entry.holders
+                if holders[end] > 1:
+                    holders[end] -= 1
+                else:
+                    del holders[end]
+                    held = max(holders) if holders else text.start
                     freed += entry.held - held
                     entry.held = held
                 end = text.start
@@ -77,17 +81,18 @@ class PrefixCache:
             self.idle_bytes += other_bytes
         while text:
             if end > text.start:
-                entry = self._entry(text)
-                entry.cached = max(entry.cached, end)
-                self._count_idle(text, entry)
-                if text in self._idle:
+                entry = self._entries.get(text) or self._new_entry(text)
+                if end > entry.cached:
+                    entry.cached = end
+                if entry.cached > entry.held:
+                    self._count_idle(text, entry)
                     self._idle.move_to_end(text)
                 end = text.start
             text = text.parent
 
     def shrink(self, room_bytes: float) -> None:
-        """Evict until what no request holds fits that room."""
-        idle = self._idle
+        """Evict until what no request holds fits that room, and a little more so that it is seldom needed."""
+        idle, room_bytes = self._idle, room_bytes * (1 - _SPARE_SHARE)
         while idle and self.idle_bytes > room_bytes:
             oldest = next(iter(idle))
             if isinstance(oldest, int):
@@ -95,17 +100,15 @@ class PrefixCache:
                 continue
             entry = self._entries[oldest]
             tokens = ceil((self.idle_bytes - room_bytes) / self.token_bytes) if self.token_bytes else entry.cached
-            entry.cached = max(entry.held, entry.cached - tokens)
+            entry.cached -= tokens
             self._count_idle(oldest, entry)
             if entry.cached == oldest.start:
                 del self._entries[oldest]
         if not idle:
             self.idle_bytes = 0.0  # rounding errors go no further
 
-    def _entry(self, text: Text) -> _Entry:
-        entry = self._entries.get(text)
-        if entry is None:
-            entry = self._entries[text] = _Entry(text.start)
+    def _new_entry(self, text: Text) -> _Entry:
+        entry = self._entries[text] = _Entry(text.start)
         return entry
 
     def _count_idle(self, text: Text, entry: _Entry) -> None:
@@ -114,6 +117,7 @@ class PrefixCache:
             self.idle_bytes += size_bytes - self._idle.get(text, 0.0)
             self._idle[text] = size_bytes
         else:
+            entry.cached = entry.held
             self.idle_bytes -= self._idle.pop(text, 0.0)
 
 
@@ -133,4 +137,5 @@ class HostCache:
 
     def keep(self, text: Text | None, end: int, other_bytes: float) -> None:
         self.prefixes.keep(text, end, other_bytes)
-        self.prefixes.shrink(self.capacity_bytes)
+        if self.prefixes.idle_bytes > self.capacity_bytes:
+            self.prefixes.shrink(self.capacity_bytes)

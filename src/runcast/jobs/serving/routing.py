@@ -77,10 +77,13 @@ class ByPrefix(LeastLoaded):
         if text is None:
             return None
         sent, loads = self._sent[text], self.loads
+        if len(sent) == 1:
+            return next(iter(sent))
         return max(sent, key=lambda target: (min(sent[target], end), -loads[target]))
 
     def _is_busy(self, target: int) -> bool:
-        return self.loads[target] > _MOST_LOAD_SHARE * sum(self.loads) / len(self.loads) + _SPARE_REQUESTS
+        beyond_spare = self.loads[target] - _SPARE_REQUESTS
+        return beyond_spare > 0 and beyond_spare > _MOST_LOAD_SHARE * sum(self.loads) / len(self.loads)
 
     def _is_crowded(self, target: int) -> bool:
         return self._texts[target] > _MOST_TEXTS_SHARE * sum(self._texts) / len(self._texts) + _SPARE_TEXTS

@@ -145,7 +145,7 @@ class Scheduler:
         """Take every step that starts before that time."""
         policy = self.policy
         while (start := self.next_time) < until:
-            if self._arriving:
+            if self._arriving and self._arriving[0][0] <= start:
                 self._receive(start)
             preempted = not self._has_room(self._growth_bytes * policy.accepted_tokens) and self._make_room()
             prefills = []
@@ -157,7 +157,8 @@ class Scheduler:
                 continue
             is_holding_prompts = policy.max_waiting_steps and self._waiting
             self._execute(start, prefills, start if preempted or is_holding_prompts else until)
-            self._postprocess(prefills)
+            if prefills or self._endings[0][0] <= self._decode_steps:
+                self._postprocess(prefills)
 
     def _receive(self, start: float) -> None:
         """The requests that were there when this step was scheduled."""
@@ -313,15 +314,17 @@ class Scheduler:
 
     def _quiet_steps(self, start: float, seconds: float, until: float) -> int:
         """How many can pass before a request ends, the cache fills or another request arrives."""
-        policy = self.policy
+        policy, steps = self.policy, float(self._next_ending() - self._decode_steps)
         if self._arriving:
-            arrival = self._arriving[0][0]
-            until = min(until, arrival + seconds if policy.async_scheduling else arrival)
-        steps = min(self._next_ending() - self._decode_steps, (until - start) / seconds + 1 - 1e-9)
-        if self._growth_bytes > _ROUNDING_BYTES:
-            free_bytes = self.cache.capacity_bytes - self.used_bytes
-            steps = min(steps, free_bytes / (self._growth_bytes * policy.accepted_tokens))
-        return max(1, int(steps))
+            arrival = self._arriving[0][0] + seconds if policy.async_scheduling else self._arriving[0][0]
+            if arrival < until:
+                until = arrival
+        if (in_time := (until - start) / seconds + 1 - 1e-9) < steps:
+            steps = in_time
+        growth_bytes = self._growth_bytes * policy.accepted_tokens
+        if growth_bytes > _ROUNDING_BYTES and not self._has_room(steps * growth_bytes):
+            steps = (self.cache.capacity_bytes - self.used_bytes) / growth_bytes
+        return int(steps) if steps > 1 else 1
 
     def _postprocess(self, prefills: list[tuple[Request, Chunk]]) -> None:
         """Let the finished requests go, and start to decode those whose prompts are done."""
@@ -358,7 +361,7 @@ class Scheduler:
             self._context_tokens -= request.num_computed_tokens + 1 + decoded
             self._growth_bytes -= request.token_bytes
         self.used_bytes -= request.held_bytes
-        if self.policy.prefix_caching:
+        if self.policy.prefix_caching and (request.text or self._prefixes.idle_bytes or self.host_cache):
             self._leave_in_cache(request)
         request.held_bytes = 0.0
         if not (self._decoding or self._prefilling or self._loading):  # rounding errors go no further

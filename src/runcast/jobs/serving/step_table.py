@@ -4,7 +4,7 @@ The parts of a step add up on the device, so each has a small table of its own, 
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import ceil
 
 from runcast.jobs.serving.step_entries import (
@@ -22,6 +22,8 @@ from runcast.step.serving import serving_of
 
 Chunk = tuple[int, int]  # its tokens, and those of its request that come before it
 
+_CONTEXT_BITS = 7  # that count of a decode step's context, so that it is within 0.8% and long runs repeat their steps
+
 
 def along(grid: Sequence[float], values: Sequence[float], value: float) -> float:
     at, part = place(grid, value)
@@ -34,15 +36,25 @@ class StepTable:
     def __init__(self, job: Job) -> None:
         serving = serving_of(job)
         self.dp_attention_size, self.drafting = serving.layout.dp_attention_size, serving.drafting
-        self._dense, self.host, dense_notes = dense_entries(job)
+        dense, self.host, dense_notes = dense_entries(job)
+        self._dense = {part: lru_cache(maxsize=2**14)(partial(along, ROWS, row)) for part, row in dense.items()}
         self._contexts, self._decode, self._mixed_decode, decode_notes = decode_entries(job)
         self._prefill, self._lone_prefill, prefill_notes = prefill_entries(job)
         self.notes = tuple(dict.fromkeys((*dense_notes, *decode_notes, *prefill_notes)))
         self._decoding = lru_cache(maxsize=None)(self._decode_step)
+        self._only_decoding = lru_cache(maxsize=2**16)(self._seconds)
         self._chunk = lru_cache(maxsize=2**16)(self._chunk_attention)
 
     def seconds(self, decoding: int, context: float, chunks: Sequence[Chunk] = ()) -> float:
         """Of a step in which `decoding` requests of that mean length get a token, and those chunks are prefilled."""
+        if chunks:
+            return self._seconds(decoding, context, chunks)
+        tokens = int(context + 0.5)
+        if (spare_bits := tokens.bit_length() - _CONTEXT_BITS) > 0:
+            tokens = ((tokens >> (spare_bits - 1)) + 1) >> 1 << spare_bits
+        return self._only_decoding(decoding, tokens)
+
+    def _seconds(self, decoding: int, context: float, chunks: Sequence[Chunk] = ()) -> float:
         num_decodes = ceil(decoding / self.dp_attention_size)
         device_seconds, decode_attention = self._decoding(num_decodes, bool(chunks))
         num_prompts = prefill_tokens = 0.0
@@ -52,7 +64,8 @@ class StepTable:
                 among_many, more = self._chunk(chunk)
                 prefill_tokens += chunk[0]
                 attention += among_many
-                more_alone = max(more_alone, more)
+                if more > more_alone:
+                    more_alone = more
             share = self._busiest_share(chunks)
             num_prompts, prefill_tokens = share * len(chunks), share * prefill_tokens
             device_seconds = self._dense_seconds(num_decodes, num_prompts, prefill_tokens, self._balance(share))
@@ -85,7 +98,7 @@ class StepTable:
         seconds = 0.0
         for part, rows, count in dense_work(num_decodes, num_prompts, prefill_tokens, self.drafting, balance):
             if part in self._dense:
-                seconds += count * along(ROWS, self._dense[part], rows)
+                seconds += count * self._dense[part](rows)
         return seconds
 
     def _decode_step(self, num_decodes: int, has_prompts: bool) -> tuple[float, list[float]]:
