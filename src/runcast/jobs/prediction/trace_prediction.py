@@ -152,15 +152,15 @@ def carrying_notes(carrier: Carrier, step: CarriedStep) -> Iterator[str]:
     named_share, unknown_share = doubted_shares(carrier)
     if step.launch_seconds is not None:
         if unknown_share >= _NOTICEABLE_SHARE:
-            yield f"Not counted: operators without a formula, which took {unknown_share:.0%} of the CPU's operator time."
+            yield f"Not counted: operators without a formula, which took {unknown_share:.0%} of the CPU's kernel time."
         return
     if carrier.device is None:
         yield f"The trace does not name its CPU, which is taken to be {step.model.device.name}."
     if not _is_own(carrier, step) and trace.platform != "cpu":
         if named_share >= _NOTICEABLE_SHARE:
-            yield f"{named_share:.0%} of the kernel time is known only by its kernels' names, and moves as their kind does."
+            yield f"{named_share:.0%} of the kernel time is known only by name, and moves as kernels of its kind do."
         if unknown_share >= _NOTICEABLE_SHARE:
-            yield f"{unknown_share:.0%} of the kernel time is in unknown kernels, which are taken to be bound by memory."
+            yield f"{unknown_share:.0%} of the kernel time is in unknown kernels, taken to be bound by memory."
         if trace.breakdown.host > _HOST_BOUND_SHARE * trace.step_seconds:
             slowed = "the profiler's Python stacks" if trace.has_stacks else "the profiler"
             yield f"The host's time stays as it was traced, with {slowed} in it. Another host will differ."

@@ -104,8 +104,8 @@ def _by_name(kernels: Sequence[ProfiledKernel]) -> Iterator[MeasuredOperator]:
 def _on_cpu(trace: ProfilerTrace) -> Iterator[MeasuredOperator]:
     """An outer operator, such as `layer_norm`, has the calls of those inside it."""
     children: dict[ProfiledOperator | None, list[ProfiledOperator]] = defaultdict(list)
-    for operator in trace.operators:
-        children[operator.parent].append(operator)
+    for each in trace.operators:
+        children[each.parent].append(each)
 
     def calls_in(outer: ProfiledOperator) -> Iterator[Call]:
         waiting = [outer]

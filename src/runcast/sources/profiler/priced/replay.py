@@ -1,7 +1,7 @@
 """Replays a trace's launches and waits with other times for the device's work.
 
-The host does the same work in the same time, but for its waits. A kernel starts once it is launched, its stream is free,
-and what it waited for on another stream has ended. With the measured times, the replay is the trace.
+The host does the same work in the same time, but for its waits. A kernel starts once it is launched, its stream is
+free, and what it waited for on another stream has ended. With the measured times, the replay is the trace.
 """
 
 from bisect import bisect_right

@@ -19,7 +19,8 @@ def result_of(name: str, family: str, args: Arguments) -> Tensor:
 
 
 def _first(args: Arguments) -> Tensor:
-    return list(tensors_in(tuple(args.values())))[0]  # noqa: RUF015 - no tensor is to raise a LookupError
+    first, *_ = tensors_in(tuple(args.values()))
+    return first
 
 
 def _like(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
@@ -65,7 +66,7 @@ def _convolved(name: str, args: Arguments) -> Tensor:
     axes = list(zip(image.shape[2:], stride, padding, spans, strict=True))
     if args.get("transposed") or "transpose" in name:
         extra = _per_axis(args["output_padding"], rank, 0)
-        sizes = [(size - 1) * step - 2 * pad + span + more for (size, step, pad, span), more in zip(axes, extra)]  # noqa: B905
+        sizes = [(size - 1) * step - 2 * pad + span + extra[at] for at, (size, step, pad, span) in enumerate(axes)]
         return _like(image, (image.shape[0], weight.shape[1] * args["groups"], *sizes))
     sizes = [(size + 2 * pad - span) // step + 1 for size, step, pad, span in axes]
     return _like(image, (image.shape[0], weight.shape[0], *sizes))
