@@ -67,7 +67,7 @@ def _attention_arguments(name: str, args: dict[str, Any]) -> dict[str, Any]:
         **{each: args[each] for each in ("query", "key", "value", "grad_out") if each in args},
         "mask": mask if mask and mask.elements else None,
         "causal": bool(args.get("is_causal") or args.get("custom_mask_type")),
-        "kernel": "cudnn" if "cudnn" in name else "",
+        "kernel": "cudnn" if "cudnn" in name else "flash2" if name.startswith("_flash") else "",
     }
 
 

@@ -1,28 +1,29 @@
 """What the step model expects of a trace's operators on a device."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from runcast.hardware.cluster import Wiring
+from runcast.hardware.cluster import Wiring, cluster_of
 from runcast.hardware.device import Device
-from runcast.runtimes.kernels import Convolution, Kernel
+from runcast.runtimes.kernels import Kernel
 from runcast.sources.profiler.priced.operators import MeasuredOperator
 from runcast.step.costs.choosing import cost_model_for
 from runcast.step.costs.cost_model import Array, CostModel
-from runcast.step.costs.datasheet.profiled import ProfiledFit, shipped_profiled_fit
+from runcast.step.costs.datasheet.profiled import ProfiledFit, ProfiledModel, shipped_profiled_fit
 
 
 def profiled_model(
     device: Device, wiring: Wiring | None = None, fit: ProfiledFit | None = None, clock_mhz: float | None = None
 ) -> CostModel:
-    return cost_model_for(device, wiring, clock_mhz, (fit or shipped_profiled_fit()).parameters())
+    if device.calibration is not None:
+        return cost_model_for(device, wiring, clock_mhz)
+    return ProfiledModel(cluster_of(device, wiring), fit or shipped_profiled_fit(), clock_mhz)
 
 
 def seconds_of(groups: Sequence[Sequence[Kernel]], model: CostModel) -> Array:
     """Of each group of kernels. Raises RuncastError if the device lacks the arithmetic of one."""
-    kernels = [_as_run(kernel, model.device) for group in groups for kernel in group]
+    kernels = [kernel for group in groups for kernel in group]
     if not kernels:
         return np.zeros(len(groups))
     group_of = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
@@ -32,11 +33,9 @@ def seconds_of(groups: Sequence[Sequence[Kernel]], model: CostModel) -> Array:
 def expected_seconds(operators: Sequence[MeasuredOperator], device: Device) -> list[float | None]:
     """Of one run of each operator. None where the trace does not have its shapes, or runcast no formula."""
     seconds = seconds_of([each.kernels for each in operators], profiled_model(device))
+    seconds += queued_per_run(operators) * shipped_profiled_fit().queued_seconds(device)
     return [taken if each.kernels else None for each, taken in zip(operators, seconds.tolist(), strict=True)]
 
 
-def _as_run(kernel: Kernel, device: Device) -> Kernel:
-    """cuDNN takes up PyTorch's permission to use TF32, and MIOpen does not."""
-    if isinstance(kernel, Convolution) and kernel.dtype == "tf32" and device.calibration is None:
-        return replace(kernel, dtype="fp32") if device.vendor == "amd" else kernel
-    return kernel
+def queued_per_run(operators: Sequence[MeasuredOperator]) -> Array:
+    return np.array([sum(each.queued) / len(each.runs) for each in operators])

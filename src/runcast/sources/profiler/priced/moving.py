@@ -15,6 +15,8 @@ from runcast.step.costs.datasheet.profiled import ProfiledFit
 _SHORTEST_SECONDS = 1e-7  # old traces round to microseconds, so a kernel may have no duration at all
 # What they cost depends on the values in their tensors, which the model does not see and the measurement does.
 _BY_VALUES = ("index", "sort")
+_LEAST_WORKING_SHARE = 0.3
+_MOST_PECULIAR = float(np.log(1.5))
 
 
 def moved_factors(
@@ -31,17 +33,30 @@ def moved_factors(
         return np.log(np.maximum.accumulate(own)), np.log(seconds_of(rungs, target) / own)
 
     for operator, expected, moved in zip(operators, here, there, strict=True):
-        measured = run_seconds(operator)
+        measured, working = run_seconds(operator), working_seconds(operator, source.device, fit)
         if operator.kernels:
-            kept = _kept_share(operator, source.device, target.device, fit)
-            yield np.full(len(measured), moved / expected * (expected / measured.mean()) ** (1 - kept))
+            distance = float(np.log(working.mean() / expected))
+            carried = working * moved / expected * np.exp(-_lost(distance, operator, source.device, target.device, fit))
         else:
             rungs = ladder(operator.family, _stand_in_dtype(operator, source.device))
-            yield np.exp(np.interp(np.log(measured), *rungs))
+            carried = working * np.exp(np.interp(np.log(working), *rungs))
+        if source.device.vendor == target.device.vendor:
+            queueing = measured - working
+        else:
+            queueing = np.minimum(operator.queued, 1) * fit.queued_seconds(target.device)
+        yield (carried + queueing) / measured
 
 
 def run_seconds(operator: MeasuredOperator) -> Array:
     return np.maximum([sum(kernel.seconds for kernel in run) for run in operator.runs], _SHORTEST_SECONDS)
+
+
+def working_seconds(operator: MeasuredOperator, device: Device, fit: ProfiledFit) -> Array:
+    """Of each run, without the wait in the queue that its time may include."""
+    measured = run_seconds(operator)
+    return np.maximum(
+        measured - np.array(operator.queued) * fit.queued_seconds(device), _LEAST_WORKING_SHARE * measured
+    )
 
 
 def authorship(operator: MeasuredOperator) -> str:
@@ -49,12 +64,21 @@ def authorship(operator: MeasuredOperator) -> str:
     return "library" if operator.family in ARITHMETIC_FAMILIES else "own"
 
 
-def _kept_share(operator: MeasuredOperator, source: Device, target: Device, fit: ProfiledFit) -> float:
+def may_be_lost(distance: float, kind: str) -> float:
+    """The part of an operator's logarithmic distance from the model that may be peculiar to one GPU.
+
+    A library may pick a kernel that is many times too slow. Where one of PyTorch's own is far off, the model is.
+    """
+    return distance if kind == "library" else min(max(distance, -_MOST_PECULIAR), _MOST_PECULIAR)
+
+
+def _lost(distance: float, operator: MeasuredOperator, source: Device, target: Device, fit: ProfiledFit) -> float:
     """A kernel that is slower than the model says is so on a like GPU too. Another vendor's kernel need not be."""
     if source.architecture == target.architecture or operator.family in _BY_VALUES:
-        return 1.0
-    across_vendors = fit.kept_shares[authorship(operator)]
-    return across_vendors if source.vendor != target.vendor else (1 + across_vendors) / 2
+        return 0.0
+    kind = authorship(operator)
+    across_vendors = (1 - fit.kept_shares[kind]) * may_be_lost(distance, kind)
+    return across_vendors if source.vendor != target.vendor else across_vendors / 2
 
 
 def _stand_in_dtype(operator: MeasuredOperator, source: Device) -> str:

@@ -13,6 +13,8 @@ from runcast.sources.profiler.recorded import ProfiledKernel, ProfiledOperator, 
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Call
 
+_QUEUED_GAP_SECONDS = 2.5e-6
+
 
 @dataclass(eq=False)
 class MeasuredOperator:
@@ -25,6 +27,7 @@ class MeasuredOperator:
     calls: tuple[Call, ...] = ()  # none if its shapes or its formula are missing. On a CPU there may be several
     kernels: tuple[Kernel, ...] = ()  # what the step model prices for those
     runs: list[list[ProfiledKernel]] = field(default_factory=list)  # in all the steps
+    queued: list[int] = field(default_factory=list)  # of each run: its kernels that followed another without a pause
 
     @property
     def seconds(self) -> float:
@@ -46,7 +49,25 @@ class MeasuredOperator:
 
 def measured_operators(trace: ProfilerTrace) -> list[MeasuredOperator]:
     """They hold every kernel of the steps that computes, and no collective, copy or fill."""
-    return list(_on_cpu(trace) if trace.platform == "cpu" else _on_gpu(trace))
+    if trace.platform == "cpu":
+        operators, queued = list(_on_cpu(trace)), set()
+    else:
+        operators, queued = list(_on_gpu(trace)), queued_kernels(trace)
+    for operator in operators:
+        operator.queued = [sum(kernel in queued for kernel in run) for run in operator.runs]
+    return operators
+
+
+def queued_kernels(trace: ProfilerTrace) -> set[ProfiledKernel]:
+    """Those that were waiting when the one before them on their stream ended."""
+    queued = set()
+    ends: dict[tuple[int, int], float] = {}
+    for kernel in trace.step_kernels():
+        stream = (kernel.device, kernel.stream)
+        if stream in ends and kernel.start - ends[stream] < _QUEUED_GAP_SECONDS:
+            queued.add(kernel)
+        ends[stream] = kernel.end
+    return queued
 
 
 def _on_gpu(trace: ProfilerTrace) -> Iterator[MeasuredOperator]:
