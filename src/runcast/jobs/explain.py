@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, NoReturn
 
+from runcast.base.collector import collector_paused
 from runcast.base.errors import RuncastError
 from runcast.base.files.writing import StrPath
 from runcast.base.units import format_bytes
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.device import Device
 from runcast.jobs.explaining.attention import find_unfused_attention, unfused_attention
-from runcast.jobs.explaining.finding import Finding
+from runcast.jobs.explaining.finding import LEAST_SAVING, Finding
 from runcast.jobs.explaining.operator_times import can_price, operator_times
 from runcast.jobs.explaining.products import fp32_products, unaligned_shapes
 from runcast.jobs.explaining.result import Explanation, RankStep
@@ -28,10 +29,10 @@ from runcast.step.costs.cost_model import CostModel
 if TYPE_CHECKING:
     from runcast.jobs.prediction.trace_prediction import TracePrediction
 
-_LEAST_SAVING = 0.02  # as a share of the step
 _NOTABLE_SHARE = 0.1
 
 
+@collector_paused()
 def explain(
     trace: StrPath,
     *,
@@ -128,7 +129,7 @@ def _findings(
     notable = [
         each
         for each in findings
-        if each.saved_seconds > _LEAST_SAVING * step or each.saved_kernel_seconds > _NOTABLE_SHARE * step
+        if each.saved_seconds > LEAST_SAVING * step or each.saved_kernel_seconds > _NOTABLE_SHARE * step
     ]
     return tuple(sorted(notable, key=lambda each: -each.saved_seconds))
 

@@ -19,6 +19,8 @@ FindingKind = Literal[
     "unaligned_shapes",
 ]
 
+LEAST_SAVING = 0.02  # that is worth a finding, as a share of the step
+
 _MOST_PLACES = 3
 
 

@@ -1,13 +1,11 @@
 """Reads the trace in one file, or those of a folder of ranks."""
 
-import gc
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from runcast.base.collector import collector_paused
 from runcast.base.files.writing import StrPath
 from runcast.sources.profiler.caveats import caveats
 from runcast.sources.profiler.cpu_kernels import cpu_kernels
@@ -27,7 +25,7 @@ def read_trace(path: StrPath) -> ProfilerTrace:
 
 
 def read_file(path: Path) -> ProfilerTrace:
-    with _collector_paused():
+    with collector_paused():
         events = SortedEvents(path)
         link(events)
         kernels = events.kernels or cpu_kernels(events.operators)
@@ -56,18 +54,6 @@ def read_file(path: Path) -> ProfilerTrace:
         has_stacks=events.has_stacks,
     )
     return replace(trace, notes=(*found.notes, *caveats(trace, events)))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Nothing here makes a cycle, and each collection would walk all that was read so far."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _platform(events: SortedEvents) -> Literal["cuda", "rocm", "cpu", "other"]:
