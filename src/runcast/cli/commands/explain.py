@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from runcast.base.collector import collector_paused
 from runcast.cli import running
 from runcast.cli.answering import answer
 from runcast.cli.output_flags import Json, Overwrite
@@ -43,12 +42,10 @@ def command(
       runcast explain trace.json.gz --on h100-sxm,mi300x
       runcast explain traces/ --dp 64 --html step.html
     """
+    from runcast.jobs.explain import explain
+    from runcast.views.reports.explanation import explanation_report
 
-    @collector_paused()
     def report() -> Report:
-        from runcast.jobs.explain import explain
-        from runcast.views.reports.explanation import explanation_report
-
         own_prices = running.prices_of(prices, price) if prices or price else None
         return explanation_report(explain(trace, on=on or None, dp=dp, traced_on=traced_on, prices=own_prices))
 
