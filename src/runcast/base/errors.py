@@ -8,6 +8,10 @@ class RuncastError(ValueError):
     """Bad input. The message names the cause and the way out; the command line prints it and exits with status 2."""
 
 
+class NoGenerate(RuncastError):
+    """The model was asked to generate, and has no generate()."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known names, with a leading space; empty if none is near."""
     by_folded = {candidate.casefold(): candidate for candidate in known}

@@ -32,8 +32,8 @@ NOT_PLANNED = (*(name for name in options_of(Layout) if name != "accumulate"), "
 _CHOSEN_FOR_A_RATE = ("tp", "pp", "ep", "dp", *PREFILL_POOL, "concurrency", "num_requests")
 _WITHOUT_A_RATE = options_of(Limits, *STEP_OPTIONS, Options)
 _WITH_A_RATE = {*options_of(Targets, *SERVING_OPTIONS, Options), "max_devices"} - {*_CHOSEN_FOR_A_RATE, *NOT_DEPLOYED}
-# The options that only a plan for a rate takes.
-FOR_A_RATE = tuple(name for name in options_of(*SERVING_OPTIONS) if name in _WITH_A_RATE - _WITHOUT_A_RATE.keys())
+# The options that only a plan for a rate takes. Any plan takes images, as one of the model's inputs.
+FOR_A_RATE = tuple(name for name in options_of(*SERVING_OPTIONS) if name in _WITH_A_RATE - {*_WITHOUT_A_RATE, "images"})
 
 _MAX_DEVICES_FOR_A_RATE = 1024
 _TRAINING_TOKENS = 4096  # in a sample, where a training run states none

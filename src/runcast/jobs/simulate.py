@@ -18,13 +18,15 @@ from runcast.jobs.parsing import Devices, find_devices, one_or_all, parse_parts
 from runcast.jobs.serving.bench_files import BenchResult, correction, read_bench
 from runcast.jobs.serving.deployment import NOT_DEPLOYED, check_deployment
 from runcast.jobs.serving.needed_settings import deployed, replica_for
+from runcast.jobs.serving.served_workload import served_workload
 from runcast.jobs.serving.simulation import Simulation, described, simulate_load
+from runcast.jobs.serving.traced_replica import check_settings, traced_replica
+from runcast.jobs.serving.traced_steps import has_traced_steps
 from runcast.jobs.serving.traffic import Load, Targets, Traffic
+from runcast.runtimes.catalogue import SERVERS
 from runcast.runtimes.choosing import ServerChoice
 from runcast.runtimes.layout import Layout
-from runcast.runtimes.served_model import check_servable
 from runcast.runtimes.server_settings import PREFILL_POOL, ServerSettings
-from runcast.sources.choosing import source_of
 from runcast.sources.inputs import ModelInputs
 from runcast.step.job import Job
 from runcast.trace.workload_options import Options
@@ -34,7 +36,6 @@ SERVING_OPTIONS = (Load, ServerChoice, Layout, ServerSettings, Wiring)
 # The load decides these, or an engine does.
 NOT_SERVED = (
     "batch",
-    "image_size",
     "lora_rank",
     "lora_targets",
     "lora_dropout",
@@ -43,9 +44,8 @@ NOT_SERVED = (
     "channels_last",
     "checkpointing",
 )
+MODEL_INPUTS = ("args", "kwargs")
 Measured = StrPath | Mapping[str, StrPath] | list[tuple[str, StrPath]]
-
-_SHORT_RUN = {"mode": "generate", "batch": 2, "seq": 8, "new_tokens": 3}
 
 
 @overload
@@ -65,13 +65,13 @@ def simulate(
     measured: Measured | None = None,
     **options: Any,
 ) -> Simulation | list[Simulation]:
-    """Latency, throughput and cost of a language model under a `rate`, a `concurrency` or a file of `requests`.
+    """Latency, throughput and cost of a model under a `rate`, a `concurrency` or a file of `requests`.
 
     One device name gives one `Simulation`, and raises RuncastError if that device cannot serve the load. A list of
     names gives a list, in which such a device has an `error`. `measured` maps a device to a result file of
     `vllm bench serve`, and corrects every step by what that shows.
     """
-    refuse_unknown(options, *SERVING_OPTIONS, Targets, Options)
+    refuse_unknown(options, *SERVING_OPTIONS, Targets, Options, also=MODEL_INPUTS)
     targets = take(Targets, options)
     runs = read_measured(measured)
     jobs, traffic = parse_serving_jobs(model, on, options | {"prices": prices})
@@ -80,7 +80,7 @@ def simulate(
     with progress("Simulating", len(jobs)) as advance:
         for job in jobs:
             try:
-                replica = replica_for(job, traffic)
+                replica = (traced_replica if has_traced_steps(job.trace) else replica_for)(job, traffic)
                 replica = replace(replica.slowed(slowdown), notes=(*notes, *replica.notes))
                 simulations.append(simulate_load(replica, traffic, targets))
             except RuncastError as error:
@@ -90,7 +90,7 @@ def simulate(
 
 
 def parse_serving_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> tuple[list[Job], Traffic]:
-    """A job for each device, and the load on it. A few decode steps tell all that an engine needs of the model."""
+    """A job for each device, and the load on it."""
     devices = find_devices(on)
     given = {name: value for name, value in options.items() if value is not None}
     if refused := [name for name in (*NOT_SERVED, *NOT_DEPLOYED) if name in given]:
@@ -100,23 +100,22 @@ def parse_serving_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> t
     check_deployment(parts["layout"], parts["server"], ep)
     parts["layout"] = replace(parts["layout"], ep=ep)
     asked = {name: given[name] for name in options_of(Options) if name in given}
-    if Options.from_dict({"mode": "generate", **asked}).mode != "generate":
-        raise RuncastError('a model under load generates. Leave mode out, or make it "generate".')
-    source = source_of(model, ModelInputs())
-    if source.is_fixed:  # it brings its lengths, as defaults
-        workload = source.workload(asked)
-        traced = source.trace(workload).options
-        lengths = traced.lengths or (1,)
-        traffic = Traffic(load, round(sum(lengths) / len(lengths)), traced.new_tokens or 1)
-    else:
-        workload, traffic = source.workload(asked | _SHORT_RUN), Traffic(load)
-    if workload.autocast:
+    inputs = ModelInputs(given.get("args"), given.get("kwargs"))
+    source, workload, traffic = served_workload(model, inputs, asked, load)
+    jobs = [Job(source=source, workload=workload, device=device, **parts) for device in devices]
+    _check_engine(jobs[0], traffic)
+    return jobs, traffic
+
+
+def _check_engine(job: Job, traffic: Traffic) -> None:
+    if traffic.generates and not job.runtime.server:
         raise RuncastError(
-            f"an engine keeps its weights in the type that it computes in, so it takes no {workload.dtype}. "
-            f'Make dtype "{workload.compute_dtype}".'
+            f"{job.trace.name} generates, so a load needs an engine that batches continuously: {', '.join(SERVERS)}."
         )
-    check_servable(source.trace(workload))
-    return [Job(source=source, workload=workload, device=device, **parts) for device in devices], traffic
+    if has_traced_steps(job.trace):
+        check_settings(job)
+    elif job.server.max_queue_delay_seconds:
+        raise RuncastError(f"{job.trace.name} generates, so each request joins the next step. Leave the delay out.")
 
 
 def read_measured(measured: Measured | None) -> list[tuple[Device, BenchResult]]:
@@ -137,6 +136,8 @@ def correction_of(job: Job, runs: Sequence[tuple[Device, BenchResult]]) -> tuple
     """The factor on every step that those runs show, and a note on each."""
     if not runs:
         return 1.0, ()
+    if has_traced_steps(job.trace):
+        raise RuncastError(f"a measured run corrects only decoder-only language models, and {job.trace.name} is none.")
     factors, notes = [], []
     for device, result in runs:
         ran = job.on(device)

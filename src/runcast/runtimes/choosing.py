@@ -29,7 +29,9 @@ class EngineChoice:
 class ServerChoice:
     """The same options, among the engines that take a load."""
 
-    engine: Annotated[str, *one_of(*SERVERS)] = option("vllm", "")
+    engine: Annotated[str, *one_of(*SERVERS, "eager", "compiled")] = option(
+        "vllm", "eager and compiled are for a model that does not generate."
+    )
     engine_version: _Version | None = option(None, "Such as 0.11.0. Default: the newest known.")
 
 

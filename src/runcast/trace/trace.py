@@ -181,6 +181,8 @@ class Checkpoint:
     kv_cache_dtype: str | None = None  # that it asks a serving engine for
     has_draft_layers: bool = False  # for multi-token prediction
     is_multimodal: bool = False
+    image_tokens: int = 0  # that each image in the traced prompts makes
+    lacks_generate: bool = False
     notes: tuple[str, ...] = ()  # on how the config was read; they are among the trace's too
 
 

@@ -20,7 +20,7 @@ MeasuredRuns = Annotated[
 ]
 
 
-@workload_options(without=(*NOT_SERVED, "mode", "seq", "new_tokens"))
+@workload_options(without=(*NOT_SERVED, "seq", "new_tokens"))
 @flags_of("asked", *SERVING_OPTIONS, Targets, without=NOT_DEPLOYED)
 def command(
     model: Model,
@@ -34,7 +34,7 @@ def command(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Predict a language model's latency, throughput and cost under load.
+    """Predict a model's latency, throughput and cost under load.
 
     The load is --rate, --concurrency or --requests. Exits with 2 only if none of the devices can serve it.
 
@@ -44,6 +44,9 @@ def command(
         --seq 1024 --new-tokens 256
       runcast simulate gpt-oss-120b --on b200 --tp 2 --concurrency 64
       runcast simulate qwen3-32b --on h200 --requests log.csv --html load.html
+      runcast simulate qwen3-8b --on h100-sxm --dp 4 --rate 20 --turns 8 \\
+        --routing prefix --cpu-cache 200GB
+      runcast simulate bert-base --task base --on l4 --rate 300 --seq 256
     """
     from runcast.views.reports.simulation import simulation_report
 

@@ -23,6 +23,7 @@ STEADY_REQUESTS = 2000
 CLIENT_DRIFT = 0.25
 _MOST_STEADY_REQUESTS = 100_000
 _LONGER_WITH_PREFIXES = 10
+_LONGER_IN_ONE_PASS = 20  # such requests are quick to simulate, and their waits vary more
 MOST_WARMING_REQUESTS = 30_000  # of one replica
 _MOST_ROUTED_REPLICAS = 4  # that stand for all, in a steady state where the router looks at their loads
 _WARM_UP_SHARE, _COOL_DOWN_SHARE = 0.3, 0.1  # of a steady run, which do not count
@@ -123,7 +124,7 @@ def run_brief(replica: Replica, traffic: Traffic, rate: float, count: int = STEA
     alike = gcd(decode.replicas, pools.entry.replicas)
     simulated = 1 if routing_of(replica, traffic) == "random" else min(alike, _MOST_ROUTED_REPLICAS)
     copies = alike / simulated
-    count = min(count * simulated, _MOST_STEADY_REQUESTS)
+    count = min(count * simulated * (1 if traffic.generates else _LONGER_IN_ONE_PASS), _MOST_STEADY_REQUESTS)
     if traffic.listed.sharing:  # a cache takes long to warm
         count = max(count, min(int(len(traffic.listed) / copies), _LONGER_WITH_PREFIXES * count, _MOST_STEADY_REQUESTS))
     audience = audience_of(replica, traffic, copies)

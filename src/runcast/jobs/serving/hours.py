@@ -62,7 +62,7 @@ def by_the_hour(traffic: Traffic, served: Served, targets: Targets) -> tuple[Hou
     for start, rows, seconds in hours_of(traffic.listed):
         requests, figures = rows.stop - rows.start, {}
         for name, values in times._asdict().items():
-            if len(own := values[rows][values[rows] > 0]):
+            if len(own := values[rows][values[rows] > 0]) and (traffic.generates or name == "e2el"):
                 figures[f"{name}_p99_seconds"] = float(np.percentile(own, 99))
         if requests and targets.any:
             figures["goodput_share"] = float(met[rows].mean())

@@ -1,16 +1,14 @@
 """The answer for one device under a load."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from runcast.base.quantiles import weighted_quantile
-from runcast.base.units import format_bytes, format_seconds
 from runcast.jobs.serving.deployment import devices_of, prefill_layout
 from runcast.jobs.serving.fleet import (
-    CLIENT_DRIFT,
     LONG_RUN_REQUESTS,
     STABLE_SHARE,
     Served,
@@ -22,8 +20,10 @@ from runcast.jobs.serving.fleet import (
 )
 from runcast.jobs.serving.hours import Hour, by_the_hour, overloaded_hours_note
 from runcast.jobs.serving.kv_transfer import kv_transfer
+from runcast.jobs.serving.load_notes import load_notes
 from runcast.jobs.serving.prefix_savings import prefix_figures
 from runcast.jobs.serving.replica import Replica
+from runcast.jobs.serving.request_files import LENGTHS, MAX_TOKENS
 from runcast.jobs.serving.saturation import saturation_rate
 from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.runtimes.serving_fit import Intervals
@@ -83,6 +83,9 @@ class Simulation:
     e2el_seconds: float | None = None
     e2el_median_seconds: float | None = None
     e2el_p99_seconds: float | None = None
+    e2el_low_seconds: float | None = None  # for a model that does not generate, or that has an encoder
+    e2el_high_seconds: float | None = None
+    mean_batch: float | None = None  # of a model that does not generate
 
     requests_per_second: float | None = None
     output_tokens_per_second: float | None = None
@@ -90,7 +93,8 @@ class Simulation:
     output_high_tokens_per_second: float | None = None
     total_tokens_per_second: float | None = None
     goodput_requests_per_second: float | None = None  # of those within the limits, if any were given
-    cost_per_million_tokens: float | None = None  # of output
+    cost_per_million_tokens: float | None = None  # of output; of input for a model that does not generate
+    cost_per_million_requests: float | None = None
     price_per_hour: float | None = None  # of one device; costs are in its currency
     price_basis: str | None = None  # the user's own, or a provider and a date
     num_requests: int | None = None  # that the figures are taken from
@@ -176,7 +180,9 @@ def simulate_load(replica: Replica, traffic: Traffic, targets: Targets, saturati
     elif not overloaded:
         served = run_steady(replica, traffic, offered)
     simulation = summarise(replica, traffic, served, targets, saturation, overloaded=overloaded)
-    return replace(simulation, **prefix_figures(replica, traffic, served)) if served else simulation
+    return (
+        replace(simulation, **prefix_figures(replica, traffic, served)) if served and traffic.generates else simulation
+    )
 
 
 def summarise(
@@ -188,8 +194,7 @@ def summarise(
     *,
     overloaded: bool = False,
 ) -> Simulation:
-    figures = _cache_use(served) if served else {}
-    intervals = replica.intervals
+    figures: dict[str, Any] = {}
     if served is None:
         rate = saturation or 0.0
     elif served.rate:
@@ -201,50 +206,75 @@ def summarise(
     if served:
         prompt, output = (float(column(served.sent, name).mean()) for name in ("prompt", "output"))
     if served and (traffic.replays or not overloaded):
-        figures |= _latencies(served, targets, intervals, rate)
+        figures |= _latencies(served, targets, replica.intervals, rate, generates=traffic.generates)
     elif targets.any:
         figures["goodput_requests_per_second"] = 0.0
-    # Below saturation, the throughput is whatever was asked for.
-    low, high = intervals["throughput"] if overloaded or not saturation else (1, 1)
-    notes = [*replica.notes, *_load_notes(replica, traffic, served)]
+    figures |= _throughput(replica, traffic, rate, prompt, output)
+    if traffic.generates:
+        figures |= _output_interval(replica.intervals, rate, output, saturation, overloaded=overloaded)
+        figures |= _cache_size(replica, round(prompt + output)) | (_cache_use(served) if served else {})
+    elif served:
+        figures["mean_batch"] = len(served.sent) / sum(len(each.steps.columns) for each in served.schedulers)
     hours = by_the_hour(traffic, served, targets) if served else ()
-    if overloaded:
-        notes.insert(0, _overload_note(traffic, STABLE_SHARE * (saturation or 0)))
-    elif saturation and (note := overloaded_hours_note(hours, STABLE_SHARE * saturation)):
-        notes.insert(0, note)
-    elif saturation and rate * intervals["tpot"][1] > STABLE_SHARE * saturation:
-        low = saturation * intervals["throughput"][0] / rate
-        notes.insert(
-            0, "The load is within the error of the highest rate that holds, so the latencies may be far worse."
-        )
-    cache, price = replica.cache, replica.job.rental
-    if price:
-        cost = price.per_hour * replica.devices / (3600 * rate * output) * 1e6
-        figures |= {"cost_per_million_tokens": cost, "price_per_hour": price.per_hour, "price_basis": price.basis}
+    warning = _load_warning(replica, traffic, rate, saturation, hours, overloaded=overloaded)
+    job, policy = replica.job, replica.policy
     return Simulation(
-        **described(replica.job),
-        engine_version=replica.job.engine.version,
-        max_num_seqs=replica.policy.max_requests,
-        max_num_batched_tokens=replica.policy.max_tokens,
+        **described(job),
+        engine_version=job.engine.version if job.runtime.server else None,
+        max_num_seqs=policy.max_requests,
+        max_num_batched_tokens=policy.max_tokens if policy.max_tokens < MAX_TOKENS else None,
         routing=routing_of(replica, traffic),
         overloaded=overloaded,
         max_requests_per_second=saturation and STABLE_SHARE * saturation,
-        requests_per_second=rate,
-        output_tokens_per_second=rate * output,
-        output_low_tokens_per_second=rate * output * min(low, 1),
-        output_high_tokens_per_second=rate * output * high,
-        total_tokens_per_second=rate * (prompt + output),
-        weights_bytes=round(cache.weights_bytes),
-        kv_cache_bytes=round(cache.capacity_bytes),
-        kv_cache_tokens=cache.tokens_held(replica.max_model_len) or None,
-        kv_cache_requests=cache.requests_held(round(prompt + output)),
-        kv_cache_logged_tokens=cache.logged_tokens,
+        weights_bytes=round(replica.cache.weights_bytes),
         hours=hours,
-        notes=tuple(notes),
+        notes=tuple(filter(None, (warning, *replica.notes, *load_notes(replica, traffic, served)))),
         _run=SimulatedRun(replica, traffic, served and _kept(served)),
         **_prefill_pool(replica, round(prompt)),
         **figures,
     )
+
+
+def _throughput(replica: Replica, traffic: Traffic, rate: float, prompt: float, output: float) -> dict[str, Any]:
+    """With its cost."""
+    figures: dict[str, Any] = {"requests_per_second": rate}
+    tokens = [mean for name, mean in zip(LENGTHS, (prompt, output), strict=True) if name in traffic.lengths]
+    if tokens:
+        figures["total_tokens_per_second"] = rate * sum(tokens)
+    if traffic.generates:
+        figures["output_tokens_per_second"] = rate * output
+    if price := replica.job.rental:
+        cost = price.per_hour * replica.devices / (3600 * rate) * 1e6
+        figures |= {"cost_per_million_requests": cost, "price_per_hour": price.per_hour, "price_basis": price.basis}
+        figures["cost_per_million_tokens"] = cost / tokens[-1] if tokens else None
+    return figures
+
+
+def _output_interval(
+    intervals: Intervals, rate: float, output: float, saturation: float | None, *, overloaded: bool
+) -> dict[str, float]:
+    """Below saturation, the throughput is whatever was asked for."""
+    low, high = intervals["throughput"] if overloaded or not saturation else (1.0, 1.0)
+    if saturation and not overloaded and _is_nearly_overloaded(intervals, rate, saturation):
+        low = saturation * intervals["throughput"][0] / rate
+    return {
+        "output_low_tokens_per_second": rate * output * min(low, 1),
+        "output_high_tokens_per_second": rate * output * high,
+    }
+
+
+def _is_nearly_overloaded(intervals: Intervals, rate: float, saturation: float) -> bool:
+    return rate * intervals["tpot"][1] > STABLE_SHARE * saturation
+
+
+def _cache_size(replica: Replica, request_tokens: int) -> dict[str, Any]:
+    cache = replica.cache
+    return {
+        "kv_cache_bytes": round(cache.capacity_bytes),
+        "kv_cache_tokens": cache.tokens_held(replica.max_model_len) or None,
+        "kv_cache_requests": cache.requests_held(request_tokens),
+        "kv_cache_logged_tokens": cache.logged_tokens,
+    }
 
 
 def _kept(served: Served) -> Served:
@@ -266,43 +296,36 @@ def _prefill_pool(replica: Replica, prompt: int) -> dict[str, Any]:
     }
 
 
-def _overload_note(traffic: Traffic, highest_rate: float) -> str:
-    effect = "these latencies depend on the file's length" if traffic.replays else "there is no steady latency"
-    most = f"The highest rate that holds is {highest_rate:.3g} requests a second"
-    return f"Overloaded. {most}. Past it the queue keeps growing, so {effect}."
+def _load_warning(
+    replica: Replica,
+    traffic: Traffic,
+    rate: float,
+    saturation: float | None,
+    hours: Sequence[Hour],
+    *,
+    overloaded: bool,
+) -> str | None:
+    if not saturation:
+        return None
+    highest_rate = STABLE_SHARE * saturation
+    if overloaded:
+        effect = "these latencies depend on the file's length" if traffic.replays else "there is no steady latency"
+        most = f"The highest rate that holds is {highest_rate:.3g} requests a second"
+        return f"Overloaded. {most}. Past it the queue keeps growing, so {effect}."
+    if note := overloaded_hours_note(hours, highest_rate):
+        return note
+    if _is_nearly_overloaded(replica.intervals, rate, saturation):
+        return "The load is within the error of the highest rate that holds, so the latencies may be far worse."
+    return None
 
 
-def _load_notes(replica: Replica, traffic: Traffic, served: Served | None) -> Iterator[str]:
-    yield from traffic.listed.notes
-    if traffic.drifts and replica.policy.mixed_batches:
-        yield f"Answers' lengths vary by {CLIENT_DRIFT:.0%} either way, since real clients drift apart."
-    entry = replica.prefill or replica
-    if traffic.has_prefixes and entry.job.layout.dp > 1 and routing_of(replica, traffic) != "prefix":
-        yield (
-            "Requests go to replicas without regard to their prefixes, so many miss what another has cached. "
-            "Routing by prefix would keep them together."
-        )
-    if replica.job.server.cpu_cache:
-        if not (traffic.has_prefixes or traffic.load.prefix_tokens) or not entry.policy.prefix_caching:
-            yield "No prefix is cached under this load, so the cache in the host's memory does nothing."
-        elif replica.job.server.cpu_cache <= (own := entry.cache.capacity_bytes * entry.job.layout.tp):
-            yield (
-                f"The host's cache holds copies of what the devices' {format_bytes(own)} hold, so it helps only if it "
-                "is the larger."
-            )
-    if served and served.is_cold:
-        yield "So many conversations pause at once that the run did not see them all, so the cache may hit more often."
-    if traffic.has_turns and traffic.load.pause_seconds is None and traffic.pause_seconds:
-        yield f"A turn is taken to follow the last answer after {format_seconds(traffic.pause_seconds)} on average."
-    if traffic.replays and traffic.listed.arrivals is None:
-        yield "The requests have no arrival times, so they are all sent at once."
-
-
-def _latencies(served: Served, targets: Targets, intervals: Intervals, rate: float) -> dict[str, Any]:
+def _latencies(
+    served: Served, targets: Targets, intervals: Intervals, rate: float, *, generates: bool
+) -> dict[str, Any]:
     ttft, tpot, e2el = latencies(served)
     figures: dict[str, Any] = {"num_requests": len(ttft)}
     for name, values in (("ttft", ttft), ("tpot", tpot[tpot > 0]), ("e2el", e2el)):
-        if len(values):
+        if len(values) and (generates or name == "e2el"):
             figures[f"{name}_seconds"] = mean = float(values.mean())
             figures[f"{name}_median_seconds"], figures[f"{name}_p99_seconds"] = np.percentile(values, (50, 99)).tolist()
             for end, factor in zip(("low", "high"), intervals.get(name, ()), strict=False):

@@ -12,14 +12,16 @@ from runcast.base.errors import RuncastError
 from runcast.base.options import Amount, Duration, Rate, Share, Typed, Whole, amount, checked, declared, option
 from runcast.base.units import format_seconds, parse_seconds
 from runcast.jobs.serving.conversations import Turns, turns_in_time
-from runcast.jobs.serving.request_files import LENGTHS, MAX_REQUESTS, MAX_TOKENS, Listed, read_requests
+from runcast.jobs.serving.request_files import LENGTHS, MAX_IMAGES, MAX_REQUESTS, MAX_TOKENS, Listed, read_requests
 from runcast.jobs.serving.scheduler import Request
 from runcast.jobs.serving.shared_text import Counts, Sharing, Text
 from runcast.step.costs.cost_model import Array
+from runcast.trace.trace import Trace
 
 ROUNDS = 10  # requests from each client of a fixed concurrency
 MOST_BURSTINESS = 1e6
 MAX_TURNS = 10_000
+USUAL_PROMPT_TOKENS = 1024
 USUAL_PAUSE_SECONDS = 10.0
 _MOST_PAUSE_SECONDS = 86400
 
@@ -47,6 +49,7 @@ class Load:
     new_tokens: Whole | None = option(None, "Tokens of an answer. Default: 128.")
     length_spread: Share | None = option(None, "Lengths vary evenly by this share either way, such as 0.2.")
     prefix_tokens: Whole | None = option(None, "Tokens at the start of every prompt that are the same.")
+    images: Whole | None = option(None, "In each prompt of a vision-language model. --seq counts their tokens too.")
     turns: Whole | None = option(None, "Requests of a conversation. Each prompt holds the last prompt and answer.")
     turn_tokens: Whole | None = option(None, "Tokens that a later turn adds. Default: --seq less --prefix-tokens.")
     pause_seconds: Annotated[float, checked(_pause), Typed("TIME", parse_seconds)] | None = option(
@@ -67,6 +70,8 @@ class Load:
         if self.requests is None and (self.turns or 1) == 1 and (self.turn_tokens or self.pause_seconds is not None):
             name = "turn_tokens" if self.turn_tokens else "pause_seconds"
             raise RuncastError(f"{name} is for conversations. Give turns of 2 or more.")
+        if (self.images or 0) > MAX_IMAGES:
+            raise RuncastError(f"images is over the limit of {MAX_IMAGES}.")
         if (self.turns or 0) > MAX_TURNS:
             raise RuncastError(f"turns is over the limit of {MAX_TURNS:,}.")
         if max(self.num_requests or 0, self.concurrency or 0) > MAX_REQUESTS:
@@ -111,16 +116,28 @@ class Traffic:
     """A load with its file read and its defaults filled in."""
 
     def __init__(
-        self, load: Load, seq: int = 1024, new_tokens: int = 128, *, lengths: tuple[str, ...] = LENGTHS, images: int = 0
+        self,
+        load: Load,
+        seq: int = USUAL_PROMPT_TOKENS,
+        new_tokens: int = 128,
+        *,
+        lengths: tuple[str, ...] = LENGTHS,
+        shares_prefixes: bool = True,
     ) -> None:
-        """`lengths` are those that the model's requests have. `images` are in each first prompt, unless a file says."""
+        """`lengths` are those in which the model's requests may differ."""
         if not (load.rate or load.concurrency or load.requests is not None):
             raise RuncastError("there is no load. Give a rate, a concurrency or a file of requests.")
-        self.lengths, self.images, self.turns = lengths, images, load.turns or 1
+        self.lengths, self.generates, self.turns = lengths, "output_tokens" in lengths, load.turns or 1
+        self.images = load.images or 0  # in each first prompt, unless the file says
+        self.pictured: Trace | None = None  # a generation in which each prompt has one image
         listed = Listed(np.array([load.seq or seq]), np.array([load.new_tokens or new_tokens]))
         if load.requests is not None:
             timed = not (load.rate or load.concurrency)
             listed = read_requests(load.requests, load.num_requests, timed=timed, lengths=lengths)
+            if "input_tokens" not in lengths:
+                listed = replace(listed, prompts=np.full(len(listed), seq))
+            if not shares_prefixes:
+                listed = replace(listed, sharing=None, images=None, notes=())
         if (load.prefix_tokens or 0) > listed.prompts[0]:
             raise RuncastError(f"prefix_tokens is longer than the prompt of {listed.prompts[0]:,} tokens.")
         self._take(load, listed)
@@ -140,21 +157,25 @@ class Traffic:
         elif load.concurrency:
             rounds = self.turns * max(ceil(ROUNDS / self.turns), 2)
             self.count = load.num_requests or min(max(rounds * load.concurrency, len(listed)), MAX_REQUESTS)
-        equal = load.length_spread is None and load.requests is None and self.turns == 1
+        equal = load.length_spread is None and load.requests is None and self.turns == 1 and self.generates
         self.drifts = equal and 1 < (load.concurrency or 0) < (self.count or 0)
 
         self.turn_tokens = load.turn_tokens or max(int(listed.prompts[0]) - (load.prefix_tokens or 0), 1)
         history = (self.turns - 1) * (self.turn_tokens + int(listed.outputs[0]))  # of the last turn
         self.mean_prompt = float(listed.prompts.mean()) + history / 2
         self.mean_output = float(listed.outputs.mean())
-        most, scale = (listed.prompts + listed.outputs).argmax(), 1 + (load.length_spread or 0)
+        most, (prompt_spread, output_spread) = (listed.prompts + listed.outputs).argmax(), self._spreads
+        output = round(int(listed.outputs[most]) * (1 + output_spread))
+        prompt, added = (
+            round(int(tokens) * (1 + prompt_spread)) for tokens in (listed.prompts[most], self.turn_tokens)
+        )
+        self.longest = prompt + (self.turns - 1) * (added + output), output  # the prompt and answer that must fit
+        self.shortest_prompt = max(round(int(listed.prompts.min()) * (1 - prompt_spread)), 1)
 
-        def largest(tokens: int) -> int:
-            return round(tokens * scale)
-
-        output = largest(int(listed.outputs[most]))
-        prompt = largest(int(listed.prompts[most])) + (self.turns - 1) * (largest(self.turn_tokens) + output)
-        self.longest = prompt, output  # the prompt and answer that must fit
+    @property
+    def _spreads(self) -> list[float]:
+        """Those of a prompt and of an answer."""
+        return [self.load.length_spread or 0.0 if name in self.lengths else 0.0 for name in LENGTHS]
 
     def part(self, rows: Counts, rate: float | None = None) -> "Traffic":
         """Those requests of a file, at their own times or at that rate."""
@@ -182,7 +203,7 @@ class Traffic:
             words.insert(0, f"{len(self.listed):,} requests")
         if self.turns > 1:
             words.append(f"{self.turns:,} turns with pauses of {format_seconds(self.pause_seconds)}")
-        if self.images:
+        if self.load.images:
             words.append(f"{self.images:,} image{'s' if self.images > 1 else ''}")
         return ", ".join(filter(None, words))
 
@@ -199,10 +220,10 @@ class Traffic:
         if self.turns > 1:
             return _requests_of(*self._conversations(count, rate, audience, system, prefix_tokens, random))
         laps, rows = np.divmod(self._numbers(count, audience, random), len(self.listed))
-        prompt_spread = self.load.length_spread or 0.0
+        prompt_spread, output_spread = self._spreads
         prompts = _spread(self.listed.prompts[rows], prompt_spread, random)
         stated = self.listed.outputs[rows]
-        outputs = _spread(stated, drift if self.drifts else prompt_spread, random)
+        outputs = _spread(stated, drift if self.drifts else output_spread, random)
         outputs = np.maximum(np.minimum(outputs, room - prompts), np.minimum(outputs, stated))
         arrivals = self.listed.arrivals if self.replays and not rate and self.listed.arrivals is not None else None
         arrivals = self._arrivals(count, rate, random) if arrivals is None else arrivals[rows]

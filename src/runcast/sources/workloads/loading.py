@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from runcast.base import extras
-from runcast.base.errors import RuncastError, describe, did_you_mean
+from runcast.base.errors import NoGenerate, RuncastError, describe, did_you_mean
 from runcast.base.host_memory import available_bytes
 from runcast.base.options import positive
 from runcast.base.units import format_bytes
@@ -83,8 +83,9 @@ def load_workload(
         borrowed = module is model
         if options.task is not None and not isinstance(model, Published):
             raise RuncastError("task picks the head of a preset or a config, but this model is already built.")
-        if options.mode == "generate" and not callable(getattr(module, "generate", None)):
-            raise RuncastError(
+        checkpoint = replace(checkpoint, lacks_generate=not callable(getattr(module, "generate", None)))
+        if options.mode == "generate" and checkpoint.lacks_generate:
+            raise NoGenerate(
                 f'{name} ({type(module).__name__}) has no generate(). Use mode "forward", or a task such as causal-lm.'
             )
         # Only a loss can hold on to them.
@@ -274,6 +275,7 @@ def _with_inferred_inputs(workload: Workload, weights: bool) -> Workload:
             raise RuncastError(f"images is for language models that take images, and {workload.name} is not one.")
         pictures = pictures_for(maker.module, positive("images", 1 if images is None else images), options.image_size)
         maker = replace(maker, pictures=pictures)
+        workload = replace(workload, checkpoint=replace(workload.checkpoint, image_tokens=pictures.tokens_each))
         noun = "images" if pictures.count > 1 else "image"
         notes.append(
             f"Each prompt holds {pictures.count} {noun} of {pictures.tokens_each:,} tokens, "

@@ -18,7 +18,8 @@ def simulation_charts(simulations: Sequence[Simulation], over_time: Sequence[Sim
     caption = "Solid is the median, and dashed the 99th percentile. Each line ends at the highest rate that holds."
     if len(simulations) > _MOST_DEVICES:
         caption += f" The charts show the first {_MOST_DEVICES} devices."
-    for title, latency in (("Time to first token", "ttft"), ("Time per output token", "tpot")):
+    of_tokens = (("Time to first token", "ttft"), ("Time per output token", "tpot"))
+    for title, latency in of_tokens if traffic.generates else (("Time of a request", "e2el"),):
         drawn = _latency_plot(curves, latency, traffic.offered_rate)
         yield Chart(title=f"{title} against load", caption=caption, plot=drawn, half_width=True)
 
@@ -30,12 +31,9 @@ def simulation_charts(simulations: Sequence[Simulation], over_time: Sequence[Sim
         plot=_history_plot(histories, "Requests", waiting="solid", running="dash"),
         half_width=True,
     )
-    yield Chart(
-        title="KV cache over time",
-        caption=caption,
-        plot=_history_plot(histories, "Percent in use", cache_percent="solid"),
-        half_width=True,
-    )
+    if traffic.generates:
+        drawn = _history_plot(histories, "Percent in use", cache_percent="solid")
+        yield Chart(title="KV cache over time", caption=caption, plot=drawn, half_width=True)
 
 
 def _line(number: int, device: str, dash: str, x: Sequence[Any], y: Sequence[Any]) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from runcast.base.units import format_money
+from runcast.base.units import format_bytes, format_money
+from runcast.jobs.serving.hours import Hour
 from runcast.jobs.serving.simulation import Simulation, run_of
 from runcast.views import wording
 from runcast.views.report import Cells, Chart, Figure, Later, Report, Table, table_of
@@ -24,7 +25,13 @@ def simulation_report(simulations: Sequence[Simulation]) -> Report:
         title=first.model,
         subtitle=", ".join(filter(None, [describe_load(first), first.layout_text])),
         figures=serving_figures(first, Figure("Device", first.device, is_repeated=True)) if len(ran) == 1 else [],
-        sections=[load_charts(ran, ran), *_latency_tables(ran), _throughput_table(ran), _cache_table(ran)],
+        sections=[
+            load_charts(ran, ran),
+            *_latency_tables(ran),
+            _throughput_table(ran),
+            *_cache_tables(ran),
+            *(hours_table(each, titled=len(ran) > 1) for each in ran if each.hours),
+        ],
         notes=[*wording.error_notes(simulations), *serving_notes(ran)],
         document=document,
     )
@@ -39,11 +46,15 @@ def describe_load(simulation: Simulation) -> str:
 
 def serving_figures(simulation: Simulation, first: Figure) -> list[Figure]:
     values = {
+        "Whole request, p99": "-" if simulation.ttft_p99_seconds else time_text(simulation.e2el_p99_seconds),
         "First token, p99": time_text(simulation.ttft_p99_seconds),
         "Per token, p99": time_text(simulation.tpot_p99_seconds),
         "Output tokens per second": count_text(simulation.output_tokens_per_second),
         "Cost per million tokens": format_money(simulation.cost_per_million_tokens),
     }
+    if simulation.output_tokens_per_second is None:
+        values["Highest rate"] = count_text(simulation.max_requests_per_second)
+        values["Cost per million requests"] = format_money(simulation.cost_per_million_requests)
     return [first, *(Figure(name, value, is_repeated=True) for name, value in values.items() if value != "-")]
 
 
@@ -89,9 +100,49 @@ def _throughput_table(simulations: Sequence[Simulation]) -> Table:
         ">Highest rate": lambda each: count_text(each.max_requests_per_second),
         ">Goodput": lambda each: count_text(each.goodput_requests_per_second),
         ">Output tokens/s": lambda each: count_text(each.output_tokens_per_second),
+        ">Mean batch": lambda each: count_text(each.mean_batch),
         ">Cost/M tokens": lambda each: format_money(each.cost_per_million_tokens),
     }
+    if "input_tokens" not in run_of(simulations[0]).traffic.lengths or simulations[0].output_tokens_per_second is None:
+        cells[">Cost/M requests"] = lambda each: format_money(each.cost_per_million_requests)
     return table_of(simulations, _DEVICE | wording.filled(cells, simulations), title="Throughput")
+
+
+def _cache_tables(simulations: Sequence[Simulation]) -> Iterator[Table]:
+    if simulations[0].kv_cache_bytes is not None:
+        yield _cache_table(simulations)
+    if any(each.prefix_hit_share for each in simulations):
+        yield _prefix_table(simulations)
+    if simulations[0].prefill_replicas:
+        cells: Cells[Simulation] = {
+            ">Cache of a device": lambda each: format_bytes(each.prefill_kv_cache_bytes or 0),
+            ">Sending a prompt's cache": lambda each: time_text(each.kv_transfer_seconds),
+        }
+        yield table_of(simulations, _DEVICE | cells, title="Prefill pool")
+
+
+def _prefix_table(simulations: Sequence[Simulation]) -> Table:
+    cells: Cells[Simulation] = {
+        ">Hits": lambda each: share_text(each.prefix_hit_share),
+        ">From the host": lambda each: share_text(each.cpu_cache_hit_share),
+        ">Saved a request": lambda each: time_text(each.prefix_saved_seconds),
+        ">Highest rate without": lambda each: count_text(each.uncached_max_requests_per_second),
+    }
+    return table_of(simulations, _DEVICE | wording.filled(cells, simulations), title="Prefix cache")
+
+
+def hours_table(simulation: Simulation, *, titled: bool = False) -> Table:
+    hours = simulation.hours
+    cells: Cells[Hour] = {
+        ">Requests/s": lambda hour: count_text(hour.requests_per_second),
+        ">First token, p99": lambda hour: time_text(hour.ttft_p99_seconds),
+        ">Per token, p99": lambda hour: time_text(hour.tpot_p99_seconds),
+        ">Whole request, p99": lambda hour: "-" if hour.ttft_p99_seconds else time_text(hour.e2el_p99_seconds),
+        ">In limits": lambda hour: share_text(hour.goodput_share),
+        ">Hits": lambda hour: share_text(hour.prefix_hit_share),
+    }
+    title = f"By the hour, on {simulation.device}" if titled else "By the hour"
+    return table_of(hours, {"Hour": lambda hour: hour.start, **wording.filled(cells, hours)}, title=title)
 
 
 def _cache_table(simulations: Sequence[Simulation]) -> Table:
@@ -102,8 +153,6 @@ def _cache_table(simulations: Sequence[Simulation]) -> Table:
         ">Peak use": lambda each: share_text(each.kv_cache_peak_share),
         ">Preemptions": lambda each: _in_full(each.preemptions),
     }
-    if any(each.prefix_hit_share for each in simulations):
-        cells[">Prefix hits"] = lambda each: share_text(each.prefix_hit_share)
     return table_of(simulations, _DEVICE | wording.filled(cells, simulations), title="KV cache")
 
 
