@@ -2,8 +2,8 @@
 
     python benchmarks/predict_table.py TABLE.csv CONFIGS.json OUT.csv [--cache FOLDER]
 
-TABLE is in the columns of data/training/*/e2e.csv, data/serving/*/e2e.csv, kv_cache.csv or disaggregated.csv. A row that
-runcast cannot express or run has blank cells, and the reason goes to stderr.
+TABLE is in the columns of data/training/*/e2e.csv, data/serving/*/e2e.csv, kv_cache.csv or disaggregated.csv. A row
+that runcast cannot express or run has blank cells, and the reason goes to stderr.
 """
 
 import argparse

@@ -15,7 +15,7 @@ from runcast.runtimes.served_model import ServedKernel, ServedModel
 # Of an expert's chance of being chosen, against the square of its mean. At zero, all would be equally popular.
 _POPULARITY_VARIANCE = 1.0
 _LEAST_CONCENTRATION = 19  # of that distribution: where experts are few, training keeps them even
-_LOW_LATENCY_TOKENS = 256  # the most that an engine's exchange for decoding takes from one device
+LOW_LATENCY_TOKENS = 256  # the most that an engine's exchange for decoding takes from one device
 
 
 class ExpertLayer(NamedTuple):
@@ -149,6 +149,11 @@ def _busiest_experts(layer: ExpertLayer, tokens: int, layout: Layout) -> Experts
     return replace(layer.kernel, tokens=tokens, rows=rows, reached=reached + shared, width=width)
 
 
+def dispatches_tokens(model: ServedModel, layout: Layout) -> bool:
+    """Whether tokens go straight to the devices of their experts."""
+    return any(_dispatches(layer, layout) for layer in mixture_of(model).layers)
+
+
 def _dispatches(layer: ExpertLayer, layout: Layout) -> bool:
     """Where a token's experts lie on most of the devices anyway, engines send every token to all of them."""
     return layout.dp_attention_size > layer.chosen
@@ -169,7 +174,7 @@ def _exchanges(layer: ExpertLayer, rows: int, layout: Layout) -> Iterator[Kernel
         dtype=kernel.dtype,
         devices=replicas,
         stride=stride,
-        low_latency=rows <= _LOW_LATENCY_TOKENS,
+        low_latency=rows <= LOW_LATENCY_TOKENS,
     )
     yield dispatch
     yield replace(dispatch, direction="combine", dtype="bf16")

@@ -86,7 +86,7 @@ class ServingFacts:
     samples_in_python: bool = False  # it prepares and samples each request by itself, as the first engines did
     launches_per_request: int = 0  # small kernels that it launches for each request by itself
     pages_cache: bool = True  # otherwise each step copies the whole cache, to make room for its tokens
-    separates_prefill: bool = True  # it can hand a cache over, and share experts among replicas
+    serves_at_scale: bool = True  # a plan may give it separate pools, data-parallel attention and drafts
     max_waiting_steps: int = 0  # how long it may hold prompts back, to prefill more of them together
 
     # The largest steps that are replayed from a CUDA graph.

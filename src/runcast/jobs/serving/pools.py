@@ -70,5 +70,5 @@ class Pools(NamedTuple):
 
 
 def pools_of(replica: Replica) -> Pools:
-    prefill = replica.prefill and Pool(replica.prefill, replica.prefill.groups, kv_transfer(replica, replica.prefill))
-    return Pools(Pool(replica, replica.groups), prefill)
+    decode, prefill = Pool(replica, replica.groups), replica.prefill
+    return Pools(decode, Pool(prefill, prefill.groups, kv_transfer(replica, prefill)) if prefill else None)

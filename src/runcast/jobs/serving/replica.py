@@ -64,8 +64,12 @@ class Replica:
         """The replicas of its pool, where those that step together count as one."""
         return self.job.layout.dp // self.job.layout.dp_attention_size
 
-    def with_replicas(self, dp: int) -> "Replica":
-        return replace(self, job=self.job.changed(dp=dp))
+    @property
+    def group_devices(self) -> int:
+        return self.job.layout.devices // self.groups
+
+    def with_groups(self, groups: int) -> "Replica":
+        return replace(self, job=self.job.changed(dp=groups * self.job.layout.dp_attention_size))
 
     def with_prefill(self, prefill: "Replica") -> "Replica":
         """With those replicas to prefill for it."""
@@ -79,11 +83,10 @@ class Replica:
             prefill_max_num_batched_tokens=prefill.policy.max_tokens,
         )
         own_notes = (f"On the replicas that prefill: {note}" for note in prefill.notes if note not in self.notes)
-        intervals = {
-            **self.intervals,
-            "ttft": widened(prefill.intervals["ttft"]),
-        }  # it also waits for routers and links
-        return replace(self, job=job, prefill=prefill, intervals=intervals, notes=(*self.notes, *own_notes))
+        notes = tuple(dict.fromkeys((*self.notes, *own_notes)))
+        # The first token also waits for a router and for the pools to find each other.
+        intervals = {**self.intervals, "ttft": widened(prefill.intervals["ttft"])}
+        return replace(self, job=job, prefill=prefill, intervals=intervals, notes=notes)
 
     @property
     def formats(self) -> tuple[str, ...]:

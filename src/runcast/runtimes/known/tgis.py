@@ -13,7 +13,7 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         chunked_prefill=False,
         prefix_caching=False,
         mixed_batches=False,
-        separates_prefill=False,
+        serves_at_scale=False,
         reserve_full_kv=True,
         async_scheduling=False,
         samples_in_python=True,

@@ -59,7 +59,7 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
     if release.is_before("0.11.1"):  # which began to ship OpenAI's Triton kernels
         facts = replace(facts, experts_libraries=ExpertsLibraries(mxfp4="marlin"))
     if release.is_before("0.12"):  # its flags for these were still changing
-        facts = replace(facts, separates_prefill=False)
+        facts = replace(facts, serves_at_scale=False)
     if release.is_before("0.8"):
         facts = replace(
             facts,
