@@ -32,7 +32,9 @@ class Tails(NamedTuple):
         names = ("first-token", "per-token", "latency")
         return worst_first(
             [
-                Miss(f"the {name} limit of {format_seconds(limit)}", format_seconds(reached), reached / limit)
+                Miss(
+                    f"the {name} limit of {format_seconds(limit)}", format_seconds(reached), reached / limit, final=True
+                )
                 for name, reached, limit in zip(names, self, limits, strict=True)
                 if reached > limit
             ]

@@ -28,7 +28,7 @@ from runcast.runtimes.layout import Layout
 from runcast.step.job import Job
 from runcast.step.serving import model_on
 
-# Separate pools, drafts and a narrower cache are more to run and to trust, so each must make the plan this much cheaper.
+# Separate pools, drafts and a narrower cache are more to run and to trust, so each must make a plan this much cheaper.
 LEAST_SAVING = 1.1
 _LEAST_GAIN_FROM_LIMITS = 1.03  # for a step's limits to differ from the engine's defaults
 _MOST_GAIN_FROM_LIMITS = 1.6  # against the best layout so far, past which other limits are not tried

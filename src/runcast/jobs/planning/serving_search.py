@@ -21,7 +21,8 @@ from runcast.jobs.serving.simulation import simulate_load, summarise
 from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.step.job import Job
 
-_OPTIMISM = 1.15  # how much better than the screen's estimate a deployment may turn out
+# How much better than the screen's estimates a deployment may turn out: its rate, and its latencies when idle.
+_RATE_OPTIMISM, _LATENCY_OPTIMISM = 1.08, 1.15
 _MOST_TRIALS = 4  # of proposals on one device
 
 
@@ -90,7 +91,7 @@ class _DeviceSearch:
         self.tried: dict[Proposal, Trial] = {}
         self.best: Trial | None = None  # that meets the limits
         self.best_cost = inf  # in rented devices, with its premium
-        self.most_idle_ratio = _OPTIMISM  # of a proposal that may meet the limits
+        self.most_idle_ratio = _LATENCY_OPTIMISM  # of a proposal that may meet the limits
 
     def run(self) -> Trial:
         """The cheapest trial that meets the limits, or else the closest. Raises RuncastError if no layout runs."""
@@ -128,7 +129,7 @@ class _DeviceSearch:
     def _may_be_best(self, proposal: Proposal) -> bool:
         if proposal in self.tried or proposal.idle_ratio > self.most_idle_ratio:
             return False
-        cost = proposal.cost(1 / _OPTIMISM)
+        cost = proposal.cost(1 / _RATE_OPTIMISM)
         return cost < self.best_cost and cost <= proposal.premium * self.question.limits.max_devices
 
     def _distance(self, proposal: Proposal) -> tuple[float, float]:
@@ -144,9 +145,9 @@ class _DeviceSearch:
         trial = self.tried[proposal] = fewest_replicas(proposal.replica, self.traffic, limits, guess)
         if not trial.misses:
             self.best, self.best_cost = trial, proposal.premium * rented_devices(self.job, trial.replica.devices)
-        elif not self.best and trial.misses[0].limit.endswith("s") and proposal.idle_ratio:
+        elif not self.best and trial.misses[0].final and proposal.idle_ratio:
             # It misses a latency however many there are, and so will those that are not clearly faster.
-            self.most_idle_ratio = min(self.most_idle_ratio, _OPTIMISM * proposal.idle_ratio / trial.miss_ratio)
+            self.most_idle_ratio = min(self.most_idle_ratio, _LATENCY_OPTIMISM * proposal.idle_ratio / trial.miss_ratio)
 
 
 def _order(proposal: Proposal) -> tuple[float, int, float]:

@@ -18,6 +18,7 @@ from runcast.jobs.planning.serving_limits import (
     first_token_factor,
     with_few_accepted,
 )
+from runcast.jobs.planning.serving_screen import Role
 from runcast.jobs.serving.fleet import STABLE_SHARE, STEADY_REQUESTS, latencies, run_steady
 from runcast.jobs.serving.pools import pools_of
 from runcast.jobs.serving.replica import Replica
@@ -25,6 +26,7 @@ from runcast.jobs.serving.saturation import pool_rate
 from runcast.jobs.serving.traffic import Traffic
 
 _SHORT_RUN_REQUESTS = 500
+_RUN_BATCHES = 11  # a run that starts out this long need not be made again at a greater length
 _CLOSE_ENOUGH = 1.03  # between a number of replicas that misses and one that does not
 _FIRST_STRIDE = 1.07
 _INSTANT = 1e-6  # the factor on the times of a pool that is only there to feed or to drain the other
@@ -95,8 +97,8 @@ def _fewest_in_one_pool(replica: Replica, traffic: Traffic, limits: Limits, gues
     size = replica.group_devices
     filling = (rented_devices(replica.job, groups * size) for groups in range(1, limits.max_devices // size + 1))
     counts = sorted({devices // size for devices in filling if devices <= limits.max_devices})
-    sizing = _PoolSizing(traffic, Tails.allowed_by(limits), replica.with_groups, replica.with_groups)
-    found = sizing.fewest(counts or range(1, max(limits.max_devices // size, 1) + 1), guess)
+    sizing = _PoolSizing(traffic, "both", replica.with_groups, replica.with_groups)
+    found = sizing.fewest(counts or [max(limits.max_devices // size, 1)], Tails.allowed_by(limits), guess)
     saturation = None if assumes_acceptance(replica) else found.saturation
     return Trial(replica.with_groups(found.groups), found.misses, saturation)
 
@@ -116,18 +118,28 @@ def _fewest_in_two_pools(decode: Replica, prefill: Replica, traffic: Traffic, li
     def counts(replica: Replica, other_devices: int) -> range:
         return range(1, max((devices - other_devices) // replica.group_devices, 1) + 1)
 
-    decoding = _PoolSizing(traffic, decode_limits(decode, traffic, allowed), only_decoding, only_decoding, "decode")
-    decoded = decoding.fewest(counts(decode, prefill.group_devices), guess.groups)
-    left = min(allowed.first_token - decoded.tails.first_token, allowed.latency - decoded.tails.latency)
-
     def only_prefilling(groups: int) -> Replica:
         drain = replace(decode, prefill=None).with_groups(groups).slowed(_INSTANT)
         return drain.with_prefill(prefill.with_groups(groups))
 
-    prefilling = _PoolSizing(
-        traffic, Tails(max(left, 1e-9)), only_prefilling, lambda groups: deployment(decoded.groups, groups), "prefill"
+    # The pool that prefills is quick to simulate, and the least that it needs bounds the devices of the other.
+    decode_groups = counts(decode, prefill.group_devices)[-1]
+    prefilling = _PoolSizing(traffic, "prefill", only_prefilling, lambda groups: deployment(decode_groups, groups))
+    limit = Tails(min(allowed.first_token, allowed.latency))
+    least = prefilling.fewest(counts(prefill, decode.group_devices), limit, guess.prefill_groups)
+
+    decoding = _PoolSizing(traffic, "decode", only_decoding, only_decoding)
+    decode_counts = counts(decode, (1 if least.misses else least.groups) * prefill.group_devices)
+    if least.misses:  # the closest deployment divides the devices as the guess does
+        decode_counts = decode_counts[: ceil(guess.groups or 1)]
+    decoded = decoding.fewest(decode_counts, decode_limits(decode, traffic, allowed), guess.groups)
+
+    decode_groups = decoded.groups
+    left = min(allowed.first_token - decoded.tails.first_token, allowed.latency - decoded.tails.latency)
+    prefill_counts = counts(prefill, decode_groups * decode.group_devices)
+    prefilled = prefilling.fewest(
+        prefill_counts[least.groups - 1 :] or prefill_counts[-1:], Tails(max(left, 1e-9)), least.groups
     )
-    prefilled = prefilling.fewest(counts(prefill, decoded.groups * decode.group_devices), guess.prefill_groups)
     reached = Tails(
         first_token=prefilled.tails.first_token + decoded.tails.first_token,
         per_token=decoded.tails.per_token,
@@ -168,29 +180,25 @@ class _Run(NamedTuple):
 
 class _PoolSizing:
     def __init__(
-        self,
-        traffic: Traffic,
-        limits: Tails,
-        alone: Callable[[int], Replica],
-        deployed: Callable[[int], Replica],
-        role: str = "both",
+        self, traffic: Traffic, role: Role, alone: Callable[[int], Replica], deployed: Callable[[int], Replica]
     ) -> None:
         """For a number of groups, `alone` gives what shows the pool's latencies, and `deployed` its highest rate."""
-        self.traffic, self.limits, self.alone, self.deployed, self.role = traffic, limits, alone, deployed, role
-        self.rate = traffic.offered_rate or 0.0
+        self.traffic, self.role, self.alone, self.deployed = traffic, role, alone, deployed
+        self.rate, self.limits = traffic.offered_rate or 0.0, Tails()
         self._group_rates: dict[int, float] = {}  # by the number of groups that it was worked out for
+        self._tails: dict[tuple[int, int], Tails] = {}  # by the groups and the requests of a run
 
-    def fewest(self, counts: Sequence[int], guess: float | None) -> _Run:
+    def fewest(self, counts: Sequence[int], limits: Tails, guess: float | None) -> _Run:
         """Short runs find the number among `counts`, and a full one confirms it."""
+        self.limits = limits
         at = _place(counts, guess or 1)
         for_the_rate = counts[at] * self.rate / self._highest_rate(counts[at], is_exact=False)
         counts = counts[_place(counts, for_the_rate) :]
         at = _place(counts, guess or 1.5 * for_the_rate)
-        if at == 0 and not (run := self._run(counts[0], STEADY_REQUESTS)).misses:
-            return run
-        if at == 0 and len(counts) == 1:
-            return run
-        if at == 0:
+        if at == 0:  # the rate alone may decide
+            run = self._run(counts[0], STEADY_REQUESTS)
+            if not run.misses or len(counts) == 1:
+                return run
             counts = counts[1:]
         at, run = self._bracket(counts, at)
         if run.misses:
@@ -244,10 +252,29 @@ class _PoolSizing:
             return _Run(groups, load, (miss,), saturation, is_overloaded=True)
         if min(self.limits) == inf:
             return _Run(groups, load, (), saturation)
-        replica = self.alone(groups)
-        ttft, tpot, e2el = latencies(run_steady(at_slow_end(replica), self.traffic, self.rate, requests))
-        first_token = float(np.percentile(ttft, 99))
-        if self.role != "decode":
-            first_token = max(first_token, float(ttft.mean()) * first_token_factor(replica))
-        tails = Tails(first_token, float(np.percentile(tpot, 99)), float(np.percentile(e2el, 99)))
+        tails = self._tails_of(groups, requests)
         return _Run(groups, max(load, tails.against(self.limits)), tails.misses(self.limits), saturation, tails)
+
+    def _tails_of(self, groups: int, requests: int) -> Tails:
+        replica = at_slow_end(self.alone(groups))
+        requests = max(requests, ceil(_RUN_BATCHES * _least_batch(replica, self.traffic, self.rate / groups)))
+        if (groups, requests) not in self._tails:
+            ttft, tpot, e2el = latencies(run_steady(replica, self.traffic, self.rate, requests))
+            first_token = float(np.percentile(ttft, 99))
+            if self.role != "decode":
+                first_token = max(first_token, float(ttft.mean()) * first_token_factor(replica))
+            tails = Tails(first_token, float(np.percentile(tpot, 99)), float(np.percentile(e2el, 99)))
+            self._tails[groups, requests] = tails
+        return self._tails[groups, requests]
+
+
+def _least_batch(replica: Replica, traffic: Traffic, rate: float) -> float:
+    """The requests that decode at once in a group that gets that rate, by Little's law, if prompts took no time."""
+    policy, context = replica.policy, traffic.mean_prompt + traffic.mean_output / 2
+    if traffic.mean_output <= 1:
+        return 0.0
+    steps, batch = (traffic.mean_output - 1) / policy.accepted_tokens, 1.0
+    for _ in range(8):
+        step_seconds = replica.step_seconds(ceil(batch / replica.job.layout.pp), context, ())
+        batch = min(rate * steps * step_seconds, policy.max_requests * policy.dp_attention_size)
+    return batch

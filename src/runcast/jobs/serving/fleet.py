@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from math import ceil, gcd
 from operator import attrgetter
 from typing import NamedTuple
@@ -26,6 +27,7 @@ _LONGER_WITH_PREFIXES = 10
 _LONGER_IN_ONE_PASS = 20  # such requests are quick to simulate, and their waits vary more
 MOST_WARMING_REQUESTS = 30_000  # of one replica
 _MOST_ROUTED_REPLICAS = 4  # that stand for all, in a steady state where the router looks at their loads
+_LEAST_OWN_SHARE = 0.25  # a run grows by at most its inverse, for requests that decode elsewhere
 _WARM_UP_SHARE, _COOL_DOWN_SHARE = 0.3, 0.1  # of a steady run, which do not count
 LONG_RUN_REQUESTS = 200_000
 _MOST_PROMPT_STEPS = 5_000_000
@@ -122,6 +124,9 @@ def run_brief(replica: Replica, traffic: Traffic, rate: float, count: int = STEA
     """The middle of a run with that many requests for each of the few replicas that stand for all."""
     decode, prefill = pools = pools_of(replica)
     alike = gcd(decode.replicas, pools.entry.replicas)
+    shares_text = traffic.has_prefixes or traffic.load.prefix_tokens
+    if prefill and alike < decode.replicas and routing_of(replica, traffic) == "random" and not shares_text:
+        return _run_one_decoder(decode, prefill, traffic, rate, count)
     simulated = 1 if routing_of(replica, traffic) == "random" else min(alike, _MOST_ROUTED_REPLICAS)
     copies = alike / simulated
     count = min(count * simulated * (1 if traffic.generates else _LONGER_IN_ONE_PASS), _MOST_STEADY_REQUESTS)
@@ -138,6 +143,22 @@ def run_brief(replica: Replica, traffic: Traffic, rate: float, count: int = STEA
     schedulers = serve(Pools(fewer(decode), prefill and fewer(prefill)), traffic, requests)
     steady = requests[round(count * _WARM_UP_SHARE) : round(count * (1 - _COOL_DOWN_SHARE))]
     return Served(steady, schedulers, requests, copies, rate, is_cold=wanted > 2 * count)
+
+
+def _run_one_decoder(decode: Pool, prefill: Pool, traffic: Traffic, rate: float, count: int) -> Served:
+    """With the few replicas that prefill for it. Their other requests decode elsewhere, so here they end at once."""
+    replica, feeding = decode.replica, ceil(prefill.replicas / decode.replicas)
+    own_share = prefill.replicas / (feeding * decode.replicas)
+    total = min(ceil(count / max(own_share, _LEAST_OWN_SHARE)), _MOST_STEADY_REQUESTS)
+    requests = requests_for(replica, traffic, total, audience_of(replica, traffic), rate * feeding / prefill.replicas)
+    is_own = (np.random.default_rng(traffic.load.seed).permutation(total) < ceil(own_share * total)).tolist()
+    for request, own in zip(requests, is_own, strict=True):
+        if not own:
+            request.output = 1
+    schedulers = serve(Pools(decode._replace(replicas=1), prefill._replace(replicas=feeding)), traffic, requests)
+    sent = list(compress(requests, is_own))
+    steady = sent[round(len(sent) * _WARM_UP_SHARE) : ceil(len(sent) * (1 - _COOL_DOWN_SHARE))]
+    return Served(steady, schedulers, sent, decode.replicas, rate)
 
 
 def seconds_to_warm(replica: Replica, traffic: Traffic, token_seconds: float) -> float:
@@ -157,6 +178,6 @@ def run_steady(replica: Replica, traffic: Traffic, rate: float, least: int = STE
         served = run_brief(replica, traffic, rate, count)
         busy_seconds = float(latencies(served).e2el.mean()) * max(traffic.turns / 3, 1)
         in_flight = rate / served.copies * busy_seconds
-        if len(served.sent) >= min(10 * in_flight, _MOST_STEADY_REQUESTS):
+        if len(served.sent) >= min(10 * in_flight, _MOST_STEADY_REQUESTS) or count >= _MOST_STEADY_REQUESTS:
             return served
         count = max(ceil(15 * in_flight * count / len(served.sent)), count + 1)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from itertools import starmap
 from math import ceil
 from typing import NamedTuple
 
@@ -44,9 +46,10 @@ class Pool(NamedTuple):
             return seconds
         # The batches of a pipeline share its links, and replicas that step together each have their own.
         share = job.layout.pp / job.layout.dp_attention_size
+        sending_seconds = lru_cache(maxsize=4096)(transfer.sending_seconds)
 
         def with_sending(decoding: int, context: float, chunks: Sequence[Chunk]) -> float:
-            sending = sum(transfer.sending_seconds(*chunk) for chunk in chunks)
+            sending = sum(starmap(sending_seconds, chunks))
             return max(seconds(decoding, context, chunks), share * sending)
 
         return with_sending
