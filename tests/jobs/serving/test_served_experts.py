@@ -64,7 +64,7 @@ def test_tokens_are_dispatched_only_where_they_would_miss_most_devices(mixture):
 def test_one_replicas_prompt_is_spread_over_the_experts_of_all(mixture):
     job = job_of(mixture, dp=4, ep=4)
     (kernel,) = launched(job, Experts, StepTable(job).shape_of(0, 0, [(4096, 0)]))
-    assert kernel.tokens == 4096
+    assert kernel.tokens == 4096 * (1 - (3 / 4) ** 2)  # those with one of their two experts on this device of four
 
 
 @pytest.mark.parametrize(("quantize", "scaling"), [("fp8", "tensor"), ("fp8-block", "block"), ("mxfp8", "micro")])
