@@ -1,6 +1,7 @@
 import json
 import os
 from collections import Counter
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -106,3 +107,66 @@ def launches():
         return Counter(kernel for number in numbers if isinstance(kernel := lowered.kernels[number], kind))
 
     return count
+
+
+class GpuJob:
+    """Writes the trace that Kineto would take of a host and its GPU. All times are in microseconds."""
+
+    def __init__(self, gpu=("NVIDIA A100-SXM4-80GB", 85_000_000_000, 108), rank=None, world_size=None):
+        name, memory, multiprocessors = gpu
+        self.head = {
+            "schemaVersion": 1,
+            "deviceProperties": [{"id": 0, "name": name, "totalGlobalMem": memory, "numSms": multiprocessors}],
+        }
+        if rank is not None:
+            self.head["distributedInfo"] = {"rank": rank, "world_size": world_size}
+        self.events, self.now, self.free = [], 1000, {}
+
+    def _add(self, category, name, start, length, args, pid=1):
+        event = {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": pid, "ts": start, "dur": length}
+        self.events.append(event | {"args": args})
+
+    @contextmanager
+    def range(self, name, category="user_annotation", args=None):
+        start = self.now
+        yield
+        self._add(category, name, start, self.now - start, args or {})
+
+    def steps(self, count):
+        for number in range(count):
+            with self.range(f"ProfilerStep#{number}"):
+                yield number
+
+    def work(self, length):
+        self.now += length
+
+    def launch(self, kernel, length, stream=7, category="kernel", call="cudaLaunchKernel", **args):
+        """Takes the host 10 us, after which the kernel can start."""
+        link = {"correlation": len(self.events) + 1}
+        self._add("cuda_runtime", call, self.now, 10, link)
+        self.now += 10
+        start = max(self.now, self.free.get(stream, 0))
+        self.free[stream] = start + length
+        self._add(category, kernel, start, length, link | {"stream": stream, "device": 0} | args, pid=0)
+
+    def operator(self, name, kernel, length, *shapes, dtype="c10::BFloat16", **args):
+        """A shape of None is a scalar."""
+        inputs = {
+            "Input Dims": [shape or [] for shape in shapes],
+            "Input type": [dtype if shape else "Scalar" for shape in shapes],
+        }
+        with self.range(name, "cpu_op", (inputs if shapes else {}) | args):
+            self.launch(kernel, length)
+
+    def sync(self, call="cudaStreamSynchronize"):
+        with self.range(call, "cuda_runtime"):
+            self.now = max(self.now + 1, *self.free.values())
+
+    def save(self, path):
+        path.write_text(json.dumps(self.head | {"traceEvents": self.events}))
+        return path
+
+
+@pytest.fixture(scope="session")
+def gpu_job():
+    return GpuJob

@@ -19,7 +19,8 @@ def link(events: SortedEvents) -> None:
     threads: dict[int, list[HostRange]] = defaultdict(list)
     for thread, frames in events.frames.items():
         threads[thread] += frames
-    for operator in events.operators:
+    # Of two ranges with the same times, the one that is listed first here is taken to be the outer.
+    for operator in sorted(events.operators, key=attrgetter("is_annotation"), reverse=True):
         threads[operator.thread].append(operator)
     for call in events.calls:
         threads[call.thread].append(call)

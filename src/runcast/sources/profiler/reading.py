@@ -14,7 +14,7 @@ from runcast.sources.profiler.gpu_names import catalogue_name
 from runcast.sources.profiler.kineto_file import HOW_TO_RECORD, NoTraceError
 from runcast.sources.profiler.linking import link
 from runcast.sources.profiler.ranks import read_ranks
-from runcast.sources.profiler.recorded import ProfiledGpu, ProfilerTrace
+from runcast.sources.profiler.recorded import ProfiledGpu, ProfiledMemory, ProfilerTrace
 from runcast.sources.profiler.steps import find_steps
 
 
@@ -49,7 +49,7 @@ def read_file(path: Path) -> ProfilerTrace:
         steps_found_by=found.found_by,
         kernels=tuple(kernels),
         operators=tuple(events.operators),
-        memory=events.memory.get(busiest),
+        memory=_memory(events, busiest),
         has_shapes=any(operator.inputs for operator in events.operators),
         has_stacks=events.has_stacks,
     )
@@ -65,6 +65,14 @@ def _platform(events: SortedEvents) -> Literal["cuda", "rocm", "cpu", "other"]:
     if any(name.startswith("cu") for name in names) or (not names and events.gpus):
         return "cuda"
     return "other"
+
+
+def _memory(events: SortedEvents, index: int | None) -> ProfiledMemory | None:
+    """torch and ROCm's tracer number the GPUs differently, so this takes the fullest."""
+    if index is None:
+        return events.memory.get(None)
+    on_gpus = [memory for device, memory in events.memory.items() if device is not None]
+    return max(on_gpus, key=lambda memory: memory.allocated_bytes, default=None)
 
 
 def _gpu(events: SortedEvents, index: int | None) -> ProfiledGpu | None:

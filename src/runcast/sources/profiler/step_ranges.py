@@ -56,10 +56,14 @@ def find_step_ranges(launches: Launches) -> tuple[list[StepRange], str]:
         "ProfilerStep ranges": _profiler_steps,
         "the optimizer's steps": _optimizer_steps,
         "the serving engine's annotations": _engine_steps,
-        "the data loader's batches": _loader_steps,
-        "an annotation that repeats": _repeated_annotation,
-        "kernels that repeat": _repeated_kernels,
     }
+    # Whatever repeats beside a single step of an optimizer is a micro-batch of that step.
+    if not any(each.name.startswith("Optimizer.step#") for each in launches.annotations):
+        finders |= {
+            "the data loader's batches": _loader_steps,
+            "an annotation that repeats": _repeated_annotation,
+            "kernels that repeat": _repeated_kernels,
+        }
     for mark, find in finders.items():
         ranges = _without_stubs(find(launches), launches)
         if ranges:
@@ -126,8 +130,6 @@ def _engine_steps(launches: Launches) -> list[StepRange]:
 
 
 def _loader_steps(launches: Launches) -> list[StepRange]:
-    if any(each.name.startswith("Optimizer.step#") for each in launches.annotations):
-        return []  # the batches are the micro-batches of one step
     loads = _outermost([each for each in launches.annotations if each.name.startswith("enumerate(DataLoader)")])
     if len(loads) < 2:
         return []
