@@ -14,6 +14,7 @@ from runcast.runtimes.layout import Layout
 from runcast.runtimes.recipe import Recipe
 from runcast.sources.choosing import source_of
 from runcast.sources.inputs import ModelInputs
+from runcast.sources.kinds.profiler_trace import ProfiledRun
 from runcast.step.job import PARTS, Job, Terms
 from runcast.trace.source import Source
 from runcast.trace.workload_options import Options
@@ -35,6 +36,10 @@ def parse_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> list[Job]
     given = {name: value for name, value in options.items() if value is not None}
     saved = source.at_hand(workload) if source.is_fixed else None
     parts = parse_parts({**(saved.job_options if saved else {}), **given})
+    if isinstance(source, ProfiledRun):
+        if given.get("measured_seconds") is not None:  # a plan and `unscaled` set the measurements aside
+            raise RuncastError(f"{model} is a profiler's trace, which has only its own times. Give the model itself.")
+        parts["measured_trace"] = source.carrier
     return [Job(source=source, workload=workload, device=device, **parts) for device in devices]
 
 

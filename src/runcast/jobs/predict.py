@@ -6,6 +6,7 @@ from typing import Any, overload
 
 from runcast.base.options import with_keywords
 from runcast.hardware.device import Device
+from runcast.jobs.measurements import GivenMeasurements, read_measurements
 from runcast.jobs.parsing import STEP_OPTIONS, one_or_all, parse_jobs
 from runcast.jobs.prediction.predictor import predict_job
 from runcast.jobs.prediction.result import Prediction
@@ -23,14 +24,19 @@ def predict(model: Any, *, on: Sequence[str | Device], **options: Any) -> list[P
 
 
 @with_keywords(*STEP_OPTIONS)
-def predict(model: Any, *, on: str | Device | Sequence[str | Device], **options: Any) -> Prediction | list[Prediction]:
+def predict(
+    model: Any, *, on: str | Device | Sequence[str | Device], measured: GivenMeasurements = None, **options: Any
+) -> Prediction | list[Prediction]:
     """Time, memory and cost of a profile, or of anything that `profile` takes, with its options.
 
     One device name gives one `Prediction`, and raises RuncastError if that device cannot run the workload. A list
     of names gives a list, in which such a device has an `error`. Each of `dp` replicas runs the whole batch.
     `measured_seconds` scales from times of the same workload and engine; `{}` ignores a measured profile's own.
+    `measured` takes such times too, or the path of a torch.profiler trace of the same job.
     """
-    return one_or_all(on, [predict_job(job).prediction for job in parse_jobs(model, on, options)])
+    measurements = read_measurements(measured)
+    jobs = [measurements.applied_to(job) for job in parse_jobs(model, on, options)]
+    return one_or_all(on, [predict_job(job).prediction for job in jobs])
 
 
 def stored_timings(job: Job) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from runcast.base.errors import RuncastError, describe
 from runcast.base.options import options_of, refuse_unknown, take, with_keywords
 from runcast.hardware.cluster import Wiring
 from runcast.hardware.device import Device
+from runcast.jobs.measurements import NO_ADVICE, GivenMeasurements, read_measurements
 from runcast.jobs.parsing import STEP_OPTIONS, Devices, find_devices, one_or_all, parse_parts
 from runcast.jobs.planning.advice import advise_on_script, in_need_of_advice
 from runcast.jobs.prediction.predictor import PricedJob
@@ -22,7 +23,7 @@ from runcast.step.job import Job, Terms
 from runcast.trace.describing import describe_options
 
 # The script settles these itself.
-SETTLED = (*(options_of(*STEP_OPTIONS).keys() - options_of(Wiring, Terms).keys()), "measured_seconds")
+SETTLED = tuple(options_of(*STEP_OPTIONS).keys() - options_of(Wiring, Terms).keys())
 
 _MOST_RETRIES = 3
 
@@ -45,6 +46,7 @@ def run(
     on: str | Device | Sequence[str | Device],
     module: bool = False,
     advice: bool | None = None,
+    measured: GivenMeasurements = None,
     **options: Any,
 ) -> Any:
     """Run an unchanged script as if on these GPUs, and predict its steady step. With `module`, as `python -m` would.
@@ -54,8 +56,11 @@ def run(
     It returns what `predict` does: one prediction for one name, and a list for a list. Each also has the step's
     `profile`, and a `check` of any limits, which raise nothing. One device gets `advice`, unless that keyword says
     each or none. The script runs in a process of its own, and its output goes to stderr.
+    `measured` corrects the prediction by times of its step, or by a torch.profiler trace of it.
     """
-    results = run_script(script, args, on, options, module=module, output_to_stderr=True, advice=advice)
+    results = run_script(
+        script, args, on, options, module=module, output_to_stderr=True, advice=advice, measured=measured
+    )
     return one_or_all(on, [each.prediction for each in results])
 
 
@@ -68,6 +73,7 @@ def run_script(
     module: bool,
     output_to_stderr: bool,
     advice: bool | None = False,
+    measured: GivenMeasurements = None,
 ) -> list[PricedJob]:
     """One for each device, whose prediction is a `ScriptPrediction`."""
     devices = find_devices(on)
@@ -75,13 +81,16 @@ def run_script(
     if settled := [name for name in options if name in SETTLED]:
         raise RuncastError(f"{settled[0]} is for `predict`. Here the script decides how it runs.")
     parts, limits = parse_parts(options), take(ScriptLimits, dict(options))
+    measurements = read_measurements(measured)
+    if advice and (measurements or parts["terms"].measured_seconds):
+        raise RuncastError(NO_ADVICE)
     saved = SavedRun(limits.against, [device.name for device in devices]) if limits.against else None
     script = Script(path, args, take(ScriptLaunch, dict(options)), module=module, output_to_stderr=output_to_stderr)
     launches = [script.launch_on(device, parts["wiring"]) for device in devices]
     results = []
     for device, launched in zip(devices, launches, strict=True):
         first_run = script.run(launched)
-        job = Job(source=first_run, workload=first_run.workload({}), device=device, **parts)
+        job = measurements.applied_to(Job(source=first_run, workload=first_run.workload({}), device=device, **parts))
         gpus, node_gpus = first_run.count
         if script.asked.nodes or node_gpus != min(gpus, device.node_devices):
             job = job.changed(gpus_per_node=node_gpus)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from runcast.base.errors import RuncastError
 from runcast.base.options import Amount, Size, amount, checked, declared, option, options_of, take
@@ -24,6 +24,9 @@ from runcast.step.costs.datasheet.parameters import Parameters
 from runcast.trace.source import OneTrace, Source
 from runcast.trace.trace import Trace
 from runcast.trace.workload_options import FP8_FORMATS, Options
+
+if TYPE_CHECKING:
+    from runcast.sources.profiler.priced.carrying import Carrier
 
 _FOR_TRAINING = ("accumulate", "shard", "virtual_stages")
 
@@ -97,6 +100,7 @@ class Job:
     server: ServerSettings = field(default_factory=ServerSettings)
     wiring: Wiring = field(default_factory=Wiring)
     terms: Terms = field(default_factory=Terms)
+    measured_trace: "Carrier | None" = None  # a profiler's, of this job, by which its prediction is corrected
     # In place of the shipped numbers, as when a fit is scored.
     parameters: Parameters | None = field(default=None, hash=False)
     serving_fit: ServingFit | None = None

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from runcast.base.errors import RuncastError
-from runcast.base.units import parse_seconds
 from runcast.cli import running
 from runcast.cli.answering import answer
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, flags_of, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
+from runcast.jobs.measurements import NO_ADVICE, read_measurements
 from runcast.jobs.parsing import STEP_OPTIONS, parse_jobs
 from runcast.step.job import Job
 from runcast.views.report import Report
@@ -29,9 +29,7 @@ def command(
     steps: Steps = None,
     guidance: Guidance = None,
     images: Images = None,
-    measured: Annotated[
-        list[str] | None, typer.Option(metavar="DEVICE=TIME", help="Scale from a time of this workload and engine.")
-    ] = None,
+    measured: running.Measured = None,
     unscaled: Annotated[bool, typer.Option("--unscaled", help="Ignore the times in a measured profile.")] = False,
     advice: Annotated[
         bool | None,
@@ -57,22 +55,27 @@ def command(
       runcast predict llama-3.1-70b --mode generate --seq 512 --new-tokens 256 \\
         --engine serving --tp 4 --on h100-sxm
       runcast predict resnet-50 --batch 256 --measured rtx-3090=212ms --on l4
+      runcast predict gpt2 --batch 8 --measured trace.json.gz --on l4
       runcast predict run.json --on all --json
     """
-    times = running.by_device("--measured", measured or (), parse_seconds, "rtx-3090=212ms")
-    if times and advice:
-        raise RuncastError("a measured time says nothing of a changed workload. For advice, leave --measured out.")
-    asked |= {"measured_seconds": times if times or unscaled else None, "prices": running.prices_of(prices, price)}
+    if measured and advice:
+        raise RuncastError(NO_ADVICE)
+    asked |= {"measured_seconds": {} if unscaled else None, "prices": running.prices_of(prices, price)}
     options |= input_options(loss, steps, guidance, images) | asked
-    answer(lambda: _report(model, on, options, advice, as_json), html=html, overwrite=overwrite, as_json=as_json)
+
+    def report() -> Report:
+        measurements = read_measurements(measured)
+        jobs = [measurements.applied_to(job) for job in parse_jobs(model, on, options)]
+        return _report(jobs, options, advice, as_json)
+
+    answer(report, html=html, overwrite=overwrite, as_json=as_json)
 
 
-def _report(model: str, on: list[str], options: dict[str, Any], advice: bool | None, as_json: bool) -> Report:
+def _report(jobs: Sequence[Job], options: dict[str, Any], advice: bool | None, as_json: bool) -> Report:
     from runcast.jobs.planning.advice import advise_on, in_need_of_advice
     from runcast.jobs.prediction.predictor import predict_job
     from runcast.views.reports.prediction import prediction_report
 
-    jobs = parse_jobs(model, on, options)
     results = [predict_job(job) for job in jobs]
     # No record states a loss or a pipeline's settings.
     measured = {} if {"loss", "kwargs"} & options.keys() else _stored_timings(jobs)

@@ -38,6 +38,7 @@ def command(
             "--advice/--no-advice", help="Advice for every device, or none. Default: one.", show_default=False
         ),
     ] = None,
+    measured: running.Measured = None,
     price: running.Price = None,
     prices: running.PriceFile = None,
     output: Annotated[
@@ -58,6 +59,7 @@ def command(
       runcast run --on h100-sxm --gpus 64 --price h100-sxm=2.50 -m my.trainer
       runcast run accelerate launch --config_file fsdp.yaml train.py
       runcast run --python .venv/bin/python job.sbatch
+      runcast run --measured trace.json.gz --on h100-sxm,mi300x train.py
       runcast run --must-fit --against main.json --max-increase 5% train.py
     """
     from runcast.jobs.profile import Profile
@@ -68,7 +70,14 @@ def command(
     def report() -> Report:
         script, *arguments = words
         results = run_script(
-            script, arguments, on or _DEFAULT_DEVICE, asked, module=module, output_to_stderr=as_json, advice=advice
+            script,
+            arguments,
+            on or _DEFAULT_DEVICE,
+            asked,
+            module=module,
+            output_to_stderr=as_json,
+            advice=advice,
+            measured=measured,
         )
         if output:
             first = next((each for each in results if not each.prediction.error), results[0])

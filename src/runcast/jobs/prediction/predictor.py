@@ -10,10 +10,11 @@ import numpy as np
 from runcast.base.errors import RuncastError
 from runcast.jobs.prediction.memory_outlook import with_outlook
 from runcast.jobs.prediction.result import Prediction
-from runcast.jobs.prediction.scaling import Scaling, scaling_of
+from runcast.jobs.prediction.scaling import OtherJobError, Scaling, scaling_of
 from runcast.runtimes import peak
 from runcast.runtimes.caching_allocator import ALLOCATOR, cache_causes
 from runcast.runtimes.layout import Layout
+from runcast.sources.kinds.profiler_trace import ProfiledRun
 from runcast.step.caveats import caveats
 from runcast.step.job import Job
 from runcast.step.pricing import price
@@ -31,7 +32,7 @@ class PricedJob(NamedTuple):
     """A prediction with what it was made from, so that no view has to predict again."""
 
     job: Job
-    step: Step | None  # None where the prediction has an error
+    step: Step | None  # None where the prediction has an error, and where a profiler's trace was replayed
     prediction: Prediction
 
 
@@ -45,6 +46,10 @@ def predict_job(job: Job) -> PricedJob:
 
 def predict_step(job: Job) -> PricedJob:
     """The same for the traced steps alone, whatever a script's later ones may need."""
+    if isinstance(job.source, ProfiledRun):
+        from runcast.jobs.prediction.trace_prediction import predict_profiled_run
+
+        return PricedJob(job, None, predict_profiled_run(job, job.source.carrier))
     job.check()
     _check_size(job)
     scaling, ran = scaling_of(job), job.as_run
@@ -57,6 +62,10 @@ def predict_step(job: Job) -> PricedJob:
     )
     try:
         step = price(job, op_factors=scaling.op_factors).scaled(scaling.ratio)
+        if job.measured_trace:
+            step, scaling = _corrected(step)
+    except OtherJobError:
+        raise
     except RuncastError as error:
         return PricedJob(job, None, replace(blank, error=str(error)))
     prediction = replace(
@@ -64,10 +73,18 @@ def predict_step(job: Job) -> PricedJob:
         **_times(step, scaling),
         **_memory(step),
         **_rates(job, step.seconds(), ran.layout),
-        basis=f"{scaling.basis} {step.model.basis()}".strip(),
+        differences=scaling.differences,
+        basis=scaling.basis if scaling.interval else f"{scaling.basis} {step.model.basis()}".strip(),
         notes=tuple(dict.fromkeys((*scaling.notes, *caveats(step)))),
     )
     return PricedJob(job, step, prediction)
+
+
+def _corrected(step: Step) -> tuple[Step, Scaling]:
+    from runcast.jobs.prediction.correcting import corrected  # few jobs need the reader of traces
+
+    assert step.job.measured_trace is not None
+    return corrected(step, step.job.measured_trace)
 
 
 def with_replicas(job: Job, prediction: Prediction, replicas: int) -> Prediction:
@@ -101,7 +118,7 @@ def _check_size(job: Job) -> None:
 
 def _times(step: Step, scaling: Scaling) -> dict[str, Any]:
     seconds, limits, mode = step.seconds(), step.by_limit(), step.trace.options.mode
-    low, high = step.model.interval("scaled") if scaling.is_alike else step.interval()
+    low, high = scaling.interval or (step.model.interval("scaled") if scaling.is_alike else step.interval())
     times = {
         "seconds": seconds,
         "low_seconds": seconds * min(low, 1),

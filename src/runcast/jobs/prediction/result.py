@@ -9,6 +9,17 @@ from runcast.runtimes.peak import Memory
 from runcast.runtimes.recipe import Recipe
 
 
+@dataclass(frozen=True)
+class OperatorDifference:
+    """The kernels of one shape in a step, as they were predicted and as a trace has them."""
+
+    operator: str
+    device: str  # the trace's
+    predicted_seconds: float
+    measured_seconds: float
+    launches: float | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
     """What one step of a workload costs on a device. If it cannot run there, `error` says why and the rest is None.
@@ -53,6 +64,7 @@ class Prediction:
     job_hours: float | None = None
     job_cost: float | None = None
 
+    differences: tuple[OperatorDifference, ...] = ()  # the largest, from the trace that corrected it; then the sums
     basis: str | None = None  # what the time rests on
     notes: tuple[str, ...] = ()  # what was assumed, and what no measurement backs
 

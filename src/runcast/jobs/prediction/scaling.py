@@ -14,6 +14,7 @@ from runcast.base.errors import RuncastError
 from runcast.base.units import format_seconds
 from runcast.hardware.catalogue import is_named
 from runcast.hardware.device import Device
+from runcast.jobs.prediction.result import OperatorDifference
 from runcast.step.costs.cost_model import Array
 from runcast.step.job import Job, Terms
 from runcast.step.pricing import price
@@ -34,15 +35,21 @@ class Scaling:
     is_alike: bool = False  # the measured device is of the same kind, so the interval is that of scaled predictions
     basis: str = ""
     notes: tuple[str, ...] = ()
+    interval: tuple[float, float] | None = None  # where a profiler's trace has corrected the step
+    differences: tuple[OperatorDifference, ...] = ()
+
+
+class OtherJobError(RuncastError):
+    """A measurement is not of the job, so no device can use it."""
 
 
 def is_scaled(job: Job) -> bool:
     measured = job.terms.measured_seconds
-    return bool(job.trace.measured if measured is None else measured)
+    return bool(job.measured_trace or (job.trace.measured if measured is None else measured))
 
 
 def scaling_of(job: Job) -> Scaling:
-    if not is_scaled(job):
+    if job.measured_trace or not is_scaled(job):
         return Scaling()
     if job.terms.measured_seconds:
         return _from_totals(job)

@@ -16,11 +16,12 @@ from runcast.hardware.price_list import Price
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.caching_allocator import ALLOCATOR, RUNTIME_BYTES
 from runcast.runtimes.layout import Layout
-from runcast.sources.profiler.priced.carrying import CarriedStep, Carrier, is_cpu
+from runcast.sources.profiler.priced.carrying import CarriedStep, Carrier, UnnamedGpuError, is_cpu
 from runcast.sources.profiler.priced.exchanges import traced_ranks
 from runcast.sources.profiler.priced.kernel_names import UNKNOWN
 from runcast.sources.profiler.recorded import ProfilerTrace
 from runcast.step.costs.datasheet.evidence import MULTI_NODE_TRAINING, SCALED
+from runcast.step.job import Job
 
 _REPEAT_FACTOR = 1.04  # two runs of one step differ by this much
 _NOTICEABLE_SHARE = 0.01
@@ -55,6 +56,22 @@ def predict_trace(
     if devices and trace.platform != "cpu":
         carrier.known_device()
     return [predict_carried(carrier, device, dp, wiring, rentals.get(device.name)) for device in devices]
+
+
+def predict_profiled_run(job: Job, carrier: Carrier) -> TracePrediction:
+    """For a job whose source is the trace. Of its options, only those hold that `explain` has too."""
+    plain = Job(source=job.source, device=job.device, layout=Layout(dp=job.layout.dp), wiring=job.wiring)
+    if replace(job, terms=plain.terms, measured_trace=None) != plain or replace(job.terms, prices=None) != plain.terms:
+        raise RuncastError(
+            f"{carrier.trace.path} is a profiler's trace. Only its device, its links and dp can change; "
+            "for anything else, give the model itself."
+        )
+    try:
+        if carrier.trace.platform != "cpu":
+            carrier.known_device()
+    except UnnamedGpuError as error:
+        raise RuncastError(f"{error} Name it, with `runcast explain --traced-on`.") from error
+    return predict_carried(carrier, job.device, job.layout.dp, job.wiring, job.rental)
 
 
 def predict_carried(

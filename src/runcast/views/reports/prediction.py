@@ -7,8 +7,9 @@ from typing import Any
 from runcast.base.units import format_bytes, format_money, format_seconds
 from runcast.jobs.planning.advice import Advice
 from runcast.jobs.prediction.predictor import PricedJob
-from runcast.jobs.prediction.result import Prediction
+from runcast.jobs.prediction.result import OperatorDifference, Prediction
 from runcast.runtimes.caching_allocator import HEADROOM
+from runcast.sources.kinds.profiler_trace import ProfiledRun
 from runcast.views import prediction_text as text
 from runcast.views import wording
 from runcast.views.report import Cells, Chart, Figure, Later, Report, Section, Table, table, table_of
@@ -40,6 +41,8 @@ def prediction_report(
     if not priced:
         return Report(document=document, refusal=wording.joined_errors(predictions))
     job, ran = priced[0].job, [each.prediction for each in priced]
+    if isinstance(job.source, ProfiledRun):
+        return _replayed_report(job.trace.name, predictions, document)
     return Report(
         title=job.trace.name,
         subtitle=f"{text.describe_workload(job.trace)}, {_describe_setup(ran[0])}",
@@ -47,6 +50,7 @@ def prediction_report(
         sections=[
             _devices_table(ran),
             Later(lambda: [advice_table(each, job.source.is_fixed, advice_link) for each in advise()]),
+            *_differences_table(ran),
             *_breakdown_tables(ran),
             Later(lambda: _charts(priced), page_only=True),
         ],
@@ -56,6 +60,18 @@ def prediction_report(
             *_memory_notes(ran),
             *text.footnotes(ran),
         ],
+        document=document,
+    )
+
+
+def _replayed_report(name: str, predictions: Sequence[Prediction], document: Callable[[], Any]) -> Report:
+    ran = [each for each in predictions if not each.error]
+    return Report(
+        title=name,
+        subtitle=", ".join(["A step that torch.profiler measured", *ran[0].layout.words()]),
+        figures=[Figure(each.device, time_text(each.seconds), is_repeated=True) for each in ran[:_MOST_FIGURES]],
+        sections=[_devices_table(ran)],
+        notes=[*wording.error_notes(predictions), *text.footnotes(ran), "`runcast explain` says where its time goes."],
         document=document,
     )
 
@@ -101,6 +117,23 @@ def _devices_table(predictions: Sequence[Prediction]) -> Table:
     }
     cells = always | wording.split_off(wording.filled(where_known, predictions))
     return table_of(predictions, cells, title="Devices", terse=True)
+
+
+def _differences_table(predictions: Sequence[Prediction]) -> Iterator[Table]:
+    """They are on the traced device, so all the predictions have the same."""
+    if not (differences := next((each.differences for each in predictions if each.differences), ())):
+        return
+    cells: Cells[OperatorDifference] = {
+        "Kernels": lambda each: each.operator,
+        ">Launches": lambda each: f"{each.launches:,.0f}" if each.launches else "",
+        ">Predicted": lambda each: format_seconds(each.predicted_seconds),
+        ">Measured": lambda each: format_seconds(each.measured_seconds),
+        ">Ratio": lambda each: (
+            f"{each.measured_seconds / each.predicted_seconds:.2f}" if each.predicted_seconds else ""
+        ),
+    }
+    title = f"Where the trace differs from the prediction on {differences[0].device}"
+    yield table_of(differences, cells, title=title, caption="In one step, before the correction.")
 
 
 def _breakdown_tables(predictions: Sequence[Prediction]) -> Iterator[Section]:

@@ -60,7 +60,7 @@ def _call(name: str, values: list[Any], in_place: bool) -> Call:
 
 def _attention_arguments(name: str, args: dict[str, Any]) -> dict[str, Any]:
     """With the names that the logical operator gives to what changes the kernel."""
-    if args.get("cum_seq_q") and len(args["query"].shape) == 3 or args.get("cu_seqlens_q"):  # noqa: RUF021
+    if len(args["query"].shape) == 3 or args.get("cu_seqlens_q"):
         raise ValueError("the lengths of packed sequences are not recorded")
     mask = args.get("bias") or args.get("attn_bias") or args.get("attn_mask")
     return {
