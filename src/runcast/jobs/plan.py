@@ -1,10 +1,11 @@
 """`runcast.plan`"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any, overload
 
 from runcast.base.errors import RuncastError
+from runcast.base.files.writing import StrPath
 from runcast.base.options import options_of, refuse_unknown, take, with_keywords
 from runcast.hardware.own_prices import all_prices, left_out_for_currency, read_prices
 from runcast.jobs.parsing import STEP_OPTIONS, Devices, parse_jobs
@@ -15,6 +16,7 @@ from runcast.jobs.planning.limits import Limits
 from runcast.jobs.planning.question import PlanQuestion
 from runcast.jobs.planning.ranking import make_plan
 from runcast.jobs.planning.result import Plan, ServingPlan
+from runcast.jobs.planning.serving_hours import search_hours
 from runcast.jobs.planning.serving_options import SEARCH_OPTIONS, take_search
 from runcast.jobs.planning.serving_search import search_servers
 from runcast.jobs.serving.deployment import NOT_DEPLOYED
@@ -40,7 +42,15 @@ _TRAINING_TOKENS = 4096  # in a sample, where a training run states none
 
 
 @overload
-def plan(model: Any, *, on: str | Sequence[str] | None = None, rate: None = None, **options: Any) -> Plan: ...
+def plan(
+    model: Any, *, on: str | Sequence[str] | None = None, rate: None = None, requests: None = None, **options: Any
+) -> Plan: ...
+
+
+@overload
+def plan(
+    model: Any, *, on: str | Sequence[str] | None = None, requests: StrPath | Iterable[Any], **options: Any
+) -> ServingPlan: ...
 
 
 @overload
@@ -58,13 +68,15 @@ def plan(
     every kind of parallel training. If nothing meets the limits, `best` is None.
 
     With a `rate` of requests a second, it finds the servers for that load, and takes the options of `simulate`.
+    With only a file of timed `requests`, it finds those for the file's peak and for each of its hours.
     """
     return answer_plan(parse_plan(model, on, options | {"rate": rate}))
 
 
 def answer_plan(question: PlanQuestion) -> Plan | ServingPlan:
     if question.traffic:
-        return make_plan(ServingPlan, question, search_servers(question), lambda each: each.answer)
+        findings = search_hours(question) if question.traffic.replays else search_servers(question)
+        return make_plan(ServingPlan, question, findings, lambda each: each.answer)
     evaluator = Evaluator(question)
     if question.limits.global_batch:
         search_layouts(evaluator)
@@ -79,7 +91,7 @@ def parse_plan(model: Any, on: Devices | None, options: Mapping[str, Any]) -> Pl
     devices = list(all_prices(prices)) if on is None else on
     notes = tuple(left_out_for_currency(prices)) if on is None else ()
 
-    if "rate" not in given:
+    if "rate" not in given and "requests" not in given:
         _check_without_a_rate(given)
         limits = take(Limits, given)
         jobs = parse_jobs(model, devices, given | {"prices": prices, "measured_seconds": {}})
@@ -96,6 +108,7 @@ def parse_plan(model: Any, on: Devices | None, options: Mapping[str, Any]) -> Pl
     if str(given.get("engine")).lower() == "serving":
         del given["engine"]
     jobs, traffic = parse_serving_jobs(model, devices, given | {"prices": prices})
+    limits.check_for(traffic)
     slowdown, corrections = correction_of(jobs[0], runs)
     return PlanQuestion(
         jobs=tuple(jobs), limits=limits, notes=(*corrections, *notes), traffic=traffic, slowdown=slowdown, search=search
@@ -105,7 +118,7 @@ def parse_plan(model: Any, on: Devices | None, options: Mapping[str, Any]) -> Pl
 def _check_without_a_rate(given: Mapping[str, Any]) -> None:
     for name in given:
         if name in (*FOR_A_RATE, *SEARCH_OPTIONS, "measured"):
-            raise RuncastError(f"{name} is for a plan under load. Give a rate too.")
+            raise RuncastError(f"{name} is for a plan under load. Give a rate or a file of requests too.")
         if name in NOT_PLANNED:
             raise RuncastError(f"plan takes no {name}. Use predict for a setup that you have chosen.")
 

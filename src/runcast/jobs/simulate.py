@@ -75,6 +75,7 @@ def simulate(
     targets = take(Targets, options)
     runs = read_measured(measured)
     jobs, traffic = parse_serving_jobs(model, on, options | {"prices": prices})
+    targets.check_for(traffic)
     slowdown, notes = correction_of(jobs[0], runs)
     simulations = []
     with progress("Simulating", len(jobs)) as advance:

@@ -59,6 +59,7 @@ def command(
 
     Your own prices win over the listed ones. --batch fixes the batch. Exits with 1 if nothing meets the limits.
     With --rate, it finds the servers for that many requests a second.
+    With only --requests, it finds those for the file's peak, and for each hour.
 
     \b
     Examples:
@@ -67,6 +68,7 @@ def command(
         --engine serving --max-per-token 30ms --prices prices.csv
       runcast plan llama-3.1-8b --rate 50 --seq 1024 --new-tokens 256 \\
         --max-first-token 500ms --max-per-token 30ms
+      runcast plan llama-3.1-8b --requests day.csv --max-per-token 30ms
       runcast plan gpt2 --mode train --seq 1024 --dtype amp-bf16 --tokens 2B \\
         --price h100-sxm=2.50 --html plan.html
       runcast plan llama-3.1-70b --mode train --seq 4096 --tokens 1T \\

@@ -1,7 +1,7 @@
 """The answer of `runcast.plan`, whatever was searched."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
@@ -34,12 +34,30 @@ class Choice(Prediction):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HourlyFleet:
+    """The fewest replicas that serve one hour of a file within the limits. An hour without requests has none."""
+
+    start: str
+    seconds: float  # of the hour that the file covers
+    requests: int
+    peak_requests_per_second: float = 0.0  # in its busiest minutes
+    dp: int = 0
+    prefill_replicas: int | None = None
+    devices: int = 0
+    cost: float | None = None  # of the machines that hold them
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServingChoice(Simulation):
     """A simulation of the load, with what the servers cost and how to start them."""
 
     cost_per_hour: float | None = None  # of the machines that hold its devices
     command: str | None = None  # that starts each of the `dp` replicas, if the engine is vLLM
     worker_commands: tuple[str, ...] = ()  # one for each further node of a replica
+    # Of the best choice for a file of two hours or more: each hour's own fleet, and what the whole file costs.
+    hourly_fleets: tuple[HourlyFleet, ...] = ()
+    cost_with_hourly_fleets: float | None = None
+    cost_with_peak_fleet: float | None = None
 
     @property
     def description(self) -> str:
@@ -48,7 +66,8 @@ class ServingChoice(Simulation):
         return f"{devices} ({self.layout_text})" if self.layout_text else devices
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"worker_commands": list(self.worker_commands)}
+        fleets = [asdict(fleet) for fleet in self.hourly_fleets]
+        return super().to_dict() | {"worker_commands": list(self.worker_commands), "hourly_fleets": fleets}
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,9 +15,11 @@ from runcast.jobs.planning.result import ServingChoice
 from runcast.jobs.planning.serving_proposals import Proposal, Screen
 from runcast.jobs.planning.serving_screen import MeanRequest
 from runcast.jobs.planning.serving_sizing import Guess, Trial, fewest_replicas
+from runcast.jobs.planning.serving_traced import fewest_traced_replicas
 from runcast.jobs.serving.fleet import run_brief
 from runcast.jobs.serving.replica import check_context
 from runcast.jobs.serving.simulation import simulate_load, summarise
+from runcast.jobs.serving.traced_steps import has_traced_steps
 from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.step.job import Job
 
@@ -32,27 +34,38 @@ def search_servers(question: PlanQuestion) -> Findings[ServingChoice]:
     assert traffic is not None
     findings = Findings[ServingChoice]()
     findings.notes.append("Limits hold for 99% of requests, even if steps take the slow end of their 80% interval.")
-    checkpoint = checkpoint_of(question.jobs[0].trace)
-    starting_notes: dict[Candidate[ServingChoice], tuple[str, ...]] = {}
-    with progress("Searching", len(question.jobs)) as advance:
-        for job in question.jobs:
-            try:
-                trial = _DeviceSearch(job, traffic, question).run()
-            except RuncastError as error:
-                findings.errors[job.device.name] = str(error)
-            else:
-                choice = _simulated(trial, traffic, question.limits)
-                if commands := trial.replica.commands(checkpoint, sum(traffic.longest)):
-                    choice = replace(choice, command=commands.first, worker_commands=commands.others)
-                    notes = commands.notes
-                else:
-                    notes = (_how_to_start(choice),)
-                findings.candidates.append(candidate := _candidate(trial, choice))
-                starting_notes[candidate] = notes
-            advance(1)
+    trials = cheapest_trials(question, traffic, findings.errors)
+    starting_notes = dict(candidate_of(trial, traffic, question.limits) for trial in trials)
+    findings.candidates += starting_notes
     if best := best_on_each_device(findings):
         findings.notes += starting_notes[best[0]]
     return findings
+
+
+def cheapest_trials(question: PlanQuestion, traffic: Traffic, errors: dict[str, str]) -> list[Trial]:
+    """One for each device. A device on which nothing runs is added to `errors`."""
+    trials = []
+    with progress("Searching", len(question.jobs)) as advance:
+        for job in question.jobs:
+            try:
+                if has_traced_steps(job.trace):
+                    trials.append(fewest_traced_replicas(job, traffic, question.limits))
+                else:
+                    trials.append(_DeviceSearch(job, traffic, question).run())
+            except RuncastError as error:
+                errors[job.device.name] = str(error)
+            advance(1)
+    return trials
+
+
+def candidate_of(trial: Trial, traffic: Traffic, limits: Limits) -> tuple[Candidate[ServingChoice], tuple[str, ...]]:
+    """The trial simulated in full, and the notes on how to start it."""
+    choice = _simulated(trial, traffic, limits)
+    commands = trial.replica.commands(checkpoint_of(trial.replica.trace), sum(traffic.longest))
+    if commands is None:
+        return _candidate(trial, choice), (_how_to_start(choice),)
+    choice = replace(choice, command=commands.first, worker_commands=commands.others)
+    return _candidate(trial, choice), commands.notes
 
 
 def _simulated(trial: Trial, traffic: Traffic, limits: Limits) -> ServingChoice:
@@ -75,10 +88,9 @@ def _candidate(trial: Trial, choice: ServingChoice) -> Candidate[ServingChoice]:
 
 
 def _how_to_start(choice: ServingChoice) -> str:
-    return (
-        f"Start {choice.engine} with steps of up to {choice.max_num_batched_tokens:,} tokens and "
-        f"{choice.max_num_seqs:,} requests."
-    )
+    tokens = f"{choice.max_num_batched_tokens:,} tokens and " if choice.max_num_batched_tokens else ""
+    server = choice.engine if choice.kv_cache_bytes else "each replica"
+    return f"Start {server} with steps of up to {tokens}{choice.max_num_seqs:,} requests."
 
 
 class _DeviceSearch:

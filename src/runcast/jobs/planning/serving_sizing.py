@@ -19,7 +19,7 @@ from runcast.jobs.planning.serving_limits import (
     with_few_accepted,
 )
 from runcast.jobs.planning.serving_screen import Role
-from runcast.jobs.serving.fleet import STABLE_SHARE, STEADY_REQUESTS, latencies, run_steady
+from runcast.jobs.serving.fleet import STABLE_SHARE, STEADY_REQUESTS, Served, latencies, run_load, run_steady
 from runcast.jobs.serving.pools import pools_of
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.saturation import pool_rate
@@ -258,14 +258,21 @@ class _PoolSizing:
     def _tails_of(self, groups: int, requests: int) -> Tails:
         replica = at_slow_end(self.alone(groups))
         requests = max(requests, ceil(_RUN_BATCHES * _least_batch(replica, self.traffic, self.rate / groups)))
+        if self.traffic.replays:
+            requests = len(self.traffic.listed)
         if (groups, requests) not in self._tails:
-            ttft, tpot, e2el = latencies(run_steady(replica, self.traffic, self.rate, requests))
+            ttft, tpot, e2el = latencies(self._served(replica, requests))
             first_token = float(np.percentile(ttft, 99))
             if self.role != "decode":
                 first_token = max(first_token, float(ttft.mean()) * first_token_factor(replica))
             tails = Tails(first_token, float(np.percentile(tpot, 99)), float(np.percentile(e2el, 99)))
             self._tails[groups, requests] = tails
         return self._tails[groups, requests]
+
+    def _served(self, replica: Replica, requests: int) -> Served:
+        if self.traffic.replays:
+            return run_load(replica, self.traffic)
+        return run_steady(replica, self.traffic, self.rate, requests)
 
 
 def _least_batch(replica: Replica, traffic: Traffic, rate: float) -> float:

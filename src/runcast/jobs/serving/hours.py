@@ -36,6 +36,10 @@ class HourOfFile(NamedTuple):
     seconds: float  # of it that the file covers
 
 
+def has_hours(listed: Listed) -> bool:
+    return listed.arrivals is not None and bool(1.5 <= listed.arrivals[-1] / HOUR_SECONDS <= MAX_HOURS)
+
+
 def hours_of(listed: Listed) -> Iterator[HourOfFile]:
     """By the clock, if the file has one."""
     assert listed.arrivals is not None
@@ -52,8 +56,7 @@ def hours_of(listed: Listed) -> Iterator[HourOfFile]:
 
 def by_the_hour(traffic: Traffic, served: Served, targets: Targets) -> tuple[Hour, ...]:
     """Empty unless the load is a replayed file of two hours to two months."""
-    arrivals = traffic.listed.arrivals
-    if not traffic.replays or arrivals is None or not 1.5 <= arrivals[-1] / HOUR_SECONDS <= MAX_HOURS:
+    if not (traffic.replays and has_hours(traffic.listed)):
         return ()
     times = latencies(served)
     met = targets.met_by(*times)

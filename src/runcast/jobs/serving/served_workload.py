@@ -68,8 +68,13 @@ def _short_workload(source: Source, asked: Mapping[str, Any]) -> Options:
         if "mode" in asked:
             raise
         return one_pass
-    if has_encoder(trace) and not takes_text(trace):  # its seq is only the decoder's prompt
-        return replace(generation, seq=None, image_size=asked.get("image_size"))
+    if has_encoder(trace):  # the seq of one that takes no text is only its decoder's prompt
+        return generation if takes_text(trace) else replace(generation, seq=None, image_size=asked.get("image_size"))
+    try:
+        check_servable(trace)
+    except RuncastError:  # BERT's config that names no head gets one that generates, if it is asked to
+        if "mode" not in asked and source.trace(one_pass).checkpoint.lacks_generate:
+            return one_pass
     return generation
 
 

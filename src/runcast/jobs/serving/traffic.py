@@ -96,6 +96,10 @@ class Targets:
     def any(self) -> bool:
         return bool(self.max_latency_seconds or self.max_prefill_seconds or self.max_decode_step_seconds)
 
+    def check_for(self, traffic: "Traffic") -> None:
+        if self.max_decode_step_seconds and not traffic.generates:
+            raise RuncastError("a model that does not generate has no later tokens. Limit its latency instead.")
+
     def met_by(self, ttft: Array, tpot: Array, e2el: Array) -> NDArray[np.bool_]:
         """Whether each request with those latencies is within all the limits."""
         limits = (self.max_prefill_seconds, self.max_decode_step_seconds, self.max_latency_seconds)
@@ -146,6 +150,7 @@ class Traffic:
 
     def _take(self, load: Load, listed: Listed) -> None:
         self.load, self.listed, self.replays = load, listed, not (load.rate or load.concurrency)
+        self._seconds = 0.0  # of the part of a file that this is
         self.has_prefixes = bool(listed.sharing) or self.turns > 1  # which depend on the order of the requests
         self.has_turns = self.turns > 1 or bool(listed.sharing and listed.sharing.previous is not None)
         self.pause_seconds = load.pause_seconds or 0.0
@@ -177,17 +182,21 @@ class Traffic:
         """Those of a prompt and of an answer."""
         return [self.load.length_spread or 0.0 if name in self.lengths else 0.0 for name in LENGTHS]
 
-    def part(self, rows: Counts, rate: float | None = None) -> "Traffic":
-        """Those requests of a file, at their own times or at that rate."""
-        part = copy(self)
-        part._take(replace(self.load, rate=rate, num_requests=None), self.listed.part(rows))
-        part.longest = self.longest
+    def part(self, rows: slice, seconds: float, *, replays: bool = True) -> "Traffic":
+        """Those requests of a file, which came in that time: at their own moments, or else steadily at their rate."""
+        part, listed = copy(self), self.listed.part(np.arange(rows.start, rows.stop))
+        part._take(replace(self.load, rate=None if replays else len(listed) / seconds, num_requests=None), listed)
+        part.longest, part.shortest_prompt, part._seconds = self.longest, self.shortest_prompt, seconds
         return part
 
     @property
     def offered_rate(self) -> float | None:
-        span = 0.0 if self.listed.arrivals is None else float(self.listed.arrivals[-1])
-        return self.load.rate or ((len(self.listed) - 1) / span if self.replays and span else None)
+        if self.load.rate or not self.replays or self.listed.arrivals is None:
+            return self.load.rate
+        if self._seconds:
+            return len(self.listed) / self._seconds
+        span = float(self.listed.arrivals[-1])
+        return (len(self.listed) - 1) / span if span else None
 
     def describe(self) -> str:
         sizes = {"input_tokens": f"{self.mean_prompt:,.0f} tokens in", "output_tokens": f"{self.mean_output:,.0f} out"}

@@ -55,7 +55,15 @@ _OTHER_NAMES = {
 _LEFT_OUT = ("auto_map", "quantization_config", "compression_config", "use_mtp")
 _BUILT_IN = ("eager", "sdpa", "grouped_mm", "batched_mm")
 # Tried in order when a config names no class.
-_USUAL_TASKS = ("speech-seq2seq", "seq2seq-lm", "masked-lm", "causal-lm", "image-classification", "base")
+_USUAL_TASKS = (
+    "speech-seq2seq",
+    "seq2seq-lm",
+    "masked-lm",
+    "causal-lm",
+    "image-classification",
+    "image-text-to-text",
+    "base",
+)
 
 # For a model type that transformers has, whose class it has renamed.
 _TASKS_BY_ENDING = {

@@ -9,6 +9,7 @@ from runcast.jobs.planning.framework_settings import trainer_of
 from runcast.jobs.planning.result import Choice, Plan, ServingChoice, ServingPlan
 from runcast.views import prediction_text as text
 from runcast.views.report import Cells, Code, Figure, Later, Section
+from runcast.views.reports.plan_hours import hourly_sections, hourly_verdict
 from runcast.views.reports.simulation import describe_load, load_charts, serving_figures, serving_notes
 from runcast.views.wording import bytes_text, count_text, filled, share_text, time_text
 
@@ -130,12 +131,13 @@ def rate_wording(plan: ServingPlan) -> PlanWording:
     details: Cells[ServingChoice] = {
         ">First token, p99": lambda each: time_text(each.ttft_p99_seconds),
         ">Per token, p99": lambda each: time_text(each.tpot_p99_seconds),
+        ">Whole request, p99": lambda each: "-" if each.ttft_p99_seconds else time_text(each.e2el_p99_seconds),
         ">Highest rate": lambda each: count_text(each.max_requests_per_second),
     }
     command = [_command(chosen)] if plan.best and chosen.command else []
     return PlanWording(
         subtitle=describe_load(chosen),
-        verdict=f"Best: {chosen.description}.",
+        verdict=hourly_verdict(chosen) if chosen.hourly_fleets else f"Best: {chosen.description}.",
         figures=serving_figures(
             chosen, Figure("Best" if plan.best else "Closest", chosen.description, is_repeated=True)
         ),
@@ -144,7 +146,7 @@ def rate_wording(plan: ServingPlan) -> PlanWording:
         details=filled(details, choices),
         pareto=layout | hourly | {">Mean latency": lambda each: time_text(each.e2el_seconds)},
         command=command,
-        sections=[load_charts(choices, [chosen])],
+        sections=[*hourly_sections(chosen), load_charts(choices, [chosen])],
         notes_on=serving_notes,
     )
 

@@ -30,7 +30,7 @@ def simulation_report(simulations: Sequence[Simulation]) -> Report:
             *_latency_tables(ran),
             _throughput_table(ran),
             *_cache_tables(ran),
-            *(hours_table(each, titled=len(ran) > 1) for each in ran if each.hours),
+            *(hours_table(each, f"By the hour, on {each.device}") for each in ran if each.hours),
         ],
         notes=[*wording.error_notes(simulations), *serving_notes(ran)],
         document=document,
@@ -131,7 +131,7 @@ def _prefix_table(simulations: Sequence[Simulation]) -> Table:
     return table_of(simulations, _DEVICE | wording.filled(cells, simulations), title="Prefix cache")
 
 
-def hours_table(simulation: Simulation, *, titled: bool = False) -> Table:
+def hours_table(simulation: Simulation, title: str) -> Table:
     hours = simulation.hours
     cells: Cells[Hour] = {
         ">Requests/s": lambda hour: count_text(hour.requests_per_second),
@@ -141,7 +141,6 @@ def hours_table(simulation: Simulation, *, titled: bool = False) -> Table:
         ">In limits": lambda hour: share_text(hour.goodput_share),
         ">Hits": lambda hour: share_text(hour.prefix_hit_share),
     }
-    title = f"By the hour, on {simulation.device}" if titled else "By the hour"
     return table_of(hours, {"Hour": lambda hour: hour.start, **wording.filled(cells, hours)}, title=title)
 
 
