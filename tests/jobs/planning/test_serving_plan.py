@@ -51,7 +51,7 @@ def test_without_a_plan_the_limit_that_failed_is_named(model):
         ({"rate": 1, "tp": 2}, "takes no tp. Use simulate"),
         ({"rate": 1, "min_throughput": 5}, "takes no min_throughput"),
         ({"rate": 1, "seq": 20000}, "longer than the model's context"),
-        ({"max_num_seqs": 8}, "Give a rate too"),
+        ({"max_num_seqs": 8}, "Give a rate or a file of requests too"),
     ],
 )
 def test_options_that_do_not_go_together_are_refused(model, options, cause):
