@@ -131,8 +131,8 @@ def routed_kernels(layer: ExpertLayer, rows: int, layout: Layout) -> Iterator[Ke
 
 
 def _busiest_experts(layer: ExpertLayer, tokens: int, layout: Layout) -> Experts:
-    own_experts = layer.experts / layout.ep
-    share = experts_reached(layer.experts, layer.chosen, tokens)
+    own_experts = ceil(layer.experts / layout.ep)  # redundant copies fill the last devices, and share the tokens
+    share = experts_reached(own_experts * layout.ep, layer.chosen, tokens)
     # The largest of several normal amounts lies about this many standard deviations above their mean.
     lead = sqrt(log(layout.ep))
     reached = own_experts * share + lead * sqrt(own_experts * share * (1 - share))

@@ -22,10 +22,17 @@ class Serving:
 
     def __post_init__(self) -> None:
         model, layout = self.model, self.layout
-        if model.experts % layout.ep:
+        if self.redundant_experts and layout.ep > model.experts:
+            raise RuncastError(f"ep={layout.ep} is more than the {model.experts} experts of {model.name}.")
+        if self.redundant_experts and layout.dp_attention_size == 1:
             raise RuncastError(f"ep={layout.ep} does not divide the {model.experts} experts of {model.name}.")
         if layout.pp > len(model.blocks):
             raise RuncastError(f"pp={layout.pp} is more than the {len(model.blocks)} attention layers of {model.name}.")
+
+    @property
+    def redundant_experts(self) -> int:
+        """Copies of some experts in each layer, so that every device has as many as the others."""
+        return -self.model.experts % self.layout.ep
 
     @property
     def drafting(self) -> Drafting:

@@ -123,7 +123,8 @@ def _memory_needs(
     job: Job, serving: Serving, limits: StepLimits, blocks: Sequence[HeldBlock], *, samples: bool
 ) -> MemoryNeeds:
     fitted, model, layout = job.engine.fitted, serving.model, serving.layout
-    others_share = 1 - 1 / layout.dp_attention_size  # of the experts, that other replicas hold
+    copies = 1 + serving.redundant_experts / max(model.experts, 1)  # of the mean expert
+    others_share = 1 - copies / layout.dp_attention_size  # of the experts, that only other replicas hold
     step_bytes = limits.tokens * model.activation_bytes
     if samples:
         sampled = min(limits.tokens, limits.requests, _MOST_SAMPLED_IN_WARM_UP)

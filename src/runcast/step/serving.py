@@ -87,6 +87,10 @@ def engine_notes(job: Job, model: ServedModel) -> list[str]:
         notes.append(f"Too few measured runs check {' or '.join(unchecked)}, so the intervals are wider.")
     if job.server.num_speculative_tokens and job.server.acceptance_rate is None:
         notes.append(f"Each drafted token is taken to be accepted with a chance of {USUAL_ACCEPTANCE}.")
+    if redundant := serving_of(job).redundant_experts:
+        notes.append(
+            f"ep={job.layout.ep} does not divide the {model.experts} experts, so each layer has {redundant} redundant ones."
+        )
     if job.engine.is_newer_than_known:
         notes.append(f"The defaults are those of {job.runtime.name} {job.engine.server.newest_release}.")
     return notes

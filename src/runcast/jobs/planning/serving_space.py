@@ -16,6 +16,7 @@ from runcast.step.serving import cache_dtype_of, model_on
 # The devices of one replica, or of replicas that share experts. The last is a rack.
 GROUP_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 72)
 _MAX_TP = 8
+_MOST_REDUNDANT_SHARE = 1 / 8  # of the experts, copied to fill a part of a rack. DeepSeek add 32 to V3's 256
 _DRAFT_TOKENS = (1, 3)
 # Tried where the user has left them open.
 _STEP_LIMITS = (
@@ -81,9 +82,13 @@ def tensor_layouts(job: Job, size: int) -> list[Layout]:
 def shared_expert_layouts(job: Job, size: int) -> Iterator[Layout]:
     """Data-parallel attention: replicas on that many devices in all, which share the experts. Least tp first."""
     experts = model_on(job, 1).experts
-    if not experts or experts % size or not job.engine.facts.serves_at_scale:
+    if experts < size or not job.engine.facts.serves_at_scale:
         return
-    if job.cluster.tier_of(size).fabric == "network" and not _has_fast_network(job):
+    spans_network = job.cluster.tier_of(size).fabric == "network"
+    if spans_network and not _has_fast_network(job):
+        return
+    redundant = -experts % size
+    if redundant and (spans_network or redundant > _MOST_REDUNDANT_SHARE * experts):
         return
     for tp in _tensor_sizes(job, size // 2):
         layout = Layout(tp=tp, ep=size, dp=size // tp)
