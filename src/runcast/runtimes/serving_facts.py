@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from runcast.base.errors import RuncastError
 from runcast.hardware.device import Device
-from runcast.runtimes.server_start import ServeCommands, ServerStart
+from runcast.runtimes.server_start import DeploymentStart, ServeCommands
 
 GIB, MIB = 2**30, 2**20
 # The driver's context is there before an engine first looks at the free memory.
@@ -119,4 +119,4 @@ class Server:
     defaults: Callable[[Release, Device, int], ServingFacts]  # the number is tp
     newest_release: str | None = None  # whose source was read
     cache_bytes: Callable[[ServingFacts, MemoryNeeds], float] = share_of_device
-    commands: Callable[[ServerStart, Release], ServeCommands] | None = None
+    commands: Callable[[DeploymentStart, Release], ServeCommands] | None = None

@@ -88,9 +88,7 @@ def engine_notes(job: Job, model: ServedModel) -> list[str]:
     if job.server.num_speculative_tokens and job.server.acceptance_rate is None:
         notes.append(f"Each drafted token is taken to be accepted with a chance of {USUAL_ACCEPTANCE}.")
     if redundant := serving_of(job).redundant_experts:
-        notes.append(
-            f"ep={job.layout.ep} does not divide the {model.experts} experts, so each layer has {redundant} redundant ones."
-        )
+        notes.append(f"Each layer has {redundant} redundant experts, since ep={job.layout.ep} does not divide its own.")
     if job.engine.is_newer_than_known:
         notes.append(f"The defaults are those of {job.runtime.name} {job.engine.server.newest_release}.")
     return notes

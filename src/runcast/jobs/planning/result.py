@@ -1,7 +1,7 @@
 """The answer of `runcast.plan`, whatever was searched."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
@@ -11,6 +11,7 @@ from runcast.jobs.planning.candidate import describe_choice, layout_text
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.prediction.result import Prediction
 from runcast.jobs.serving.simulation import Simulation
+from runcast.runtimes.server_start import ServeCommands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +53,12 @@ class ServingChoice(Simulation):
     """A simulation of the load, with what the servers cost and how to start them."""
 
     cost_per_hour: float | None = None  # of the machines that hold its devices
-    command: str | None = None  # that starts each of the `dp` replicas, if the engine is vLLM
-    worker_commands: tuple[str, ...] = ()  # one for each further node of a replica
+    # For vLLM and SGLang. A server is one replica, or the replicas that share their experts.
+    command: str | None = None  # that starts each server; with separate pools, each that decodes
+    worker_commands: tuple[str, ...] = ()  # one for each further node of a server
+    prefill_command: str | None = None
+    prefill_worker_commands: tuple[str, ...] = ()
+    router_command: str | None = None  # if there is more than one place for a request to go
     # Of the best choice for a file of two hours or more: each hour's own fleet, and what the whole file costs.
     hourly_fleets: tuple[HourlyFleet, ...] = ()
     cost_with_hourly_fleets: float | None = None
@@ -63,11 +68,32 @@ class ServingChoice(Simulation):
     def description(self) -> str:
         """The choice in words such as "8 x h100-sxm (tp 2, dp 4)"."""
         devices = f"{self.devices:,} x {self.device}"
-        return f"{devices} ({self.layout_text})" if self.layout_text else devices
+        deployed = f"{devices} ({self.layout_text})" if self.layout_text else devices
+        return f"{deployed} with {self.features_text}" if self.features_text else deployed
+
+    @property
+    def features_text(self) -> str:
+        """What it has beside its layout, in words such as "3 draft tokens and an fp8 cache"."""
+        features = []
+        if drafts := self.num_speculative_tokens:
+            features.append("1 draft token" if drafts == 1 else f"{drafts} draft tokens")
+        if self.kv_cache_dtype.startswith("fp8"):
+            features.append("an fp8 cache")
+        return " and ".join(features)
+
+    def started_by(self, commands: ServeCommands) -> "ServingChoice":
+        return replace(
+            self,
+            command=next(iter(commands.decode), None),
+            worker_commands=commands.decode[1:],
+            prefill_command=next(iter(commands.prefill), None),
+            prefill_worker_commands=commands.prefill[1:],
+            router_command=commands.router,
+        )
 
     def to_dict(self) -> dict[str, Any]:
-        fleets = [asdict(fleet) for fleet in self.hourly_fleets]
-        return super().to_dict() | {"worker_commands": list(self.worker_commands), "hourly_fleets": fleets}
+        commands = {name: list(getattr(self, name)) for name in ("worker_commands", "prefill_worker_commands")}
+        return super().to_dict() | commands | {"hourly_fleets": [asdict(fleet) for fleet in self.hourly_fleets]}
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,12 +6,12 @@ from math import ceil, inf
 from runcast.base.errors import RuncastError
 from runcast.base.progress import progress
 from runcast.jobs.planning.candidate import Candidate
-from runcast.jobs.planning.checkpoints import checkpoint_of
 from runcast.jobs.planning.evaluating import rented_devices
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.planning.question import PlanQuestion
 from runcast.jobs.planning.ranking import Findings, best_on_each_device
 from runcast.jobs.planning.result import ServingChoice
+from runcast.jobs.planning.serving_commands import commands_for
 from runcast.jobs.planning.serving_proposals import Proposal, Screen
 from runcast.jobs.planning.serving_screen import MeanRequest
 from runcast.jobs.planning.serving_sizing import Guess, Trial, fewest_replicas
@@ -60,11 +60,8 @@ def cheapest_trials(question: PlanQuestion, traffic: Traffic, errors: dict[str, 
 
 def candidate_of(trial: Trial, traffic: Traffic, limits: Limits) -> tuple[Candidate[ServingChoice], tuple[str, ...]]:
     """The trial simulated in full, and the notes on how to start it."""
-    choice = _simulated(trial, traffic, limits)
-    commands = trial.replica.commands(checkpoint_of(trial.replica.trace), sum(traffic.longest))
-    if commands is None:
-        return _candidate(trial, choice), (_how_to_start(choice),)
-    choice = replace(choice, command=commands.first, worker_commands=commands.others)
+    commands = commands_for(trial.replica, traffic)
+    choice = _simulated(trial, traffic, limits).started_by(commands)
     return _candidate(trial, choice), commands.notes
 
 
@@ -85,12 +82,6 @@ def _candidate(trial: Trial, choice: ServingChoice) -> Candidate[ServingChoice]:
         fits=True,
         misses=trial.misses,
     )
-
-
-def _how_to_start(choice: ServingChoice) -> str:
-    tokens = f"{choice.max_num_batched_tokens:,} tokens and " if choice.max_num_batched_tokens else ""
-    server = choice.engine if choice.kv_cache_bytes else "each replica"
-    return f"Start {server} with steps of up to {tokens}{choice.max_num_seqs:,} requests."
 
 
 class _DeviceSearch:

@@ -13,7 +13,6 @@ from runcast.jobs.serving.step_table import StepTable
 from runcast.runtimes.served_model import ServedModel
 from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.server_settings import PREFILL_POOL, ServerSettings
-from runcast.runtimes.server_start import ServeCommands, ServedCheckpoint, ServerStart
 from runcast.runtimes.serving_facts import ServingFacts
 from runcast.runtimes.serving_fit import Intervals
 from runcast.step.job import Job
@@ -21,8 +20,6 @@ from runcast.step.kv_cache import CacheShape, StepLimits, cache_shape, memory_su
 from runcast.step.serving import cache_dtype_of, engine_intervals, engine_notes, serving_of, widened
 from runcast.trace.trace import Trace
 
-# Of the predicted cache, the share that one request is allowed to fill when the engine is started.
-_CONTEXT_SHARE = 0.9
 # Jobs that differ only in these settings share a table of steps.
 _NOT_IN_A_STEP = dict.fromkeys(
     (
@@ -97,26 +94,6 @@ class Replica:
         if self.kv_cache_dtype != "auto":
             formats.append(f"{self.kv_cache_dtype} cache")
         return tuple(formats)
-
-    def commands(self, checkpoint: ServedCheckpoint, longest_request: int) -> ServeCommands | None:
-        """Those that start it, if its engine's file prints any."""
-        job, engine = self.job, self.job.engine
-        if engine.server.commands is None:
-            return None
-        start = ServerStart(
-            checkpoint=checkpoint,
-            trace=job.trace,
-            layout=job.layout,
-            settings=job.server,
-            node_devices=job.cluster.node_devices,
-            max_num_seqs=self.policy.max_requests,
-            max_num_batched_tokens=self.policy.max_tokens,
-            chunked_prefill=self.policy.chunked,
-            kv_cache_dtype=self.kv_cache_dtype,
-            longest_request=longest_request,
-            longest_cached=self.longest_cached(_CONTEXT_SHARE),
-        )
-        return engine.server.commands(start, engine.release)
 
     def longest_cached(self, share: float = 1.0) -> int | None:
         """The longest request that this share of the cache holds, if the context is longer."""

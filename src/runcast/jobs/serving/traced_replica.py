@@ -21,7 +21,6 @@ from runcast.jobs.serving.traced_steps import (
 from runcast.jobs.serving.traffic import Traffic
 from runcast.runtimes.caching_allocator import ALLOCATOR
 from runcast.runtimes.server_settings import ServerSettings
-from runcast.runtimes.server_start import ServedCheckpoint
 from runcast.runtimes.serving_fit import Intervals
 from runcast.step.caveats import caveats
 from runcast.step.job import Job
@@ -43,9 +42,6 @@ class TracedReplica(Replica):
 
     def check_fits(self, prompt: int, output: int) -> None:
         """The longest request was priced as the replica was made."""
-
-    def commands(self, checkpoint: ServedCheckpoint, longest_request: int) -> None:
-        """Many servers batch such a model, and each has a configuration of its own."""
 
 
 def check_settings(job: Job) -> None:

@@ -3,6 +3,7 @@
 from math import inf
 
 from runcast.hardware.device import Device
+from runcast.runtimes.commands.sglang import sglang_commands
 from runcast.runtimes.passes.serving import SERVING_PASSES
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.serving_facts import (
@@ -41,6 +42,7 @@ def _defaults(release: Release, device: Device, tp: int) -> ServingFacts:
         decode_graph_tokens=_by_memory(device, _graphed_requests(release, tp)),
         prompt_graph_tokens=inf if graphs_prompts else 0,
         page_tokens=1,
+        serves_at_scale=not release.is_before("0.5"),  # its flags for these were still changing
         reads_cache_dtype=True,
     )
 
@@ -109,6 +111,6 @@ RUNTIMES = (
         name="sglang",
         passes=SERVING_PASSES,
         compiled=True,
-        server=Server(defaults=_defaults, newest_release="1.0", cache_bytes=_cache_bytes),
+        server=Server(defaults=_defaults, newest_release="1.0", cache_bytes=_cache_bytes, commands=sglang_commands),
     ),
 )

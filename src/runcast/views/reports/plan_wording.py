@@ -9,6 +9,7 @@ from runcast.jobs.planning.framework_settings import trainer_of
 from runcast.jobs.planning.result import Choice, Plan, ServingChoice, ServingPlan
 from runcast.views import prediction_text as text
 from runcast.views.report import Cells, Code, Figure, Later, Section
+from runcast.views.reports.plan_deployment import deployment_sections
 from runcast.views.reports.plan_hours import hourly_sections, hourly_verdict
 from runcast.views.reports.simulation import describe_load, load_charts, serving_figures, serving_notes
 from runcast.views.wording import bytes_text, count_text, filled, share_text, time_text
@@ -23,7 +24,7 @@ class PlanWording:
     costs: Cells[Any]  # the first columns of the table of choices
     details: Cells[Any]  # and the others
     pareto: Cells[Any]
-    command: Sequence[Code] = ()  # that starts the best choice, under the verdict
+    command: Sequence[Section] = ()  # what starts the best choice, under the verdict
     sections: Sequence[Section | Later]  # after the tables
     limit_notes: Sequence[str] = ()
     notes_on: Callable[[Sequence[Any]], list[str]]  # some of the choices: their prices, and what was assumed
@@ -126,6 +127,8 @@ def rate_wording(plan: ServingPlan) -> PlanWording:
         ">GPUs": lambda each: f"{each.devices:,}",
         "Layout": lambda each: each.layout_text or "-",
     }
+    if len({each.features_text for each in choices}) > 1:
+        layout["With"] = lambda each: each.features_text or "-"
     hourly: Cells[ServingChoice] = filled({">Cost/hour": lambda each: format_money(each.cost_per_hour)}, choices)
     per_token = filled({">Cost/M tokens": lambda each: format_money(each.cost_per_million_tokens)}, choices)
     details: Cells[ServingChoice] = {
@@ -134,7 +137,6 @@ def rate_wording(plan: ServingPlan) -> PlanWording:
         ">Whole request, p99": lambda each: "-" if each.ttft_p99_seconds else time_text(each.e2el_p99_seconds),
         ">Highest rate": lambda each: count_text(each.max_requests_per_second),
     }
-    command = [_command(chosen)] if plan.best and chosen.command else []
     return PlanWording(
         subtitle=describe_load(chosen),
         verdict=hourly_verdict(chosen) if chosen.hourly_fleets else f"Best: {chosen.description}.",
@@ -145,15 +147,7 @@ def rate_wording(plan: ServingPlan) -> PlanWording:
         costs=layout | hourly | per_token,
         details=filled(details, choices),
         pareto=layout | hourly | {">Mean latency": lambda each: time_text(each.e2el_seconds)},
-        command=command,
+        command=list(deployment_sections(chosen)) if plan.best else [],
         sections=[*hourly_sections(chosen), load_charts(choices, [chosen])],
         notes_on=serving_notes,
     )
-
-
-def _command(choice: ServingChoice) -> Code:
-    release = f"vLLM {choice.engine_version}"
-    if choice.worker_commands:
-        release += ", one line on each node"
-    start = f"Start {choice.dp:,} of these behind a load balancer" if choice.dp > 1 else "Start it with"
-    return Code(title=f"{start} ({release}):", text="\n".join([choice.command or "", *choice.worker_commands]))
