@@ -5,14 +5,14 @@ as the trace's replay does, whose host and waits are the real ones.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from runcast.base.errors import RuncastError
 from runcast.jobs.prediction.result import OperatorDifference
-from runcast.jobs.prediction.same_job import steps_in_traced_step
+from runcast.jobs.prediction.same_job import has_product_shapes, steps_in_traced_step
 from runcast.jobs.prediction.scaling import OtherJobError, Scaling
 from runcast.jobs.prediction.trace_prediction import carried_times, carrying_notes
 from runcast.runtimes.kernels import Attention, Convolution, Kernel, Matmul, MemoryBoundKernel, Transfer
@@ -28,6 +28,15 @@ DIFFERENCES_LISTED = 12
 
 _OTHERS = "other kernels"
 _POINTWISE = ("elementwise", "strided", "transpose")
+# Kernels without shapes are matched by their kind.
+_KIND_BY_FAMILY = {
+    "matmul": "matmuls",
+    "thin matmul": "matmuls",
+    "convolution": "convolutions",
+    "attention": "attention",
+    "decoding attention": "attention",
+}
+_KIND_BY_CLASS: dict[type, str] = {Matmul: "matmuls", Convolution: "convolutions", Attention: "attention"}
 
 
 @dataclass
@@ -48,6 +57,8 @@ def corrected(step: Step, carrier: Carrier) -> tuple[Step, Scaling]:
     except RuncastError as error:
         raise OtherJobError(str(error)) from error
     notes = [f"The trace's step holds {repeats} of the job's, and their mean is used."] if repeats > 1 else []
+    if not has_product_shapes(carrier):
+        notes.append("The trace lacks the shapes of its products, so it is only assumed to be of this job.")
     if is_cpu(job.device) != (trace.platform == "cpu"):
         unused = "The trace is of this job, but is not used: a CPU's times and a GPU's say nothing of each other."
         return step, Scaling(notes=(unused,), differences=_differences(step, carrier, repeats))
@@ -60,7 +71,7 @@ def corrected(step: Step, carrier: Carrier) -> tuple[Step, Scaling]:
     return _lasting(by_operator, times["seconds"] / repeats), Scaling(
         interval=(times["low_seconds"] / times["seconds"], times["high_seconds"] / times["seconds"]),
         basis=f"Corrected operator by operator by a trace on {source.name}.",
-        notes=(*notes, *carrying_notes(carrier, carried)),
+        notes=(*notes, *carrying_notes(carrier, carried, times["bound_seconds"])),
         differences=_differences(step, carrier, repeats),
     )
 
@@ -94,6 +105,10 @@ def _shape_of(kernel: Kernel) -> Hashable:
     return _OTHERS
 
 
+def _nearest(kernel: Kernel, known: Container[Hashable]) -> Hashable:
+    return next((key for key in (_shape_of(kernel), _KIND_BY_CLASS.get(type(kernel))) if key in known), _OTHERS)
+
+
 def _label(kernel: Kernel) -> str:
     if isinstance(kernel, Matmul):
         batch = f"{kernel.batch} x " if kernel.batch > 1 else ""
@@ -122,15 +137,15 @@ def _matches(step: Step, measured: Mapping[MeasuredOperator, float]) -> dict[Has
     by_shape: dict[Hashable, float] = defaultdict(float)
     for operator, seconds in measured.items():
         kernel = _main_kernel(operator)
-        by_shape[_shape_of(kernel) if kernel else _OTHERS] += seconds
+        by_shape[_shape_of(kernel) if kernel else _KIND_BY_FAMILY.get(operator.family, _OTHERS)] += seconds
     line = step.timeline
     launches = np.bincount(line.kernel, step.launch_counts(), len(line.kernels))
     predicted = np.bincount(line.kernel, step.launch_seconds(), len(line.kernels))
     matches: dict[Hashable, _Match] = {_OTHERS: _Match(_OTHERS)}
     for kernel, count, seconds in zip(line.kernels, launches.tolist(), predicted.tolist(), strict=True):
         if count and not isinstance(kernel, Transfer):
-            shape = _shape_of(kernel) if _shape_of(kernel) in by_shape else _OTHERS
-            match = matches.setdefault(shape, _Match(_label(kernel)))
+            shape = _nearest(kernel, by_shape)
+            match = matches.setdefault(shape, _Match(shape if isinstance(shape, str) else _label(kernel)))
             match.launches += count
             match.predicted_seconds += seconds
     for shape, seconds in by_shape.items():
@@ -141,7 +156,7 @@ def _matches(step: Step, measured: Mapping[MeasuredOperator, float]) -> dict[Has
 def _op_factors(step: Step, matches: Mapping[Hashable, _Match]) -> list[Array]:
     """An op with several kernels takes the factor of their sum."""
     line = step.timeline
-    of_kernels = (matches.get(_shape_of(kernel), matches[_OTHERS]) for kernel in line.kernels)
+    of_kernels = (matches[_nearest(kernel, matches)] for kernel in line.kernels)
     factors = np.array([each.measured_seconds / (each.predicted_seconds or np.inf) for each in of_kernels])
     computes = np.array([not isinstance(kernel, Transfer) for kernel in line.kernels])
     before = step.launch_seconds() * computes[line.kernel]

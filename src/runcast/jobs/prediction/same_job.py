@@ -2,19 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 from runcast.base.errors import RuncastError
-from runcast.base.units import format_count
+from runcast.base.units import format_count, format_seconds
 from runcast.runtimes.kernels import Attention, Convolution, Kernel, Matmul, MemoryBoundKernel
 from runcast.sources.profiler.priced.carrying import Carrier
+from runcast.sources.profiler.priced.exchanges import trains
 from runcast.sources.profiler.priced.stand_ins import ARITHMETIC_FAMILIES
+from runcast.step.job import Terms
+from runcast.step.pricing import price
 from runcast.step.step import Step
 
 _SAME_SHARE = 0.97  # of the multiply-adds, on both sides
 _SAME_SHARE_REPEATED = 0.995  # a deeper model also has a multiple of most products
 _MOST_SHAPELESS_SHARE = 0.5  # of the time in products
+_MOST_APART = 4  # a factor between measured and predicted kernel times
 _COMPILED_SHARE = 0.05  # of the kernel time, in Inductor's kernels
 _WIDTHS = {"tf32": "fp32", "fp16": "16 bits", "bf16": "16 bits"}
 
@@ -33,10 +38,12 @@ class _Shape(NamedTuple):
 def steps_in_traced_step(step: Step, carrier: Carrier) -> int:
     """How many of the job's steps one of the trace's holds. That is several where the trace marks no steps.
 
-    Raises RuncastError if the trace is of another job, or does not say.
+    Raises RuncastError if the trace is of another job. One without its products' shapes is taken at the user's word.
     """
-    _check_has_shapes(carrier)
     _check_compiled_alike(step, carrier)
+    if not has_product_shapes(carrier):
+        _check_without_shapes(step, carrier)
+        return 1
     steps, line = len(carrier.trace.steps), step.timeline
     runs = [(kernel, len(each.runs) / steps) for each in carrier.operators for kernel in each.kernels]
     launches = [(line.kernels[number], count) for number, count in zip(line.kernel, step.launch_counts(), strict=True)]
@@ -58,16 +65,30 @@ def _other_job(carrier: Carrier, reason: str) -> RuncastError:
     return RuncastError(f"{carrier.trace.path} is a trace of another job, so it cannot correct this one: {reason}.")
 
 
-def _check_has_shapes(carrier: Carrier) -> None:
+def has_product_shapes(carrier: Carrier) -> bool:
     products = [each for each in carrier.operators if each.family in ARITHMETIC_FAMILIES]
     products = [each for each in products if "attention" not in each.family]
     shapeless = sum(each.seconds for each in products if not each.kernels)
-    if carrier.trace.has_shapes and shapeless <= _MOST_SHAPELESS_SHARE * sum(each.seconds for each in products):
-        return
-    raise RuncastError(
-        f"{carrier.trace.path} lacks the shapes of its products, so runcast cannot tell that it is of this job. "
-        "Record it with record_shapes=True and without CUDA graphs, or give the time of its step as DEVICE=TIME."
-    )
+    return carrier.trace.has_shapes and shapeless <= _MOST_SHAPELESS_SHARE * sum(each.seconds for each in products)
+
+
+def _check_without_shapes(step: Step, carrier: Carrier) -> None:
+    """What can still be told: whether it trains, and whether its kernels take anything like the predicted time."""
+    trace = carrier.trace
+    if not trace.steps_found_by:
+        raise RuncastError(
+            f"{trace.path} has neither the shapes of its products nor marks of its steps, so runcast cannot tell how "
+            "many steps it holds. Record it with record_shapes=True, or give the time of a step as DEVICE=TIME."
+        )
+    has_operators = all(kernel.operator and not kernel.from_graph for kernel in trace.step_kernels())
+    if has_operators and trains(trace) != (step.trace.options.mode == "train"):
+        raise _other_job(carrier, f"only {'the trace' if trains(trace) else 'the job'} has a backward pass")
+    if carrier.device:
+        there = price(replace(step.job, device=carrier.device, terms=Terms(), measured_trace=None))
+        predicted = float(there.launch_seconds().sum())
+        if not 1 / _MOST_APART < trace.kernel_seconds / predicted < _MOST_APART:
+            times = f"{format_seconds(trace.kernel_seconds)}, and the job's {format_seconds(predicted)}"
+            raise _other_job(carrier, f"on {carrier.device.name} its kernels take {times}")
 
 
 def _check_compiled_alike(step: Step, carrier: Carrier) -> None:

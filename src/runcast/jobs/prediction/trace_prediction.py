@@ -85,9 +85,10 @@ def predict_carried(
         return replace(blank, error=str(error).removesuffix(" Try --dtype fp16."))
     named_share, unknown_share = doubted_shares(carrier)
     is_as_traced = layout.dp == traced_ranks(carrier.trace) and wiring in (None, Wiring())
+    times = carried_times(carrier, step, is_as_traced)
     result = replace(
         blank,
-        **carried_times(carrier, step, is_as_traced),
+        **times,
         **_memory(carrier.trace, step, device),
         collective_seconds=step.collective_seconds,
         named_share=named_share,
@@ -97,7 +98,8 @@ def predict_carried(
     if rental:
         cost = rental.per_hour * layout.devices * (result.seconds or 0.0) * 1000 / 3600
         result = replace(result, price_per_hour=rental.per_hour, price_basis=rental.basis, cost_per_thousand_steps=cost)
-    return replace(result, notes=(*carrying_notes(carrier, step), *_memory_notes(carrier.trace, result)))
+    notes = carrying_notes(carrier, step, times["bound_seconds"])
+    return replace(result, notes=(*notes, *_memory_notes(carrier.trace, result)))
 
 
 def doubted_shares(carrier: Carrier) -> tuple[float, float]:
@@ -164,7 +166,7 @@ def _basis(carrier: Carrier, step: CarriedStep) -> str:
     return f"Carried kernel by kernel from a trace on {carrier.known_device().name}."
 
 
-def carrying_notes(carrier: Carrier, step: CarriedStep) -> Iterator[str]:
+def carrying_notes(carrier: Carrier, step: CarriedStep, bound_seconds: Mapping[str, float]) -> Iterator[str]:
     trace = carrier.trace
     named_share, unknown_share = doubted_shares(carrier)
     if step.launch_seconds is not None:
@@ -178,9 +180,9 @@ def carrying_notes(carrier: Carrier, step: CarriedStep) -> Iterator[str]:
             yield f"{named_share:.0%} of the kernel time is known only by name, and moves as kernels of its kind do."
         if unknown_share >= _NOTICEABLE_SHARE:
             yield f"{unknown_share:.0%} of the kernel time is in unknown kernels, taken to be bound by memory."
-        if trace.breakdown.host > _HOST_BOUND_SHARE * trace.step_seconds:
-            slowed = "the profiler's Python stacks" if trace.has_stacks else "the profiler"
-            yield f"The host's time stays as it was traced, with {slowed} in it. Another host will differ."
+    if trace.platform != "cpu" and bound_seconds["host"] > _HOST_BOUND_SHARE * sum(bound_seconds.values()):
+        slowed = "the profiler's Python stacks" if trace.has_stacks else "the profiler"
+        yield f"The host's time stays as it was traced, with {slowed} in it. Another host will differ."
     if step.exchanges.waiting_seconds >= _NOTICEABLE_SHARE * trace.step_seconds:
         waiting = format_seconds(step.exchanges.waiting_seconds)
         yield f"{waiting} of a step's collectives is beyond their transfers, and stays as waiting for other ranks."

@@ -9,6 +9,7 @@ from runcast.runtimes.kernels import Convolution, Kernel, MemoryBoundKernel
 from runcast.runtimes.target import Target
 from runcast.sources.profiler.priced.calls import call_of
 from runcast.sources.profiler.priced.kernel_names import read_kernel_name
+from runcast.sources.profiler.priced.old_convolutions import Invocation, completed_convolution
 from runcast.sources.profiler.recorded import ProfiledKernel, ProfiledOperator, ProfilerTrace
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Call
@@ -82,9 +83,10 @@ def _on_gpu(trace: ProfilerTrace) -> Iterator[MeasuredOperator]:
             launched[kernel.operator].append(kernel)
     found: dict[object, MeasuredOperator | None] = {}
     for operator, run in launched.items():
-        key = (operator.name, id(operator.inputs), *(kernel.name for kernel in run))
+        completed = completed_convolution(operator, trace.operators)
+        key = (operator.name, completed or id(operator.inputs), *(kernel.name for kernel in run))
         if key not in found:
-            found[key] = _with_shapes(operator, run)
+            found[key] = _with_shapes(operator, completed or (operator.name, operator.inputs or ()), run)
         if measured := found[key]:
             measured.runs.append(run)
         else:
@@ -93,9 +95,11 @@ def _on_gpu(trace: ProfilerTrace) -> Iterator[MeasuredOperator]:
     yield from _by_name(alone)
 
 
-def _with_shapes(operator: ProfiledOperator, run: Sequence[ProfiledKernel]) -> MeasuredOperator | None:
+def _with_shapes(
+    operator: ProfiledOperator, invocation: Invocation, run: Sequence[ProfiledKernel]
+) -> MeasuredOperator | None:
     names = [read_kernel_name(kernel.name) for kernel in run]
-    call = call_of(operator.name, operator.inputs, list_dtype=names[0].dtype)
+    call = call_of(*invocation, list_dtype=names[0].dtype)
     if call is None:
         return None
     work = work_of(call)
