@@ -3,7 +3,7 @@
     python benchmarks/carrying_accuracy.py DATA_DIR
     python benchmarks/carrying_accuracy.py DATA_DIR --write
 
-Each pair of traces is scored, in both directions, by a fit without that pair. docs/measured.md has the method.
+Each pair of traces is scored, in both directions, by a fit without that pair. docs/explain.md has the method.
 """
 
 import argparse
@@ -20,7 +20,6 @@ from kernel_suite.sweeps import existing
 
 from runcast import RuncastError
 from runcast.base.files.writing import write_text
-from runcast.base.units import format_seconds
 from runcast.fit.intervals import LeftOutError, interval
 from runcast.fit.profiled import TracedOperators, fit_profiled
 from runcast.sources.profiler.priced.carrying import Carrier
@@ -45,6 +44,7 @@ class Score(NamedTuple):
     target: str
     measured_seconds: float
     left_out_seconds: float
+    neutral_seconds: float  # the same, without the starting values that were chosen with the pairs in view
     fitted_seconds: float  # with the pair in the fit, which is no accuracy figure
     unfitted_seconds: float
     datasheet_seconds: float  # by the geometric mean of the ratios of bandwidth and of peak
@@ -53,7 +53,13 @@ class Score(NamedTuple):
         return float(getattr(self, f"{column}_seconds") / self.measured_seconds - 1)
 
 
-COLUMNS = {"left_out": "Pair left out", "fitted": "In the fit", "unfitted": "No fit", "datasheet": "Datasheet ratio"}
+COLUMNS = {
+    "left_out": "Left out",
+    "neutral": "Neutral start",
+    "fitted": "In the fit",
+    "unfitted": "No fit",
+    "datasheet": "Peak ratio",
+}
 
 
 def read_traces(data: Path) -> Traces:
@@ -66,20 +72,22 @@ def read_traces(data: Path) -> Traces:
     return traces
 
 
-def fitted_on(alone: Sequence[Carrier], pairs: Mapping[str, Sequence[Carrier]]) -> ProfiledFit:
+def fitted_on(alone: Sequence[Carrier], pairs: Mapping[str, Sequence[Carrier]], neutral: bool = False) -> ProfiledFit:
     def traced(carrier: Carrier) -> TracedOperators:
         return TracedOperators(carrier.known_device(), carrier.operators)
 
     with_shapes = [each for each in alone if any(operator.kernels for operator in each.operators)]
-    return fit_profiled([*map(traced, with_shapes)], [(traced(one), traced(other)) for one, other in pairs.values()])
+    paired = [(traced(one), traced(other)) for one, other in pairs.values()]
+    return fit_profiled([*map(traced, with_shapes)], paired, neutral_start=neutral)
 
 
 def score(traces: Traces, fitted: ProfiledFit) -> Iterator[Score]:
     for name, pair in traces.pairs.items():
-        without = fitted_on(traces.alone, {other: each for other, each in traces.pairs.items() if other != name})
+        others = {other: each for other, each in traces.pairs.items() if other != name}
+        fits = (fitted_on(traces.alone, others), fitted_on(traces.alone, others, neutral=True), fitted, NOTHING_FITTED)
         for source, target in (pair, pair[::-1]):
             here, there = source.known_device(), target.known_device()
-            carried = [Carrier(source.trace, fit=fit).carry(there) for fit in (without, fitted, NOTHING_FITTED)]
+            carried = [Carrier(source.trace, fit=fit).carry(there) for fit in fits]
             bandwidth = here.memory_bytes_per_second / there.memory_bytes_per_second
             peak = here.flops_per_second["bf16"] / there.flops_per_second["bf16"]
             yield Score(
@@ -105,11 +113,11 @@ def write_fit(fitted: ProfiledFit, scores: Sequence[Score]) -> None:
 
 def show_scores(scores: Sequence[Score]) -> None:
     headers = (f">{header}" for header in COLUMNS.values())
-    figures = table("Workload", "From", "To", ">Measured", *headers, title="Error of the carried kernel time")
+    figures = table("Workload", "To", *headers, title="Error of the carried kernel time")
     for each in scores:
         errors = (f"{each.error(column):+.1%}" for column in COLUMNS)
-        figures.add_row(each.pair, each.source, each.target, format_seconds(each.measured_seconds), *errors)
-    figures.add_row("Mean", "", "", "", *(f"{mean_error(scores, column):.1%}" for column in COLUMNS))
+        figures.add_row(each.pair, each.target, *errors)
+    figures.add_row("Mean", "", *(f"{mean_error(scores, column):.1%}" for column in COLUMNS))
     show(figures)
 
 

@@ -4,6 +4,7 @@ import re
 import socket
 from contextlib import closing
 from functools import partial
+from urllib.parse import urlencode
 
 import pytest
 
@@ -131,6 +132,22 @@ def test_visitor_runs_no_code_and_reads_no_path(ask, config, tmp_path):
     remote = {"model_type": "own", "auto_map": {"AutoConfig": f"{tmp_path}--model.Config"}}
     assert "defined by code" in ask("/predict", config=json.dumps(remote), trust_remote_code="yes").problem
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("command", ["predict", "plan", "simulate"])
+def test_visitor_reads_no_profiler_trace_of_the_servers(visit, gpu_job, tmp_path, command):
+    job = gpu_job()
+    job.operator("aten::mm", "gemm_bf16", 600, [4096, 4096], [4096, 4096])
+    trace = job.save(tmp_path / "trace.json")
+    assert runcast.predict(trace, on="l4").seconds > 0
+    for address in (f"/api/v1/answers/{command}", f"/{command}"):
+        assert "neither a preset nor" in visit(f"{address}?{urlencode({'model': trace, 'on': 'l4'})}").text
+    # This trace is of another job, and no result of a load test, so reading it would be an error.
+    asked = {"model": "qwen2.5-0.5b", "on": "l4"} | ({"rate": 1, "requests": 20} if command == "simulate" else {})
+    plain = visit(f"/api/v1/answers/{command}?{urlencode(asked)}")
+    naming = dict.fromkeys(("measured", "measured_trace", "measured_seconds"), f"l4={trace}")
+    named = visit(f"/api/v1/answers/{command}?{urlencode(asked | naming)}")
+    assert (named.status_code, named.json()) == (200, plain.json())
 
 
 def test_confined_process_opens_no_file_or_connection_of_ours(config):

@@ -76,9 +76,18 @@ class TracedOperators(NamedTuple):
 
 
 def fit_profiled(
-    alone: Sequence[TracedOperators], pairs: Sequence[tuple[TracedOperators, TracedOperators]]
+    alone: Sequence[TracedOperators],
+    pairs: Sequence[tuple[TracedOperators, TracedOperators]],
+    *,
+    neutral_start: bool = False,
 ) -> ProfiledFit:
-    """A pair is one workload on two vendors' GPUs. The result has no interval yet."""
+    """A pair is one workload on two vendors' GPUs. The result has no interval yet.
+
+    The beliefs about recent AMD GPUs were written with the public pairs in view. `neutral_start` does without them.
+    """
+    beliefs = dict(_BELIEFS)
+    if neutral_start:
+        beliefs |= {key: _factor(1.0, 0.7) for key in beliefs if key.startswith("recent amd")}
     traces = [_with_shapes(each) for each in (*alone, *(each for pair in pairs for each in pair))]
     measured = [_log_seconds(each) for each in traces]
 
@@ -88,7 +97,7 @@ def fit_profiled(
         return np.concatenate(errors) / _NOISE
 
     weights = np.concatenate([_weights([each.seconds for each in trace.operators]) for trace in traces])
-    fit = _fit_of(solve_numbers(_BELIEFS, errors_of, weights))
+    fit = _fit_of(solve_numbers(beliefs, errors_of, weights))
     return replace(fit, kept_shares={kind: _kept_share(pairs, kind, fit) for kind in ("library", "own")})
 
 

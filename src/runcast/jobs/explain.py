@@ -14,13 +14,15 @@ from runcast.base.units import format_bytes
 from runcast.hardware.catalogue import find_device
 from runcast.hardware.device import Device
 from runcast.jobs.explaining.attention import find_unfused_attention, unfused_attention
+from runcast.jobs.explaining.communication import exposed_communication
 from runcast.jobs.explaining.finding import LEAST_SAVING, Finding
-from runcast.jobs.explaining.operator_times import can_price, operator_times
+from runcast.jobs.explaining.operator_times import operator_times
 from runcast.jobs.explaining.products import fp32_products, unaligned_shapes
 from runcast.jobs.explaining.result import Explanation, RankStep
+from runcast.jobs.explaining.slow_kernels import slow_kernels
 from runcast.jobs.explaining.waiting import waiting_findings
 from runcast.sources.profiler.priced.carrying import is_cpu
-from runcast.sources.profiler.priced.expected import profiled_model
+from runcast.sources.profiler.priced.expected import can_price, expected_seconds, profiled_model
 from runcast.sources.profiler.priced.operators import MeasuredOperator, measured_operators
 from runcast.sources.profiler.reading import read_trace
 from runcast.sources.profiler.recorded import ProfilerTrace, RankTimes
@@ -56,6 +58,7 @@ def explain(
         _refuse_unnamed(recorded)
     model = profiled_model(device) if device else None
     operators = measured_operators(recorded)
+    expected = expected_seconds(operators, model) if model else {}
     memory = None if recorded.platform == "cpu" else recorded.memory
     return Explanation(
         trace=recorded.path,
@@ -73,8 +76,8 @@ def explain(
         world_size=recorded.world_size,
         awaited_rank=recorded.awaited_rank,
         ranks=tuple(map(_rank_step, recorded.ranks)),
-        operators=tuple(operator_times(operators, len(recorded.steps), model)),
-        findings=_findings(recorded, operators, model),
+        operators=tuple(operator_times(operators, len(recorded.steps), expected)),
+        findings=_findings(recorded, operators, model, expected),
         predictions=_predictions(recorded, targets, device, dp, prices),
         notes=(*_notes(recorded, device), *recorded.notes),
     )
@@ -115,9 +118,12 @@ def _refuse_unnamed(trace: ProfilerTrace) -> NoReturn:
 
 
 def _findings(
-    trace: ProfilerTrace, operators: Sequence[MeasuredOperator], model: CostModel | None
+    trace: ProfilerTrace,
+    operators: Sequence[MeasuredOperator],
+    model: CostModel | None,
+    expected: Mapping[MeasuredOperator, float],
 ) -> tuple[Finding, ...]:
-    findings = list(waiting_findings(trace))
+    findings = [*waiting_findings(trace), *exposed_communication(trace, model)]
     if model and trace.platform != "cpu":
         operators = [each for each in operators if can_price(each, model)]
         attention = find_unfused_attention(trace)
@@ -125,6 +131,7 @@ def _findings(
         findings += fp32_products(trace, operators, model)
         findings += unfused_attention(trace, attention, model)
         findings += unaligned_shapes(trace, operators, model, of_attention)
+        findings += slow_kernels(trace, expected, of_attention)
     step = trace.step_seconds
     notable = [
         each
@@ -164,5 +171,3 @@ def _notes(trace: ProfilerTrace, device: Device | None) -> Iterator[str]:
         yield f"{_why_unnamed(trace)}. Name it with --traced-on DEVICE, for expected times and findings about kernels."
     if device and device.name == trace.device and trace.gpu and not re.search(r"\d", trace.gpu.name):
         yield f"The GPU is taken to be {device.name}, by its multiprocessors and memory. --traced-on names another."
-    if not trace.ranks and trace.breakdown.communication > _NOTABLE_SHARE * trace.step_seconds:
-        yield "Communication includes waiting for other ranks. To see for which, give a folder with each rank's trace."

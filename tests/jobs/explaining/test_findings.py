@@ -20,8 +20,8 @@ def findings(gpu_job, tmp_path):
 
 
 def product(job, length=550):
-    """An A100 takes about this long."""
-    job.operator("aten::mm", "ampere_bf16_s16816gemm_bf16_128x128", length, SQUARE, SQUARE)
+    """With so many rows that an A100 takes about this long."""
+    job.operator("aten::mm", "ampere_bf16_s16816gemm_bf16_128x128", length, [4096 * length // 550, 4096], SQUARE)
 
 
 def test_a_step_that_keeps_the_gpu_at_its_best_has_no_findings(findings):
@@ -167,11 +167,32 @@ def test_an_unaligned_product_is_told_the_size_to_pad_to(findings):
 
 @pytest.mark.parametrize("step", [head(50304, 7000), head(50257, 2600)], ids=["aligned", "fast anyway"])
 def test_padding_is_not_advised_where_it_gains_nothing(findings, step):
-    assert findings(step) == {}
+    assert "unaligned_shapes" not in findings(step)
 
 
 def test_an_odd_number_of_tokens_needs_no_padding(findings):
-    assert findings(lambda job: job.operator("aten::mm", "gemm_bf16", 2000, [4099, 4096], SQUARE)) == {}
+    found = findings(lambda job: job.operator("aten::mm", "gemm_bf16", 2000, [4099, 4096], SQUARE))
+    assert list(found) == ["slow_kernels"]
+
+
+def test_collectives_cost_what_the_step_would_gain_without_them(findings):
+    def step(host_us):
+        def run(job):
+            product(job)
+            job.launch("ncclDevKernel_AllReduce_Sum_bf16", 2000)
+            job.work(host_us)
+            job.sync()
+
+        return run
+
+    assert findings(step(0))["communication"].saved_seconds == pytest.approx(2000e-6, rel=0.02)
+    assert findings(step(2040))["communication"].saved_seconds == pytest.approx(500e-6, rel=0.05)
+
+
+def test_an_operator_far_slower_than_its_shapes_call_for_is_named(findings):
+    found = findings(lambda job: [job.operator("aten::mm", "gemm_bf16", 2200, SQUARE, SQUARE) for _ in range(10)])
+    assert (list(found), found["slow_kernels"].places) == (["slow_kernels"], ("aten::mm",))
+    assert found["slow_kernels"].saved_seconds == pytest.approx(10 * (2200 - 550) * 1e-6, rel=0.1)
 
 
 def test_the_slow_rank_is_named_with_what_slows_it(gpu_job, tmp_path):
@@ -181,7 +202,7 @@ def test_the_slow_rank_is_named_with_what_slows_it(gpu_job, tmp_path):
             job.launch("kernel", compute_us)
             job.launch("ncclDevKernel_AllReduce", 3500 - compute_us)
         job.save(tmp_path / f"{rank}.json")
-    (found,) = runcast.explain(tmp_path).findings
+    found = runcast.explain(tmp_path).findings[0]
     assert found.title == "The others wait for rank 1, which spends 1 ms more on computing."
     assert found.saved_seconds == pytest.approx(1e-3)
 

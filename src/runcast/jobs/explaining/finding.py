@@ -14,9 +14,11 @@ FindingKind = Literal[
     "tiny_kernels",
     "host_work",
     "slow_rank",
+    "communication",
     "fp32_products",
     "unfused_attention",
     "unaligned_shapes",
+    "slow_kernels",
 ]
 
 LEAST_SAVING = 0.02  # that is worth a finding, as a share of the step

@@ -1,13 +1,11 @@
 """Each operator's measured time, beside what the step model expects of it on that device."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from runcast.sources.profiler.priced.expected import seconds_of
 from runcast.sources.profiler.priced.operators import MeasuredOperator
 from runcast.sources.profiler.recorded import ProfiledInput
-from runcast.step.costs.cost_model import CostModel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,16 +25,10 @@ class OperatorTime:
     kernels: tuple[str, ...]  # the names of those that it launches
 
 
-def can_price(operator: MeasuredOperator, model: CostModel) -> bool:
-    return all(model.device.supports(getattr(kernel, "dtype", "fp32")) for kernel in operator.kernels)
-
-
-def operator_times(operators: Sequence[MeasuredOperator], steps: int, model: CostModel | None) -> list[OperatorTime]:
+def operator_times(
+    operators: Sequence[MeasuredOperator], steps: int, expected: Mapping[MeasuredOperator, float]
+) -> list[OperatorTime]:
     """The slowest first."""
-    expected: dict[MeasuredOperator, float] = {}
-    if model:
-        priced = [each for each in operators if each.kernels and can_price(each, model)]
-        expected = dict(zip(priced, seconds_of([each.kernels for each in priced], model).tolist(), strict=True))
     alike: dict[object, list[MeasuredOperator]] = defaultdict(list)
     for each in operators:
         alike[each.name, _shapes(each), each.dtype if each.calls else "", each in expected].append(each)
@@ -54,7 +46,7 @@ def _shapes(measured: MeasuredOperator) -> tuple[tuple[int, ...], ...] | None:
     return tuple(each.shape for each in inputs)
 
 
-def _merged(group: Sequence[MeasuredOperator], steps: int, expected: dict[MeasuredOperator, float]) -> OperatorTime:
+def _merged(group: Sequence[MeasuredOperator], steps: int, expected: Mapping[MeasuredOperator, float]) -> OperatorTime:
     main = max(group, key=lambda each: each.seconds)
     counts = [len(each.runs) / steps for each in group]
 

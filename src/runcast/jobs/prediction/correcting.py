@@ -171,9 +171,18 @@ def _op_factors(step: Step, matches: Mapping[Hashable, _Match]) -> list[Array]:
 def _lasting(step: Step, seconds: float) -> Step:
     """What the kernels leave of a longer step is the host's. A shorter one had more overlap, or a faster host."""
     missing = seconds - step.seconds()
-    if missing > 0:
-        return replace(step, between=step.between + missing / step.path.repeats.sum())
-    return step.scaled(seconds / step.seconds())
+    if missing <= 0:
+        return step.scaled(seconds / step.seconds())
+    # The host is slow all through the step, so each launch gets a share.
+    path, line = step.path, step.timeline
+    share = missing / path.repeats[line.schedule_of].sum()
+    slower = replace(
+        path,
+        launch=np.where(path.on_host, path.launch, 0.0) + share,
+        on_host=np.ones_like(path.on_host),
+        seconds=path.seconds + share * np.diff(line.starts),
+    )
+    return replace(step, path=slower)
 
 
 def _differences(step: Step, carrier: Carrier, repeats: int) -> tuple[OperatorDifference, ...]:

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import hypot, log
+from math import exp, hypot, log
 from typing import Any
-
-import numpy as np
 
 from runcast.base.errors import RuncastError
 from runcast.base.units import format_seconds
@@ -24,6 +22,8 @@ from runcast.step.costs.datasheet.evidence import MULTI_NODE_TRAINING, SCALED
 from runcast.step.job import Job
 
 _REPEAT_FACTOR = 1.04  # two runs of one step differ by this much
+# Another GPU comes with another host. Those of the three public pairs differ by up to 14%, and are of one generation.
+_OTHER_HOST_FACTOR = 1.2
 _NOTICEABLE_SHARE = 0.01
 _HOST_BOUND_SHARE = 0.25
 
@@ -111,13 +111,17 @@ def doubted_shares(carrier: Carrier) -> tuple[float, float]:
 
 
 def carried_times(carrier: Carrier, step: CarriedStep, is_as_traced: bool) -> dict[str, Any]:
-    """The interval is that of the replay with the fastest and the slowest likely kernels, and of a second run."""
+    """The interval joins replays with the fastest and slowest likely kernels, with such hosts, and a second run."""
     low, high = _kernel_interval(carrier, step)
     link_low, link_high = step.model.interval(MULTI_NODE_TRAINING)
     if is_as_traced and _is_own(carrier, step):
         link_low = link_high = 1.0
     seconds = step.seconds()
-    spread = [_with_repeats(step.seconds(*factors), seconds) for factors in ((low, link_low), (high, link_high))]
+    host = 1.0 if _is_own(carrier, step) else _OTHER_HOST_FACTOR
+    spread = [
+        _joined_factor(seconds, step.seconds(kernels, links), _with_host(step, slower))
+        for kernels, links, slower in ((low, link_low, 1 / host), (high, link_high, host))
+    ]
     busy = min(seconds, step.kernel_seconds)
     link = min(seconds - busy, seconds - step.seconds(link_factor=0.0)) if step.exchanges.seconds else 0.0
     limits = {"kernels": busy, "link": max(0.0, link), "host": seconds - busy - max(0.0, link)}
@@ -133,9 +137,15 @@ def carried_times(carrier: Carrier, step: CarriedStep, is_as_traced: bool) -> di
     }
 
 
-def _with_repeats(extreme: float, seconds: float) -> float:
-    apart = log(extreme / seconds) if extreme > 0 and seconds > 0 else 0.0
-    return float(np.exp(hypot(apart, log(_REPEAT_FACTOR))))
+def _with_host(step: CarriedStep, factor: float) -> float:
+    """A slower host is a faster device, on a slower clock."""
+    return factor * step.seconds(1 / factor, 1 / factor)
+
+
+def _joined_factor(seconds: float, *extremes: float) -> float:
+    """Of causes that are independent."""
+    apart = [log(extreme / seconds) for extreme in extremes if extreme > 0 and seconds > 0]
+    return exp(hypot(*apart, log(_REPEAT_FACTOR)))
 
 
 def _is_own(carrier: Carrier, step: CarriedStep) -> bool:

@@ -16,6 +16,7 @@ _POINTWISE = frozenset(
     """clamp_min clamp_max addcmul addcdiv lerp maximum minimum square sign floor ceil round log1p expm1 log2 exp2
     isnan isinf isneginf nan_to_num logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or""".split()  # noqa: SIM905
 )
+_PLAIN_EXPONENTS = (2, 3, -1, -2, 0.5, -0.5)  # torch has a kernel for each that calls no power function
 _NEEDS_NAMES = ("matmul", "convolution", "attention", "softmax", "layer_norm", "batch_norm", "pool", "index", "reduce")
 _UNFIT_ARGUMENTS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
@@ -39,6 +40,8 @@ def call_of(operator_name: str, inputs: Sequence[ProfiledInput] | None, list_dty
 
 
 def _call(name: str, values: list[Any], in_place: bool) -> Call:
+    if name == "pow" and len(values) == 2 and values[1] in _PLAIN_EXPONENTS:
+        name = "square"
     is_foreach = name.startswith("_foreach_")
     family = "elementwise" if name in _POINTWISE or is_foreach else FORMULAS[name][0]
     names = ARGUMENT_NAMES[name] if family in _NEEDS_NAMES else ARGUMENT_NAMES.get(name)

@@ -30,11 +30,16 @@ def seconds_of(groups: Sequence[Sequence[Kernel]], model: CostModel) -> Array:
     return np.bincount(group_of, model.price(kernels).seconds, len(groups)).astype(float)
 
 
-def expected_seconds(operators: Sequence[MeasuredOperator], device: Device) -> list[float | None]:
-    """Of one run of each operator. None where the trace does not have its shapes, or runcast no formula."""
-    seconds = seconds_of([each.kernels for each in operators], profiled_model(device))
-    seconds += queued_per_run(operators) * shipped_profiled_fit().queued_seconds(device)
-    return [taken if each.kernels else None for each, taken in zip(operators, seconds.tolist(), strict=True)]
+def expected_seconds(operators: Sequence[MeasuredOperator], model: CostModel) -> dict[MeasuredOperator, float]:
+    """Of one run, for each operator that has its shapes and a formula, and whose arithmetic the device has."""
+    priced = [each for each in operators if each.kernels and can_price(each, model)]
+    seconds = seconds_of([each.kernels for each in priced], model)
+    seconds += queued_per_run(priced) * shipped_profiled_fit().queued_seconds(model.device)
+    return dict(zip(priced, seconds.tolist(), strict=True))
+
+
+def can_price(operator: MeasuredOperator, model: CostModel) -> bool:
+    return all(model.device.supports(getattr(kernel, "dtype", "fp32")) for kernel in operator.kernels)
 
 
 def queued_per_run(operators: Sequence[MeasuredOperator]) -> Array:

@@ -14,7 +14,7 @@ from runcast.step.costs.datasheet.profiled import ProfiledFit
 
 _SHORTEST_SECONDS = 1e-7  # old traces round to microseconds, so a kernel may have no duration at all
 # What they cost depends on the values in their tensors, which the model does not see and the measurement does.
-_BY_VALUES = ("index", "sort")
+BY_VALUES = ("index", "sort")
 _LEAST_WORKING_SHARE = 0.3
 _MOST_PECULIAR = float(np.log(1.5))
 
@@ -74,7 +74,7 @@ def may_be_lost(distance: float, kind: str) -> float:
 
 def _lost(distance: float, operator: MeasuredOperator, source: Device, target: Device, fit: ProfiledFit) -> float:
     """A kernel that is slower than the model says is so on a like GPU too. Another vendor's kernel need not be."""
-    if source.architecture == target.architecture or operator.family in _BY_VALUES:
+    if source.architecture == target.architecture or operator.family in BY_VALUES:
         return 0.0
     kind = authorship(operator)
     across_vendors = (1 - fit.kept_shares[kind]) * may_be_lost(distance, kind)
