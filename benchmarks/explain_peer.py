@@ -5,7 +5,7 @@
 
 HTA divides the time from the first kernel to the last into computing, other work of the GPU, and idling. The same
 stretch is divided here, and the gap is the largest difference of the three, as a share of that stretch. HTA has
-copies within the GPU as other work, and runcast as computing. "Copies" is their share, which the gap leaves out.
+all copies within the GPU as other work, and runcast has the model's own as computing, which is most of the gap.
 
 Two habits of HTA 0.5 are taken out of the comparison. It rounds each kernel inwards to whole microseconds, unless
 HTA_DISABLE_NS_ROUNDING is set. And it takes a host's operator for a kernel if that names a stream, as Triton's do,
@@ -41,17 +41,15 @@ print(json.dumps([row[name + "_time(us)"] / 1e6 for name in ("compute", "non_com
 """
 
 
-def own_breakdown(path: Path) -> tuple[list[float], float]:
-    """Gives HTA's three parts, and the copies. HTA keeps every kernel, unless the trace has several steps."""
+def own_breakdown(path: Path) -> list[float]:
+    """Gives HTA's three parts. HTA keeps every kernel, unless the trace has several steps."""
     trace = read_trace(path)
     is_stepped = trace.steps_found_by == "ProfilerStep ranges" and len(trace.steps) > 1
     kernels = list(trace.step_kernels() if is_stepped else trace.kernels)
     start, end = min(kernel.start for kernel in kernels), max(kernel.end for kernel in kernels)
-    with_copies = Activity(kernels, []).breakdown(start, end).compute
-    without_copies = [kernel for kernel in kernels if kernel.kind not in ("copy", "fill")]
-    compute = Activity(without_copies, []).breakdown(start, end).compute
+    compute = Activity(kernels, []).breakdown(start, end).compute
     busy = Coverage(kernels).seconds(start, end)
-    return [compute, busy - compute, end - start - busy], with_copies - compute
+    return [compute, busy - compute, end - start - busy]
 
 
 def hta_breakdown(python: str, path: Path, folder: Path) -> list[float] | None:
@@ -85,7 +83,7 @@ def main() -> None:
     with (traces / "index.csv").open(newline="") as index:
         files = [row["file"] for row in csv.DictReader(index)]
     missed = False
-    print(f"{'':58}{'HTA compute':>12}{'other':>10}{'idle, ms':>12}{'gap':>8}{'copies':>8}", end="")
+    print(f"{'':58}{'HTA compute':>12}{'other':>10}{'idle, ms':>12}{'gap':>8}", end="")
     print(f"{'runcast':>9}{'HTA':>8}{'ratio':>7}")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -94,10 +92,9 @@ def main() -> None:
             if theirs is None:
                 print(f"{file:58}HTA does not read it")
                 continue
-            ours, copies = own_breakdown(traces / file)
+            ours = own_breakdown(traces / file)
             gap = max(abs(own - other) for own, other in zip(ours, theirs, strict=True)) / sum(theirs)
             line = f"{file:58}{theirs[0] * 1e3:12.3f}{theirs[1] * 1e3:10.3f}{theirs[2] * 1e3:12.3f}{gap:8.2%}"
-            line += f"{copies / sum(theirs):8.2%}"
             missed |= gap > MAX_GAP
             commands = ([sys.executable, "-m", "runcast", "explain"], [options.hta, "-c", HTA_SCRIPT])
             rounds = [

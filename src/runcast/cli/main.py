@@ -36,5 +36,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _spare_a_short_process() -> None:
     """For a command that runs none of the user's code and multiplies no matrices. This saves a third of its time."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's pool spins on every core as it starts
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # it would open every installed package to find them
     gc.disable()
     atexit.register(gc.freeze)  # Python collects once more as it ends

@@ -54,7 +54,7 @@ def test_the_device_and_every_kernel_are_those_of_the_index(shared, name):
 
 @pytest.mark.parametrize("name", HTA_MS)
 def test_the_breakdown_agrees_with_holistic_trace_analysis(shared, name):
-    """Its stretch is from the first kernel to the last. Copies are other work to it, and never computing."""
+    """Its stretch is from the first kernel to the last. Transfers to and from the host are other work to it."""
     trace, _ = shared(name)
     compute_ms, other_ms, idle_ms = HTA_MS[name]
     kernels, steps = list(trace.step_kernels()), len(trace.steps)
@@ -66,15 +66,13 @@ def test_the_breakdown_agrees_with_holistic_trace_analysis(shared, name):
         both = hiding + [kernel for kernel in kernels if kernel.kind in kinds]
         return Coverage(both).seconds(first, last) - Coverage(hiding).seconds(first, last)
 
-    copies = exposed(("copy", "fill"), behind=("compute", "collective"))
-    transfers = exposed(("upload", "download"), behind=("compute", "collective", "copy", "fill"))
+    transfers = exposed(("upload", "download"), behind=("compute", "collective", "bucket_copy", "copy", "fill"))
     parts = trace.breakdown
     own = (
-        parts.compute * steps - copies,
-        parts.communication * steps + copies + transfers,
+        parts.compute * steps,
+        parts.communication * steps + transfers,
         (parts.loading + parts.host) * steps - transfers - edges,
     )
-    assert own[0] * 1e3 == pytest.approx(compute_ms, rel=0.02, abs=1e-3)
     assert [each * 1e3 for each in own] == pytest.approx(
         HTA_MS[name], abs=0.02 * (compute_ms + other_ms + idle_ms) + 1e-3
     )

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from runcast.sources.profiler.recorded import Breakdown, ProfiledKernel, ProfiledOperator, RuntimeCall
 
-COMMUNICATING = ("collective", "peer_copy")
+COMMUNICATING = ("collective", "bucket_copy", "peer_copy")
 
 
 class Coverage:

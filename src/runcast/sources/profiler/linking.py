@@ -9,6 +9,7 @@ from runcast.sources.profiler.events import MODULE_FRAME, PythonFrame, SortedEve
 from runcast.sources.profiler.recorded import ProfiledCollective, ProfiledKernel, ProfiledOperator, RuntimeCall
 
 COLLECTIVE_RANGES = ("nccl:", "gloo:", "xccl:", "mpi:", "ucc:")
+_PACKING_RANGES = ("torch.distributed.ddp.reducer", "FSDP::all_gather", "FSDP::post_backward_reduce", "c10d::")
 # Lineages are walked often, and no real one is nearly this long.
 MAX_NESTING = 200
 
@@ -108,6 +109,17 @@ def _link_kernels(events: SortedEvents) -> None:
                 kernel.operator = operator
         if kernel.kind == "collective" and kernel.collective is None:
             kernel.collective = _collective_around(kernel)
+        elif kernel.kind == "copy" and _serves_collective(kernel.operator):
+            kernel.kind = "bucket_copy"
+
+
+def _serves_collective(operator: ProfiledOperator | None) -> bool:
+    """DistributedDataParallel copies its broadcast buffers itself, just before it calls the model."""
+    if operator is None or operator.parent is None:
+        return False
+    if operator.name == "aten::copy_" and operator.parent.name == "DistributedDataParallel.forward":
+        return True
+    return any(each.name.startswith(_PACKING_RANGES) for each in operator.lineage())
 
 
 def _collective_around(kernel: ProfiledKernel) -> ProfiledCollective:

@@ -13,7 +13,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 # "copy" and "fill" stay within the device's memory. "upload" comes from the host, and "download" goes to it.
-KernelKind = Literal["compute", "collective", "copy", "fill", "upload", "download", "peer_copy"]
+# A "bucket_copy" is a copy that packs or unpacks a collective's buffer.
+KernelKind = Literal["compute", "collective", "copy", "bucket_copy", "fill", "upload", "download", "peer_copy"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +110,7 @@ class Breakdown:
     """Where a step's seconds go. Each moment counts once, under the first of these that is true of it."""
 
     compute: float  # a kernel runs; or a copy or a fill within the device, with no collective beside it
-    communication: float  # a collective runs, or a copy between devices
+    communication: float  # a collective runs, or a copy that serves one, or a copy between devices
     loading: float  # inputs are copied to the device, or the host waits for its data loader
     host: float  # the device waits for anything else that the host does
 

@@ -107,7 +107,8 @@ class Carrier:
             within = 1.0
         slot = cluster_of(source).slot_bytes_per_second / cluster_of(target).slot_bytes_per_second
         peer = (source.link_bytes_per_second or 1) / (target.link_bytes_per_second or source.link_bytes_per_second or 1)
-        factors = {"copy": within, "fill": within, "upload": slot, "download": slot, "peer_copy": peer}
+        factors = dict.fromkeys(("copy", "bucket_copy", "fill"), within)
+        factors |= {"upload": slot, "download": slot, "peer_copy": peer}
         # The host's own memory sets the pace of a copy that is not pinned.
         return {
             kernel: kernel.seconds * factors[kernel.kind]
