@@ -169,5 +169,7 @@ def _rank_step(times: RankTimes) -> RankStep:
 def _notes(trace: ProfilerTrace, device: Device | None) -> Iterator[str]:
     if device is None and trace.platform != "cpu":
         yield f"{_why_unnamed(trace)}. Name it with --traced-on DEVICE, for expected times and findings about kernels."
+    if device is None and trace.platform == "cpu" and trace.has_shapes:
+        yield "For expected times, measure this CPU with `runcast calibrate`, and name it with --traced-on DEVICE."
     if device and device.name == trace.device and trace.gpu and not re.search(r"\d", trace.gpu.name):
         yield f"The GPU is taken to be {device.name}, by its multiprocessors and memory. --traced-on names another."

@@ -33,9 +33,15 @@ def command(
     It also finds what would make the step faster, and predicts it on other GPUs. To take a trace:
 
     \b
-      with torch.profiler.profile(record_shapes=True, profile_memory=True) as p:
-          ...  # a few steps, after the first ones
-      p.export_chrome_trace("trace.json.gz")
+      from torch.profiler import profile, schedule, tensorboard_trace_handler
+      with profile(
+          schedule=schedule(wait=5, warmup=2, active=3, repeat=1),
+          on_trace_ready=tensorboard_trace_handler("traces", use_gzip=True),
+          record_shapes=True, profile_memory=True,
+      ) as profiler:
+          for batch in loader:
+              train_step(batch)
+              profiler.step()
 
     \b
     Examples:

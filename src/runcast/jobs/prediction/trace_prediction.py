@@ -182,6 +182,8 @@ def carrying_notes(carrier: Carrier, step: CarriedStep, bound_seconds: Mapping[s
     if step.launch_seconds is not None:
         if unknown_share >= _NOTICEABLE_SHARE:
             yield f"Not counted: operators without a formula, which took {unknown_share:.0%} of the CPU's kernel time."
+        if bound_seconds["host"] > _HOST_BOUND_SHARE * sum(bound_seconds.values()):
+            yield "The time in the data loader and between operators stays as it was traced. Another host will differ."
         return
     if carrier.device is None:
         yield f"The trace does not name its CPU, which is taken to be {step.model.device.name}."

@@ -50,7 +50,9 @@ class CarriedStep:
             kernels = kernel_factor * self.kernel_seconds
             if self.launch_seconds is None:
                 return host + trace.breakdown.compute * kernels / (trace.kernel_seconds or 1)
-            return max(host + self.launch_seconds, kernels)
+            # The time between a CPU's operators and the time to launch a GPU's are mostly the same Python.
+            between = trace.breakdown.host
+            return max(host - between + max(between, self.launch_seconds), kernels)
         seconds = {kernel: kernel_factor * taken for kernel, taken in self.work_seconds.items()}
         seconds |= {kernel: link_factor * taken for kernel, taken in self.exchanges.seconds.items()}
         return replayed_step_seconds(trace, seconds, self.exchanges.added)
