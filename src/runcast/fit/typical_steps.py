@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runcast.jobs.serving.drawn_requests import column
 from runcast.jobs.serving.fleet import Served
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.scheduler import Steps
@@ -54,7 +55,7 @@ def typical_steps(replica: Replica, served: Served, simulation: Simulation) -> T
     assert priced.engine_host is not None
     steps = [schedule.engine_step for schedule in priced.lowered.schedules if schedule.engine_step]
     by_step, facts = _shares_of_figures(replica, served, simulation), job.engine.facts
-    prompt_tokens = round(np.mean([each.prompt for each in served.requests]))
+    prompt_tokens = round(float(column(served.requests, "prompt").mean()))
     return TypicalSteps(
         traits=job.engine.traits,
         host=HostDesign.of(facts),
@@ -99,11 +100,9 @@ def _shares_of_figures(replica: Replica, served: Served, simulation: Simulation)
     """[figure, entry of the log]: the share of each figure's time that passes in those steps."""
     requests, log = served.requests, served.schedulers[0].log
     start, end = np.array([each.start for each in log]), np.array([each.end for each in log])
-    arrival = np.array([each.arrival for each in requests])
-    scheduled = arrival + [replica.front_end_seconds(each.prompt) for each in requests]
-    first_token = np.array([each.first_token for each in requests])
-    finish = np.array([each.finish for each in requests])
-    per_token = np.array([1 / (each.output - 1) if each.output > 1 else 0.0 for each in requests])
+    arrival, first_token, finish = (column(requests, name) for name in ("arrival", "first_token", "finish"))
+    scheduled = arrival + np.array([replica.front_end_seconds(int(each)) for each in column(requests, "prompt")])
+    per_token = np.array([1 / (output - 1) if output > 1 else 0.0 for output in column(requests, "output")])
     decoding = _overlap(first_token, finish, per_token, start, end)
     waiting = _overlap(scheduled, first_token, np.ones(len(requests)), start, end)
     return np.array(

@@ -115,3 +115,14 @@ def test_the_highest_rate_of_conversations_holds_in_a_long_run_and_a_higher_one_
         return max(request.finish for request in sent) / (12_000 / rate)
 
     assert slowdown(1.6 * highest) > 1.2 * slowdown(0.9 * highest)
+
+
+@pytest.mark.parametrize("asked", [{"routing": "prefix"}, {"routing": "random", "prefill_replicas": 1}, {"turns": 1}])
+def test_a_long_run_that_makes_its_requests_as_it_goes_gives_the_same_figures(dense, monkeypatch, asked):
+    chat = {"on": "l4", "seq": 256, "new_tokens": 16, "turns": 4, "length_spread": 0.5} | asked
+    whole = runcast.simulate(dense, rate=30, num_requests=1500, dp=2, **chat)
+    monkeypatch.setattr("runcast.jobs.serving.fleet.LONG_RUN_REQUESTS", 1000)
+    monkeypatch.setattr("runcast.jobs.serving.drawn_requests._MADE_AT_ONCE", 64)
+    streamed = runcast.simulate(dense, rate=30, num_requests=1500, dp=2, **chat)
+    assert not isinstance(run_of(streamed).served.requests, list)
+    assert streamed == whole

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from runcast.base.errors import RuncastError
 from runcast.base.files.documents import read_json
 from runcast.base.files.writing import StrPath
-from runcast.jobs.serving.fleet import run_load
+from runcast.jobs.serving.fleet import latencies, run_load
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.request_files import MAX_REQUESTS
 from runcast.jobs.serving.traffic import MOST_BURSTINESS, Load, Traffic
@@ -101,10 +101,10 @@ def correction(replica: Replica, result: BenchResult) -> float:
     traffic, measured = Traffic(result.load()), result.mean_tpot_ms / 1000
 
     def tpot(factor: float) -> float:
-        done = [each for each in run_load(replica.slowed(factor), traffic).requests if each.output > 1]
-        if not (done and measured):
+        times = latencies(run_load(replica.slowed(factor), traffic)).tpot
+        if not (times.any() and measured):
             raise RuncastError("the measured run has no time per output token. Measure answers of 2 tokens or more.")
-        return float(np.mean([(each.finish - each.first_token) / (each.output - 1) for each in done]))
+        return float(times[times > 0].mean())
 
     low, high = 1 / _MOST_CORRECTION, _MOST_CORRECTION
     if not tpot(low) < measured < tpot(high):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runcast.jobs.serving.drawn_requests import column
 from runcast.jobs.serving.fleet import STABLE_SHARE, run_brief, run_steady
 from runcast.jobs.serving.saturation import saturation_rate
 from runcast.jobs.serving.simulation import Simulation, run_of, summarise
@@ -37,7 +38,7 @@ def history(simulation: Simulation) -> History:
     scheduler = next(each for each in served.schedulers if len(each.steps.columns))
     steps = scheduler.steps.columns
     if served.rate:  # a steady load does not run out
-        steps = steps[: max(steps["start"].searchsorted(served.sent[-1].arrival, "right"), 1)]
+        steps = steps[: max(steps["start"].searchsorted(column(served.sent, "arrival")[-1], "right"), 1)]
     cache_percent = steps["used_bytes"] * 100 / scheduler.cache.capacity_bytes
     values = np.column_stack((steps["end"], steps["waiting"], steps["running"], cache_percent))
     _, starts = np.unique(np.floor(values[:, 0] / values[-1, 0] * _MOST_MOMENTS), return_index=True)

@@ -1,7 +1,7 @@
 """Sends requests to a deployment's schedulers, and keeps their clocks in step where one's work depends on another's."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
@@ -41,30 +41,34 @@ class Dispatcher:
     def run(self, requests: Sequence[Request], clients: int | None) -> None:
         """Each client sends another request when its last has ended. Without any, each is sent at its own time."""
         firsts = [each for each in requests if not each.is_follow_up]
-        has_feedback = len(firsts) < len(requests)
+        has_follow_ups = len(firsts) < len(requests)
         if clients:
             firsts, self._unsent = firsts[:clients], deque(firsts[clients:])
-        if has_feedback or self._unsent:
+        self.run_on_time(iter(firsts), has_follow_ups=has_follow_ups or bool(self._unsent))
+
+    def run_on_time(self, firsts: Iterator[Request], *, has_follow_ups: bool) -> None:
+        if has_follow_ups:
             self._run_in_step(firsts, may_run_ahead=False)
         elif self._is_in_step:
             self._run_in_step(firsts, may_run_ahead=not self._pools.prefill)
         else:
             self._run_apart(firsts)
 
-    def _run_apart(self, requests: Sequence[Request]) -> None:
-        for first in range(0, len(requests), _SENT_AHEAD):
-            for request in requests[first : first + _SENT_AHEAD]:
-                self._send(request)
-            until = requests[first + _SENT_AHEAD].arrival if first + _SENT_AHEAD < len(requests) else inf
-            for scheduler in self._schedulers:
-                scheduler.run(until)
+    def _run_apart(self, requests: Iterator[Request]) -> None:
+        for number, request in enumerate(requests, 1):
+            if number % _SENT_AHEAD == 0:
+                for scheduler in self._schedulers:
+                    scheduler.run(request.arrival)
+            self._send(request)
+        for scheduler in self._schedulers:
+            scheduler.run()
 
-    def _run_in_step(self, requests: Sequence[Request], *, may_run_ahead: bool) -> None:
+    def _run_in_step(self, requests: Iterator[Request], *, may_run_ahead: bool) -> None:
         """A scheduler runs only when a request may leave it. It may run up to the next arrival if that sends none."""
         self._is_in_step = True
-        coming, follow_ups, wakes = deque(requests), self._follow_ups, self._wakes
+        coming, follow_ups, wakes = next(requests, None), self._follow_ups, self._wakes
         while coming or follow_ups or wakes:
-            listed = coming[0].arrival if coming else inf
+            listed = coming.arrival if coming else inf
             arrival = min(listed, follow_ups[0][0]) if follow_ups else listed
             if wakes and wakes[0][0] < arrival:
                 time, number = heappop(wakes)
@@ -72,8 +76,11 @@ class Dispatcher:
                     scheduler, self._wake_of[number] = self._schedulers[number], inf
                     scheduler.run(arrival if may_run_ahead else time + _MOMENT_SECONDS)
                     self._wake(number, scheduler.earliest_departure())
+            elif coming and listed == arrival:
+                self._send(coming)
+                coming = next(requests, None)
             else:
-                self._send(coming.popleft() if listed == arrival else heappop(follow_ups)[2])
+                self._send(heappop(follow_ups)[2])
 
     def _wake(self, number: int, time: float) -> None:
         if time < self._wake_of[number]:

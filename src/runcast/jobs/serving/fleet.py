@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from math import ceil, gcd
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from runcast.base.errors import RuncastError
 from runcast.jobs.serving.dispatch import Dispatcher, run_pinned
+from runcast.jobs.serving.drawn_requests import Drawn, Requests, RequestStream, column
 from runcast.jobs.serving.pools import Pool, Pools, pools_of
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.scheduler import Request, Scheduler
@@ -37,9 +37,9 @@ _MOST_PROMPT_STEPS = 5_000_000
 class Served:
     """A finished run of `1 / copies` of the deployment."""
 
-    requests: Sequence[Request]  # those that count
+    requests: Requests  # those that count
     schedulers: Sequence[Scheduler]  # the decoding ones first
-    sent: Sequence[Request]
+    sent: Requests
     copies: float = 1
     rate: float | None = None  # of the whole deployment, if this is a stretch of its steady state
     is_cold: bool = False  # it was too short for the caches to fill with all that they would hold
@@ -51,10 +51,6 @@ class Latencies(NamedTuple):
     ttft: Array
     tpot: Array  # 0 where it has only one token
     e2el: Array
-
-
-def column(requests: Sequence[Request], name: str) -> Array:
-    return np.fromiter(map(attrgetter(name), requests), float, len(requests))
 
 
 def latencies(served: Served) -> Latencies:
@@ -77,6 +73,10 @@ def audience_of(replica: Replica, traffic: Traffic, one_in: float = 1) -> Audien
 def requests_for(
     replica: Replica, traffic: Traffic, count: int, audience: Audience, rate: float | None = None
 ) -> list[Request]:
+    return _drawn_for(replica, traffic, count, audience, rate).requests()
+
+
+def _drawn_for(replica: Replica, traffic: Traffic, count: int, audience: Audience, rate: float | None) -> Drawn:
     prompt, output = traffic.longest
     replica.check_fits(prompt, output)
     if replica.policy.chunked and count * traffic.mean_prompt / replica.policy.max_tokens > _MOST_PROMPT_STEPS:
@@ -90,12 +90,12 @@ def requests_for(
     room = 2 * (prompt + output)
     fits = replica.cache.bytes_of(room + 2 * replica.policy.decode_tokens) <= replica.cache.capacity_bytes
     room = min(replica.max_model_len or room, room if fits else prompt + output)
-    return traffic.requests(count, rate, audience, drift=drift, room=room)
+    return traffic.draw(count, rate, audience, drift=drift, room=room)
 
 
-def serve(pools: Pools, traffic: Traffic, requests: Sequence[Request], clients: int | None = None) -> list[Scheduler]:
+def serve(pools: Pools, traffic: Traffic, requests: Requests, clients: int | None = None) -> list[Scheduler]:
     """Returns the schedulers, those that decode first. Without `clients`, every request is sent at its own time."""
-    longest = max(each.prompt + each.output for each in requests)
+    longest = int((column(requests, "prompt") + column(requests, "output")).max())
 
     def schedulers_of(pool: Pool) -> list[Scheduler]:
         stages = pool.replica.job.layout.pp
@@ -106,17 +106,22 @@ def serve(pools: Pools, traffic: Traffic, requests: Sequence[Request], clients: 
         for scheduler in (*entry, *decoders):
             scheduler.steps.forget_chunks()
     routing = routing_of(pools.entry.replica, traffic)
-    if clients and not decoders and routing != "random" and not any(each.text for each in requests):
+    dispatcher = Dispatcher(pools, entry, decoders, routing, traffic.load.seed)
+    if isinstance(requests, RequestStream):
+        dispatcher.run_on_time(requests.firsts(), has_follow_ups=requests.has_follow_ups)
+    elif clients and not decoders and routing != "random" and not any(each.text for each in requests):
         run_pinned(pools, entry, requests, clients)
     else:
-        Dispatcher(pools, entry, decoders, routing, traffic.load.seed).run(requests, clients)
+        dispatcher.run(requests, clients)
     return [*decoders, *entry]
 
 
 def run_load(replica: Replica, traffic: Traffic) -> Served:
     """Of a load with a stated number of requests."""
     assert traffic.count is not None
-    requests = requests_for(replica, traffic, traffic.count, audience_of(replica, traffic), traffic.load.rate)
+    drawn = _drawn_for(replica, traffic, traffic.count, audience_of(replica, traffic), traffic.load.rate)
+    is_long = traffic.count > LONG_RUN_REQUESTS and not traffic.load.concurrency
+    requests = RequestStream(drawn) if is_long else drawn.requests()
     return Served(requests, serve(pools_of(replica), traffic, requests, traffic.load.concurrency), requests)
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runcast.jobs.serving.fleet import Served, column, latencies
+from runcast.jobs.serving.drawn_requests import column
+from runcast.jobs.serving.fleet import Served, latencies
 from runcast.jobs.serving.request_files import Listed
 from runcast.jobs.serving.traffic import Targets, Traffic
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from runcast.jobs.serving.fleet import STABLE_SHARE, Served, column
+from runcast.jobs.serving.drawn_requests import column
+from runcast.jobs.serving.fleet import STABLE_SHARE, Served
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.saturation import saturation_rate
 from runcast.jobs.serving.traffic import Traffic

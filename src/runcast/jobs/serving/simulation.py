@@ -8,11 +8,11 @@ import numpy as np
 
 from runcast.base.quantiles import weighted_quantile
 from runcast.jobs.serving.deployment import devices_of, prefill_layout
+from runcast.jobs.serving.drawn_requests import column
 from runcast.jobs.serving.fleet import (
     LONG_RUN_REQUESTS,
     STABLE_SHARE,
     Served,
-    column,
     latencies,
     routing_of,
     run_load,
@@ -200,7 +200,7 @@ def summarise(
     elif served.rate:
         rate = served.rate
     else:
-        figures["duration_seconds"] = float(column(served.sent, "finish").max()) - served.sent[0].arrival
+        figures["duration_seconds"] = float(column(served.sent, "finish").max() - column(served.sent, "arrival")[0])
         rate = len(served.sent) / figures["duration_seconds"]
     prompt, output = traffic.mean_prompt, traffic.mean_output
     if served:
@@ -281,7 +281,7 @@ def _kept(served: Served) -> Served:
     """Of a long run, only what its charts need."""
     if len(served.sent) <= LONG_RUN_REQUESTS:
         return served
-    return replace(served, requests=(), sent=(), schedulers=served.schedulers[:1])
+    return replace(served, requests=[], sent=[], schedulers=served.schedulers[:1])
 
 
 def _prefill_pool(replica: Replica, prompt: int) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from runcast.base.errors import RuncastError
 from runcast.base.options import Amount, Duration, Rate, Share, Typed, Whole, amount, checked, declared, option
 from runcast.base.units import format_seconds, parse_seconds
 from runcast.jobs.serving.conversations import Turns, turns_in_time
+from runcast.jobs.serving.drawn_requests import Drawn
 from runcast.jobs.serving.request_files import LENGTHS, MAX_IMAGES, MAX_REQUESTS, MAX_TOKENS, Listed, read_requests
-from runcast.jobs.serving.scheduler import Request
 from runcast.jobs.serving.shared_text import Counts, Sharing, Text
 from runcast.step.costs.cost_model import Array
 from runcast.trace.trace import Trace
@@ -216,10 +216,10 @@ class Traffic:
             words.append(f"{self.images:,} image{'s' if self.images > 1 else ''}")
         return ", ".join(filter(None, words))
 
-    def requests(
+    def draw(
         self, count: int, rate: float | None, audience: Audience, *, drift: float = 0.0, room: int = MAX_TOKENS
-    ) -> list[Request]:
-        """At that rate, at the file's times, or else all at once.
+    ) -> Drawn:
+        """Requests at that rate, at the file's times, or else all at once.
 
         Where a fixed number of clients ask for equal lengths, the answers vary by `drift`, up to a request of `room`.
         """
@@ -227,7 +227,7 @@ class Traffic:
         prefix_tokens = (self.load.prefix_tokens or 0) // audience.page_tokens * audience.page_tokens
         system = Text() if prefix_tokens else None
         if self.turns > 1:
-            return _requests_of(*self._conversations(count, rate, audience, system, prefix_tokens, random))
+            return self._conversations(count, rate, audience, system, prefix_tokens, random)
         laps, rows = np.divmod(self._numbers(count, audience, random), len(self.listed))
         prompt_spread, output_spread = self._spreads
         prompts = _spread(self.listed.prompts[rows], prompt_spread, random)
@@ -242,7 +242,7 @@ class Traffic:
             sharing = Sharing([system], first, np.minimum(prompts, prefix_tokens), first)
         images = np.full(count, self.images) if self.listed.images is None else self.listed.images[rows]
         pauses = random.exponential(self.pause_seconds, count)
-        return _requests_of(Listed(prompts, outputs, arrivals, sharing, images), pauses)
+        return Drawn(Listed(prompts, outputs, arrivals, sharing, images), pauses)
 
     def _arrivals(self, count: int, rate: float | None, random: np.random.Generator) -> Array:
         if not rate:
@@ -269,7 +269,7 @@ class Traffic:
         system: Text | None,
         prefix_tokens: int,
         random: np.random.Generator,
-    ) -> tuple[Listed, Array]:
+    ) -> Drawn:
         """Under a rate, the load is steady from its start."""
         one_in = 1 if audience.by_prefix else audience.one_in
         shape = (ceil(count * one_in / self.turns), self.turns)
@@ -289,7 +289,7 @@ class Traffic:
         period = count / rate if rate else None
         listed, pauses = turns_in_time(turns, starts, audience.token_seconds, system, prefix_tokens, period)
         assert listed.images is not None
-        return replace(listed, images=listed.images * self.images), pauses
+        return Drawn(replace(listed, images=listed.images * self.images), pauses)
 
 
 def _whole_families(family: Counts, count: int, one_in: float, random: np.random.Generator) -> Counts:
@@ -316,24 +316,6 @@ def _in_laps(sharing: Sharing, laps: Counts, rows: Counts) -> Sharing:
         previous = np.full(len(rows), -1)
         previous[order[1:][follows]] = order[:-1][follows]
     return Sharing(texts, text, sharing.tokens[rows], sharing.family[rows], previous)
-
-
-def _requests_of(listed: Listed, pauses: Array) -> list[Request]:
-    assert listed.arrivals is not None
-    requests = list(map(Request, listed.arrivals.tolist(), listed.prompts.tolist(), listed.outputs.tolist()))
-    if listed.images is not None and listed.images.any():
-        for request, images in zip(requests, listed.images.tolist(), strict=True):
-            request.images = images
-    if not (sharing := listed.sharing):
-        return requests
-    for request, text, tokens in zip(requests, sharing.text.tolist(), sharing.tokens.tolist(), strict=True):
-        if text >= 0:
-            request.text, request.shared_tokens = sharing.texts[text], tokens
-    if sharing.previous is not None:
-        for request, previous, pause in zip(requests, sharing.previous.tolist(), pauses.tolist(), strict=True):
-            if previous >= 0:
-                requests[previous].next_turn, request.is_follow_up, request.pause = request, True, pause
-    return requests
 
 
 def _spread(lengths: Counts, share: float, random: np.random.Generator) -> Counts:
