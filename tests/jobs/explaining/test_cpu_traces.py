@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,6 +56,16 @@ def test_a_training_loop_is_cut_into_its_steps_and_its_slow_loader_is_found(tmp_
     assert "test_cpu_traces.py(" in first.source
     # One gradient for the first layer's weight, and two for the second layer.
     assert sum(each.calls for each in explanation.operators if each.name == "aten::mm") == 3
+
+
+def test_the_manuals_lines_take_a_trace_that_lacks_nothing(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[3] / "docs" / "explain.md").read_text(encoding="utf-8")
+    lines = manual.split("## Taking a trace")[1].split("```")[1].removeprefix("python")
+    monkeypatch.chdir(tmp_path)
+    exec(lines, {"loader": [torch.ones(8, 256)] * 12, "train_step": nn.Linear(256, 512)})
+    explanation = runcast.explain("traces", on="l4")
+    assert (explanation.steps, explanation.operators[0].shapes) == (3, ((512,), (8, 256), (256, 512)))
+    assert not any("ecord" in note for note in explanation.notes)
 
 
 TWO_RANKS = """

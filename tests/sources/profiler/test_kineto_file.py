@@ -37,6 +37,8 @@ SAVED_AS = {
     "indented, with crlf": lambda text: json.dumps(json.loads(text), indent=2).replace("\n", "\r\n"),
     "sorted keys": lambda text: json.dumps(json.loads(text), sort_keys=True),
     "events first": events_first,
+    "whole numbers with a point": lambda text: json.dumps(json.loads(text, parse_int=float)),
+    "numbers as text": lambda text: json.dumps(json.loads(text, parse_int=str)),
     "objects in arguments": lambda text: text.replace('"stream": 7', '"x": [{"name": 1}, {"name": 2}], "stream": 7'),
 }
 
@@ -48,6 +50,7 @@ def test_a_trace_reads_the_same_however_it_is_saved_and_cut(text, tmp_path, monk
     trace = read(tmp_path, SAVED_AS[form](text))
     assert (trace.device, len(trace.steps), len(trace.kernels)) == ("a100-sxm-80gb", 2, 600)
     assert trace.kernel_seconds == pytest.approx(300 * 20e-6)
+    assert (trace.kernels[0].stream, trace.kernels[0].operator.inputs[0].shape) == (7, (64, 64))
 
 
 @pytest.mark.parametrize(

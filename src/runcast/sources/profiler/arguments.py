@@ -4,10 +4,14 @@ import json
 import re
 from itertools import zip_longest
 from math import prod
-from typing import Any
+from typing import Annotated, Any, cast
+
+import msgspec
 
 from runcast.sources.profiler.kineto_file import EventArgs
 from runcast.sources.profiler.recorded import ProfiledCollective, ProfiledInput
+
+_INTEGERS = tuple[Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)], ...]
 
 # Runcast's name, the bytes of an element, and then its names in C++ on each platform and as a ScalarType.
 _DTYPES = (
@@ -65,20 +69,29 @@ def _list(text: bytes | str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _integers(value: Any) -> tuple[int, ...] | None:
-    if isinstance(value, list) and all(type(each) is int and abs(each) < 2**63 for each in value):
-        return tuple(value)
-    return None
+def integers(value: Any) -> tuple[int, ...] | None:
+    """None if it is no list of whole numbers. A tool that rewrote the file may have spelled one as 5.0 or "5"."""
+    try:
+        return cast(tuple[int, ...], msgspec.convert(value, _INTEGERS, strict=False))
+    except msgspec.ValidationError:
+        return None
+
+
+def integer(value: Any) -> int | None:
+    if value is None or type(value) is int:
+        return value
+    found = integers([value])
+    return found[0] if found else None
 
 
 def _input(dims: Any, type_name: Any, strides: Any, value: Any) -> ProfiledInput:
-    shape = _integers(dims)
+    shape = integers(dims)
     if shape is None and isinstance(dims, list):
         pairs = zip_longest(dims, strides if isinstance(strides, list) else [])
-        return ProfiledInput(tensors=tuple(ProfiledInput("", _integers(d) or (), _integers(s)) for d, s in pairs))
+        return ProfiledInput(tensors=tuple(ProfiledInput("", integers(d) or (), integers(s)) for d, s in pairs))
     dtype = "" if type_name in _OLD_SCALARS else dtype_name(type_name)
     if dtype or shape:
-        return ProfiledInput(dtype, shape or (), _integers(strides))
+        return ProfiledInput(dtype, shape or (), integers(strides))
     return ProfiledInput(value=_value(value))
 
 
@@ -109,7 +122,8 @@ def parse_collective(args: EventArgs) -> ProfiledCollective:
     dtype = dtype_name(args.dtype)
 
     def size(elements: Any) -> int | None:
-        return elements * ELEMENT_BYTES[dtype] if dtype and type(elements) is int else None
+        count = integer(elements)
+        return count * ELEMENT_BYTES[dtype] if dtype and count is not None else None
 
     ranks = _list(args.group_ranks) if isinstance(args.group_ranks, str) else args.group_ranks
     return ProfiledCollective(
@@ -117,9 +131,9 @@ def parse_collective(args: EventArgs) -> ProfiledCollective:
         dtype=dtype,
         input_bytes=size(args.input_elements),
         output_bytes=size(args.output_elements),
-        group_size=args.group_size if type(args.group_size) is int else None,
+        group_size=integer(args.group_size),
         group=str(args.group or ""),
-        ranks=_integers(ranks) or (),
+        ranks=integers(ranks) or (),
     )
 
 

@@ -4,14 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
-from math import prod
 from pathlib import Path
 from sys import intern
 
 from msgspec import Struct
 
 from runcast.base.errors import RuncastError
-from runcast.sources.profiler.arguments import parse_collective, parse_inputs
+from runcast.sources.profiler.arguments import integer, parse_collective, parse_inputs
 from runcast.sources.profiler.kineto_file import (
     DeviceProperties,
     DistributedInfo,
@@ -183,14 +182,9 @@ class SortedEvents:
         else:
             kind = "fill" if event.cat in ("gpu_memset", "Memset") else _copy_kind(name)
         kernel = ProfiledKernel(name, start, end, kind)
-        if type(args.device) is int:
-            kernel.device = args.device
-        if type(args.stream) is int:
-            kernel.stream = args.stream
-        if type(args.bytes) is int:
-            kernel.bytes = args.bytes
-        if type(args.grid) is list and all(type(size) is int for size in args.grid):
-            kernel.blocks = prod(args.grid)
+        kernel.device = integer(args.device) or 0
+        kernel.stream = integer(args.stream) or 0
+        kernel.bytes = integer(args.bytes)
         if args.collective is not None and kind in ("compute", "collective"):
             kernel.kind = "collective"
             kernel.collective = self._collective(args)

@@ -50,7 +50,6 @@ class EventArgs(Struct, gc=False):
     call_stack: Any = field(default=None, name="Call stack")
     device: Any = None
     stream: Any = None
-    grid: Any = None
     bytes: Any = None
     collective: Any = field(default=None, name="Collective name")
     dtype: Any = None

@@ -92,7 +92,6 @@ class ProfiledKernel(Struct, gc=False, eq=False):
     launch: RuntimeCall | None = None  # None if it was launched before the profiler started, and on a CPU
     operator: ProfiledOperator | None = None  # the innermost operator or annotation around its launch
     bytes: int | None = None  # of a copy or a fill
-    blocks: int | None = None  # the size of its grid, on NVIDIA's GPUs
     collective: ProfiledCollective | None = None
 
     @property
