@@ -110,6 +110,7 @@ def test_one_model_in_any_case_is_no_mixture(tmp_path):
         ('{"input_length": 1, "output_length": 1, "hash_ids": [[1]]}', "hash_ids must be a list of numbers"),
         ("time,input_tokens,output_tokens\n1.5,5,5\n", "arrival_s or arrival_ms"),
         ("logged_at,input_tokens,output_tokens\n1,5,5\n", '"logged_at" may be the time of arrival'),
+        ("sent,input_tokens,output_tokens\n0.5,5,5\n1.5,5,5\n7,5,5\n", '"sent" may be the time of arrival'),
         ("Zeit,input_tokens,output_tokens\n10.05.2024 18:17,5,5\n", '"zeit" may be the time of arrival'),
         ("timestamp,input_tokens,output_tokens\n1500,5,5\n", "arrival_s or arrival_ms"),
         ("timestamp,input_tokens,output_tokens\n1/2/2024 10:00,5,5\n2/2/2024 10:00,5,5", "the day or the month first"),
@@ -119,3 +120,8 @@ def test_one_model_in_any_case_is_no_mixture(tmp_path):
 def test_a_malformed_file_names_the_cause(tmp_path, text, cause):
     with pytest.raises(RuncastError, match=cause):
         read(tmp_path, text)
+
+
+def test_counters_and_numbers_that_do_not_only_rise_are_no_times(tmp_path):
+    rows = read(tmp_path, ",request_id,score,input_tokens,output_tokens\n0,7,0.5,5,5\n1,8,0.9,6,6\n2,9,0.1,7,7\n")
+    assert rows == read(tmp_path, "input_tokens,output_tokens\n5,5\n6,6\n7,7\n")

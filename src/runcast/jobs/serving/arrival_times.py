@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -30,6 +30,7 @@ _TIME_WORDS = re.compile(r"(^|_)(time|timestamp|date|datetime|ts|at|when|epoch|o
 _OTHER_WORDS = re.compile(
     r"latency|response|duration|token|total|(^|_)queue|process|prefill|decode|e2e|end|finish|complet"
 )
+_COUNTERS = re.compile(r"^(|i|n|#|request|unnamed.*)$|(^|_)(id|index|idx|no|nr|num|number|row|line|turn|round|images)$")
 _MOMENT = re.compile(r"\w{1,9}\W{1,2}\w{1,9}\W{1,2}\d{2,4}\W{0,2}T?\d\d?:\d\d.*")
 _CLOCK = re.compile(r"\d\d?:\d\d.*")
 _SPELLED_MOMENT = re.compile(r"(\w{1,9}\W{1,2}\w{1,9}\W{1,2}\d{4}),? (\d\d?)(:.*)")
@@ -44,11 +45,29 @@ def time_column(cells: Mapping[str, Any]) -> str | None:
     if column is None:
         doubtful += tuple(name for name in filled if not _OTHER_WORDS.search(name) and _is_moment(cells[name]))
         if doubtful:
-            raise RuncastError(
-                f'the column "{doubtful[0][:60]}" may be the time of arrival. If so, name it arrival_s, arrival_ms or '
-                "timestamp. If not, remove it, or give a rate or a concurrency."
-            )
+            raise RuncastError(_may_be_time(doubtful[0]))
     return column
+
+
+def refuse_rising_column(rows: Sequence[Mapping[str, Any]], separator: str, file_name: str) -> None:
+    """For the first rows of a file without a time. Numbers that only rise are one, unless their name says otherwise."""
+    for name in rows[0]:
+        if _OTHER_WORDS.search(name) or _COUNTERS.search(name):
+            continue
+        with suppress(RuncastError):
+            numbers = [parse_number(str(row.get(name)), separator) for row in rows]
+            if numbers == sorted(numbers) and numbers[0] < numbers[-1]:
+                break
+    else:
+        return
+    raise RuncastError(f"{file_name}: {_may_be_time(name)}")
+
+
+def _may_be_time(column: str) -> str:
+    return (
+        f'the column "{column[:60]}" may be the time of arrival. If so, name it arrival_s, arrival_ms or timestamp. '
+        "If not, remove it, or give a rate or a concurrency."
+    )
 
 
 @lru_cache(maxsize=64)

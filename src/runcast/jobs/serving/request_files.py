@@ -14,7 +14,14 @@ from runcast.base.errors import RuncastError
 from runcast.base.files.documents import parse_json, read_lines
 from runcast.base.files.tables import MAX_TITLE_LINES, column_name, parse_number, read_table
 from runcast.base.files.writing import StrPath
-from runcast.jobs.serving.arrival_times import ARRIVAL_COLUMNS, arrival_of, days_of, is_clock_time, time_column
+from runcast.jobs.serving.arrival_times import (
+    ARRIVAL_COLUMNS,
+    arrival_of,
+    days_of,
+    is_clock_time,
+    refuse_rising_column,
+    time_column,
+)
 from runcast.jobs.serving.shared_text import Counts, Sharing, sharing_of_blocks, sharing_of_sessions
 from runcast.step.costs.cost_model import Array
 
@@ -24,6 +31,7 @@ MAX_IMAGES = 256
 BLOCK_TOKENS = 512  # that each of a request's hash_ids stands for, unless there are too many for that
 LENGTHS = ("input_tokens", "output_tokens")
 
+_ROWS_LOOKED_AT = 100  # for a time of arrival under an unknown name
 _MAX_HASH_IDS = 100_000_000
 _ID_TYPES = {int, float, str, np.float64}
 _MAX_LINE_CHARACTERS = 2**24
@@ -92,7 +100,10 @@ def read_requests(
     place = f"{name}, line" if is_file else "requests, item"
     rows = _file_rows(source, lengths) if is_file else _objects(enumerate(source, 1), place)  # type: ignore[arg-type]
     columns = _Columns(lengths, timed=timed)
+    first_rows, separator = [], ","
     for line, cells, separator in islice(rows, first or MAX_REQUESTS + 1):
+        if len(columns.prompts) < _ROWS_LOOKED_AT:
+            first_rows.append(cells)
         try:
             columns.add(cells, separator)
         except RuncastError as error:
@@ -103,7 +114,10 @@ def read_requests(
         raise RuncastError(
             f"{name} is over the limit of {MAX_REQUESTS:,} requests. Set num_requests to take its first."
         )
-    return columns.listed(name)
+    listed = columns.listed(name)
+    if timed and listed.arrivals is None:
+        refuse_rising_column(first_rows, separator, name)
+    return listed
 
 
 def _file_rows(path: StrPath, lengths: Sequence[str]) -> Iterator[tuple[int, Mapping[str, Any], str]]:
