@@ -21,7 +21,7 @@ from runcast.jobs.serving.needed_settings import deployed, replica_for
 from runcast.jobs.serving.served_workload import served_workload
 from runcast.jobs.serving.simulation import Simulation, described, simulate_load
 from runcast.jobs.serving.traced_replica import check_settings, traced_replica
-from runcast.jobs.serving.traced_steps import has_traced_steps
+from runcast.jobs.serving.traced_steps import has_traced_steps, takes_text
 from runcast.jobs.serving.traffic import Load, Targets, Traffic
 from runcast.runtimes.catalogue import SERVERS
 from runcast.runtimes.choosing import ServerChoice
@@ -103,6 +103,9 @@ def parse_serving_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> t
     asked = {name: given[name] for name in options_of(Options) if name in given}
     inputs = ModelInputs(given.get("args"), given.get("kwargs"))
     source, workload, traffic = served_workload(model, inputs, asked, load)
+    if not (traffic.generates or takes_text(source.trace(workload)) or options.get("engine")):
+        # The engines serve language models, so any other runs as the module that it is.
+        parts = parse_parts(given | {"engine": "eager"})
     jobs = [Job(source=source, workload=workload, device=device, **parts) for device in devices]
     _check_engine(jobs[0], traffic)
     return jobs, traffic

@@ -30,7 +30,7 @@ class ServerChoice:
     """The same options, among the engines that take a load."""
 
     engine: Annotated[str, *one_of(*SERVERS, "eager", "compiled")] = option(
-        "vllm", "eager and compiled are for a model that does not generate."
+        "vllm", "eager and compiled are for a model that does not generate, and one without text takes eager."
     )
     engine_version: _Version | None = option(None, "Such as 0.11.0. Default: the newest known.")
 

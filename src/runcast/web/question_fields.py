@@ -10,6 +10,7 @@ from runcast.hardware.catalogue import is_named, shipped_devices
 from runcast.hardware.own_prices import currencies_in, parse_price
 from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.planning.limits import Limits
+from runcast.jobs.planning.serving_options import ServingSearch
 from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.traffic import Targets
 from runcast.jobs.simulate import SERVING_OPTIONS
@@ -43,6 +44,9 @@ _TITLES = {
     "max_job_cost": "Budget",
     "gpus_per_node": "GPUs per node",
     "kv_cache_dtype": "KV cache dtype",
+    "cpu_cache": "CPU cache",
+    "pause_seconds": "Pause",
+    "max_queue_delay_seconds": "Max queue delay",
     "lora_rank": "LoRA rank",
     "lora_targets": "LoRA targets",
     "lora_dropout": "LoRA dropout",
@@ -56,6 +60,7 @@ _FIRST = {
     "simulate": ("rate", "concurrency", "seq", "new_tokens", "engine", "tp", "quantize"),
 }
 _SERVED_IN_A_PLAN = ("rate", "length_spread", "prefix_tokens", "kv_cache_dtype", "max_model_len")
+_CONVERSATIONS = ("turns", "turn_tokens", "pause_seconds", "routing", "cpu_cache")
 
 Declared = dict[str, dataclasses.Field[object]]
 
@@ -64,12 +69,12 @@ def declared_for(command: str) -> Declared:
     if command == "simulate":
         workload = options_of(Options)
         found = {name: each for name, each in options_of(*SERVING_OPTIONS, Targets).items() if name not in NOT_DEPLOYED}
-        found |= {name: workload[name] for name in ("dtype", "quantize", "task")}
+        found |= {name: workload[name] for name in ("dtype", "quantize", "task", "image_size")}
     elif command == "plan":
         chosen = {*options_of(Layout), "clock_mhz"} - {"accumulate"}
         served = options_of(*SERVING_OPTIONS)
         found = {name: each for name, each in options_of(Options, Limits, *STEP_OPTIONS).items() if name not in chosen}
-        found |= {name: served[name] for name in _SERVED_IN_A_PLAN}
+        found |= {name: served[name] for name in (*_SERVED_IN_A_PLAN, *_CONVERSATIONS)} | options_of(ServingSearch)
     else:
         found = options_of(Options, *STEP_OPTIONS)
     return {

@@ -84,7 +84,7 @@ def test_a_plan_gives_a_classifier_the_fewest_replicas_that_hold(classifier):
 
 def test_a_module_is_served_at_the_size_of_its_inputs():
     model, inputs = nn.Sequential(nn.Linear(512, 4096), nn.ReLU(), nn.Linear(4096, 10)), (torch.ones(8, 512),)
-    load = runcast.simulate(model, on="l4", args=inputs, engine="eager", concurrency=8)
+    load = runcast.simulate(model, on="l4", args=inputs, concurrency=8)
     assert load.mean_batch == 8
     assert load.e2el_seconds == pytest.approx(runcast.predict(model, on="l4", args=inputs).seconds)
 
@@ -95,6 +95,21 @@ def test_speech_to_text_counts_its_encoder_before_the_first_token():
     alone = runcast.predict("whisper-tiny", mode="generate", engine="serving", batch=1, **asked)
     assert load.ttft_median_seconds == pytest.approx(alone.prefill_seconds, rel=0.02)
     assert load.e2el_median_seconds == pytest.approx(alone.seconds, rel=0.02)
+
+
+def test_a_decoder_that_keeps_no_cache_reports_none(config):
+    sizes = {"d_model": 64, "d_ff": 128, "num_layers": 1, "num_heads": 2, "vocab_size": 100, "use_cache": False}
+    model = config({"model_type": "t5", "decoder_start_token_id": 0, **sizes})
+    load = runcast.simulate(model, on="l4", rate=1, seq=16, new_tokens=4)
+    assert load.kv_cache_bytes is None
+    assert load.e2el_seconds > load.ttft_seconds > 0
+
+
+def test_a_waveforms_samples_are_not_priced_as_tokens(config):
+    model = config({"model_type": "wav2vec2", "num_hidden_layers": 1, "architectures": ["Wav2Vec2ForCTC"]})
+    load = runcast.simulate(model, on="l4", rate=1, seq=16000, prices={"l4": 3.6})
+    assert (load.cost_per_million_tokens, load.cost_per_million_requests) == (None, pytest.approx(1000))
+    assert "16,000 samples in" in simulation_report([load]).subtitle
 
 
 def test_images_cost_their_towers_time_beyond_that_of_their_tokens(config):

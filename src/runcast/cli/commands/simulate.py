@@ -20,13 +20,16 @@ MeasuredRuns = Annotated[
 ]
 
 
-@workload_options(without=(*NOT_SERVED, "seq", "new_tokens"))
+@workload_options(without=(*NOT_SERVED, "seq", "new_tokens", "mode"))
 @flags_of("asked", *SERVING_OPTIONS, Targets, without=NOT_DEPLOYED)
 def command(
     model: Model,
     on: Annotated[list[str], running.devices_option('Devices from `runcast devices`, or "all".')],
     asked: dict[str, Any],
     options: dict[str, Any],
+    mode: Annotated[
+        str | None, typer.Option(metavar="NAME", help="forward or generate. Default: generate, if the model can.")
+    ] = None,
     measured: MeasuredRuns = None,
     price: running.Price = None,
     prices: running.PriceFile = None,
@@ -50,7 +53,8 @@ def command(
     """
     from runcast.views.reports.simulation import simulation_report
 
-    asked |= options | {"prices": running.prices_of(prices, price), "measured": measured_runs(measured or ())}
+    asked |= options | {"mode": mode}
+    asked |= {"prices": running.prices_of(prices, price), "measured": measured_runs(measured or ())}
     answer(lambda: simulation_report(simulate(model, on=on, **asked)), html=html, overwrite=overwrite, as_json=as_json)
 
 

@@ -134,4 +134,7 @@ def _traffic_of_traced_steps(source: Source, trace: Trace, load: Load) -> Traffi
     elif generates and not source.is_fixed:
         seq = min(USUAL_PROMPT_TOKENS, (trace.max_context or USUAL_PROMPT_TOKENS * 2) // 2)
     answer = {"new_tokens": trace.options.new_tokens or 1} if source.is_fixed or not generates else {}
-    return Traffic(load, seq, **answer, lengths=lengths, shares_prefixes=False)
+    traffic = Traffic(load, seq, **answer, lengths=lengths, shares_prefixes=False)
+    if has_length and not takes_text(trace):
+        traffic.input_unit = "samples"  # of a waveform
+    return traffic

@@ -212,7 +212,8 @@ def summarise(
     figures |= _throughput(replica, traffic, rate, prompt, output)
     if traffic.generates:
         figures |= _output_interval(replica.intervals, rate, output, saturation, overloaded=overloaded)
-        figures |= _cache_size(replica, round(prompt + output)) | (_cache_use(served) if served else {})
+        if replica.cache.bytes_of(1):
+            figures |= _cache_size(replica, round(prompt + output)) | (_cache_use(served) if served else {})
     elif served:
         figures["mean_batch"] = len(served.sent) / sum(len(each.steps.columns) for each in served.schedulers)
     hours = by_the_hour(traffic, served, targets) if served else ()
@@ -239,6 +240,8 @@ def _throughput(replica: Replica, traffic: Traffic, rate: float, prompt: float, 
     """With its cost."""
     figures: dict[str, Any] = {"requests_per_second": rate}
     tokens = [mean for name, mean in zip(LENGTHS, (prompt, output), strict=True) if name in traffic.lengths]
+    if traffic.input_unit != "tokens":
+        tokens = []
     if tokens:
         figures["total_tokens_per_second"] = rate * sum(tokens)
     if traffic.generates:

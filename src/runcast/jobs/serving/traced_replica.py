@@ -124,7 +124,7 @@ def _within_memory(policy: Policy, lengths: list[int], batches: list[Batches], *
 def _cache(largest: Step, traffic: Traffic) -> CacheShape:
     """A decoder keeps the keys of the encoder's output as it does those of its own tokens."""
     memory, options = largest.memory, largest.trace.options
-    if not traffic.generates:
+    if not (traffic.generates and memory.kv_cache_bytes):
         return CacheShape(1.0, (), weights_bytes=memory.weights_bytes)
     tokens = (options.batch or 1) * (traffic.longest[0] + (options.new_tokens or 0))
     usable_bytes = (largest.job.server.gpu_memory_utilization or 1) * largest.job.device.memory_bytes

@@ -132,6 +132,7 @@ class Traffic:
         if not (load.rate or load.concurrency or load.requests is not None):
             raise RuncastError("there is no load. Give a rate, a concurrency or a file of requests.")
         self.lengths, self.generates, self.turns = lengths, "output_tokens" in lengths, load.turns or 1
+        self.input_unit = "tokens"
         self.images = load.images or 0  # in each first prompt, unless the file says
         self.pictured: Trace | None = None  # a generation in which each prompt has one image
         listed = Listed(np.array([load.seq or seq]), np.array([load.new_tokens or new_tokens]))
@@ -199,7 +200,10 @@ class Traffic:
         return (len(self.listed) - 1) / span if span else None
 
     def describe(self) -> str:
-        sizes = {"input_tokens": f"{self.mean_prompt:,.0f} tokens in", "output_tokens": f"{self.mean_output:,.0f} out"}
+        sizes = {
+            "input_tokens": f"{self.mean_prompt:,.0f} {self.input_unit} in",
+            "output_tokens": f"{self.mean_output:,.0f} out",
+        }
         lengths = " and ".join(sizes[name] for name in self.lengths)
         if self.lengths == LENGTHS[1:]:
             lengths = f"{self.mean_output:,.0f} tokens out"

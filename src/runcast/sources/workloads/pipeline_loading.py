@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from runcast.base import extras
-from runcast.base.errors import RuncastError
+from runcast.base.errors import NoGenerate, RuncastError
 from runcast.base.options import positive
 from runcast.sources.workloads.adapting import adapt, trainable_precision
 from runcast.sources.workloads.architectures import build_architecture
@@ -90,7 +90,7 @@ def pipeline_workload(
 
 def _settings(name: str, defaults: dict[str, Any], given: Mapping[str, Any], options: Options) -> dict[str, Any]:
     if options.mode == "generate":
-        raise RuncastError(f'{name} makes its images in mode "forward". The mode "generate" is for tokens.')
+        raise NoGenerate(f'{name} makes its images in mode "forward". The mode "generate" is for tokens.')
     unused = [key for key in ("seq", "task") if getattr(options, key)]
     if options.attention == "eager":
         unused.append("attention")
