@@ -1,4 +1,4 @@
-"""Python's cycle collector, paused for work that makes many objects and no cycles."""
+"""Python's cycle collector, paused for work that is timed, or that makes many objects and no cycles."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Each collection would walk all that was made so far, and free nothing."""
+    """A full collection walks every object, which takes long after importing torch or reading a large trace."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

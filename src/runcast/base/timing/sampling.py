@@ -2,11 +2,11 @@
 
 import gc
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from runcast.base.collector import collector_paused
 from runcast.base.timing.clocks import WALL, Clock
 from runcast.base.timing.samples import Samples
 
@@ -89,15 +89,3 @@ def _warm_up(call: TimedCall, budget: Budget, clock: Clock) -> int:
         seconds = time_once(call, clock=clock)
         count, spent, fastest = count + 1, spent + seconds, min(fastest, seconds)
     return min(max(1, math.ceil(budget.min_sample_seconds / max(fastest, 1e-9))), _MAX_CALLS_PER_SAMPLE)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A full collection in a process that has imported torch takes longer than most calls."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from runcast.base.collector import collector_paused
 from runcast.base.errors import RuncastError, describe
-from runcast.base.timing.sampling import collector_paused
 from runcast.placement.capture.call_capture import Arguments, Capture, call_flattener, capture
 from runcast.placement.capture.checking import seeded
 from runcast.placement.capture.effects import Surroundings

@@ -4,7 +4,7 @@ import json
 import re
 from itertools import zip_longest
 from math import prod
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import msgspec
 
@@ -72,7 +72,7 @@ def _list(text: bytes | str) -> list[Any]:
 def integers(value: Any) -> tuple[int, ...] | None:
     """None if it is no list of whole numbers. A tool that rewrote the file may have spelled one as 5.0 or "5"."""
     try:
-        return cast(tuple[int, ...], msgspec.convert(value, _INTEGERS, strict=False))
+        return msgspec.convert(value, _INTEGERS, strict=False)
     except msgspec.ValidationError:
         return None
 

@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from runcast.base.collector import collector_paused
 from runcast.base.errors import RuncastError
-from runcast.base.timing.sampling import collector_paused
 from runcast.sources.tracing.workload_trace import trace_workload
 from runcast.sources.workloads.tensors import tensors_in
 from runcast.sources.workloads.windows import attention_windows

@@ -9,9 +9,9 @@ from fractions import Fraction
 
 import torch
 
+from runcast.base.collector import collector_paused
 from runcast.base.errors import RuncastError, describe
 from runcast.base.timing.clocks import Clock
-from runcast.base.timing.sampling import collector_paused
 from runcast.sources.tracing.attempt import Attempt, lacks_values
 from runcast.sources.tracing.generation import trace_generation
 from runcast.sources.tracing.logical.optimizing import assume_step
