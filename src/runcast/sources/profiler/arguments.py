@@ -1,17 +1,14 @@
 """An operator's inputs and a collective's sizes, from the way in which Kineto spells them."""
 
-import json
 import re
 from itertools import zip_longest
 from math import prod
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from runcast.sources.profiler.kineto_file import EventArgs
 from runcast.sources.profiler.recorded import ProfiledCollective, ProfiledInput
-
-_INTEGERS = tuple[Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)], ...]
 
 # Runcast's name, the bytes of an element, and then its names in C++ on each platform and as a ScalarType.
 _DTYPES = (
@@ -63,18 +60,21 @@ def parse_inputs(dims: bytes, types: bytes, strides: bytes, values: bytes) -> tu
 
 def _list(text: bytes | str) -> list[Any]:
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
+        value = msgspec.json.decode(text) if text else None
+    except (msgspec.DecodeError, RecursionError):
         return []
     return value if isinstance(value, list) else []
 
 
 def integers(value: Any) -> tuple[int, ...] | None:
     """None if it is no list of whole numbers. A tool that rewrote the file may have spelled one as 5.0 or "5"."""
+    if value is None:
+        return None
     try:
-        return msgspec.convert(value, _INTEGERS, strict=False)
+        numbers = msgspec.convert(value, tuple[int, ...], strict=False)
     except msgspec.ValidationError:
         return None
+    return numbers if max(map(abs, numbers), default=0) < 2**63 else None
 
 
 def integer(value: Any) -> int | None:

@@ -13,6 +13,7 @@ from runcast.sources.profiler.priced.old_convolutions import Invocation, complet
 from runcast.sources.profiler.recorded import ProfiledKernel, ProfiledOperator, ProfilerTrace
 from runcast.trace.counting import work_of
 from runcast.trace.trace import Call
+from runcast.trace.work import Work
 
 _QUEUED_GAP_SECONDS = 2.5e-6
 
@@ -27,6 +28,7 @@ class MeasuredOperator:
     dtype: str  # of its arithmetic; empty if nothing says
     calls: tuple[Call, ...] = ()  # none if its shapes or its formula are missing. On a CPU there may be several
     kernels: tuple[Kernel, ...] = ()  # what the step model prices for those
+    work: tuple[Work, ...] = ()  # of each call
     runs: list[list[ProfiledKernel]] = field(default_factory=list)  # in all the steps
     queued: list[int] = field(default_factory=list)  # of each run: its kernels that followed another without a pause
 
@@ -38,14 +40,12 @@ class MeasuredOperator:
     @property
     def flops(self) -> int | None:
         """Of one run."""
-        return sum(work_of(call).flops for call in self.calls) if self.calls else None
+        return sum(work.flops for work in self.work) if self.work else None
 
     @property
     def moved_bytes(self) -> int | None:
         """The least that one run reads and writes."""
-        if not self.calls:
-            return None
-        return sum(work.read_bytes + work.written_bytes for work in map(work_of, self.calls))
+        return sum(work.read_bytes + work.written_bytes for work in self.work) if self.work else None
 
 
 def measured_operators(trace: ProfilerTrace) -> list[MeasuredOperator]:
@@ -112,7 +112,7 @@ def _with_shapes(
     dtype = str(getattr(kernels[0], "dtype", ""))
     if isinstance(kernels[0], Convolution) and dtype == "tf32" and not tf32:  # it was allowed, and not used
         dtype = "fp32"
-    return MeasuredOperator(operator.name, operator, work.family, dtype, (call,), kernels)
+    return MeasuredOperator(operator.name, operator, work.family, dtype, (call,), kernels, (work,))
 
 
 def _by_name(kernels: Sequence[ProfiledKernel]) -> Iterator[MeasuredOperator]:
@@ -157,6 +157,8 @@ def _on_cpu(trace: ProfilerTrace) -> Iterator[MeasuredOperator]:
 def _of_calls(kernel: ProfiledKernel, calls: tuple[Call, ...]) -> MeasuredOperator:
     if not calls:
         return MeasuredOperator(kernel.name, kernel.operator, "unknown", "")
-    main = max(calls, key=lambda call: (work_of(call).flops, work_of(call).written_bytes))
-    kernels = tuple(each for call in calls for each in kernels_of(call, work_of(call), Target(cpu=True)))
-    return MeasuredOperator(kernel.name, kernel.operator, work_of(main).family, main.inputs[0].dtype, calls, kernels)
+    works = tuple(map(work_of, calls))
+    counted = list(zip(calls, works, strict=True))
+    main, main_work = max(counted, key=lambda each: (each[1].flops, each[1].written_bytes))
+    kernels = tuple(each for call, work in counted for each in kernels_of(call, work, Target(cpu=True)))
+    return MeasuredOperator(kernel.name, kernel.operator, main_work.family, main.inputs[0].dtype, calls, kernels, works)
