@@ -24,10 +24,13 @@ class Fits(NamedTuple):
     whole: ServingFit
     without: Mapping[str, ServingFit]  # by origin
     outcomes: Sequence[Outcome]
+    unfitted_outcomes: Sequence[Outcome]
 
 
-def fit_and_leave_out(runs: Sequence[MeasuredRun], start: ServingFit) -> Fits:
+def fit_and_leave_out(runs: Sequence[MeasuredRun], start: ServingFit, unfitted: Sequence[MeasuredRun] = ()) -> Fits:
     """`start` only decides which requests share which step. Every fit sets out from the priors.
+
+    The `unfitted` runs are in no fit. Each is predicted without its origin, and without any run of its architecture.
 
     One origin has all the logs of memory. Each of their models is predicted by a fit on the other models.
     """
@@ -35,7 +38,8 @@ def fit_and_leave_out(runs: Sequence[MeasuredRun], start: ServingFit) -> Fits:
     if logs:
         start = fit_engine_memory(list(logs.values()), start)
     timed = [run for run in runs if run not in logs]
-    benchmarked = [found for run in timed if not run.unexplained and (found := run.benchmarked(start))]
+    by_run = {run: found for run in timed if not run.unexplained and (found := run.benchmarked(start))}
+    benchmarked = list(by_run.values())
     without = {
         origin: fit_engines([each for each in benchmarked if each.origin != origin], start)
         for origin in dict.fromkeys(run.origin for run in timed)
@@ -48,7 +52,14 @@ def fit_and_leave_out(runs: Sequence[MeasuredRun], start: ServingFit) -> Fits:
         origin: _with_intervals(fit, [each for each in outcomes if each.run.origin != origin])
         for origin, fit in without.items()
     }
-    return Fits(_with_intervals(fit_engines(benchmarked, start), outcomes), without, outcomes)
+    unfitted_outcomes = []
+    for origin, architecture in dict.fromkeys((run.origin, run.architecture) for run in unfitted):
+        others = [found for run, found in by_run.items() if run.origin != origin and run.architecture != architecture]
+        fit = replace(fit_engines(others, start), intervals=without[origin].intervals)
+        without[f"{origin}-and-{architecture}"] = fit
+        own = [run for run in unfitted if (run.origin, run.architecture) == (origin, architecture)]
+        unfitted_outcomes += [Outcome(run, run.predicted(fit)) for run in own]
+    return Fits(_with_intervals(fit_engines(benchmarked, start), outcomes), without, outcomes, unfitted_outcomes)
 
 
 def _with_intervals(fit: ServingFit, outcomes: Sequence[Outcome]) -> ServingFit:

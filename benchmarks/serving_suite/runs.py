@@ -3,7 +3,7 @@
 import csv
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +51,7 @@ class MeasuredRun:
     row: dict[str, str]
     job: Job
     traffic: Traffic
+    architecture: str  # the type of its model, which a model's later releases share
 
     @property
     def origin(self) -> str:
@@ -105,9 +106,9 @@ class MeasuredRun:
         return _Simulated(replica, served, summarise(replica, self.traffic, served, Targets(), None))
 
 
-def read_runs(folder: Path, cache: Path) -> Iterator[MeasuredRun]:
+def read_runs(folder: Path, cache: Path, files: Sequence[str] = ("e2e.csv", "kv_cache.csv")) -> Iterator[MeasuredRun]:
     """Without the flagged rows."""
-    for path in sorted([*folder.glob("*/e2e.csv"), *folder.glob("*/kv_cache.csv")]):
+    for path in sorted(path for file in files for path in folder.glob(f"*/{file}")):
         predictor = Predictor(
             json.loads(path.with_name("model_configs.json").read_text(encoding="utf-8")), path.parent, cache
         )
@@ -119,4 +120,4 @@ def read_runs(folder: Path, cache: Path) -> Iterator[MeasuredRun]:
         ):
             profile = predictor.profile(row["model"], row["dtype"], weights_format(row))
             (job,), traffic = parse_serving_jobs(profile, row["device"], settings(row) | predictor.load(row))
-            yield MeasuredRun(path.parent.name, row, job, traffic)
+            yield MeasuredRun(path.parent.name, row, job, traffic, predictor.configs[row["model"]]["model_type"])

@@ -16,6 +16,7 @@ COLUMNS = {
 }
 _PEER = "aisimulate"
 _MOST_BIAS = 10
+_MOST_ERROR_OF_POOLS = 15  # of the time per token
 _LARGE_TABLE = 100
 
 
@@ -80,6 +81,24 @@ def report(outcomes: Sequence[Outcome], fits: Fits) -> bool:
     refused = sum(not any(cells.values()) for _, cells in outcomes)
     print(f"Misses of a target are in bold. {refused} rows were refused, and count as 100% wrong.")
     return all(met)
+
+
+def report_pools(outcomes: Sequence[Outcome]) -> bool:
+    """Of runs with separate pools. Prints a Markdown table, and returns whether their target is met."""
+    groups: dict[str, list[Outcome]] = {"All": list(outcomes)}
+    for each in sorted(outcomes, key=lambda each: (each.run.row["model"], each.run.row["engine"])):
+        groups.setdefault(f"{each.run.row['model']}, {each.run.row['engine']}", []).append(each)
+    _print_header(
+        "Separate pools", "Rows", "Time per output token", "Time to first token, median", "In the 80% interval"
+    )
+    for name, own in groups.items():
+        tpot, ttft = np.mean(_errors(own, "tpot_ms")), np.median(_errors(own, "ttft_ms"))
+        inside = [
+            (cells["tpot_low_ms"] or 0) <= (run.measured("tpot_ms") or 0) <= (cells["tpot_high_ms"] or 0)
+            for run, cells in own
+        ]
+        print(f"| {name} | {len(own)} | {tpot:.1f}% | {ttft:.1f}% | {100 * np.mean(inside):.0f}% |")
+    return bool(np.mean(_errors(outcomes, "tpot_ms")) <= _MOST_ERROR_OF_POOLS)
 
 
 def report_peer(outcomes: Sequence[Outcome]) -> None:

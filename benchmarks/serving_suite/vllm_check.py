@@ -29,7 +29,8 @@ def main() -> int:
     parser, refused = make_arg_parser(FlexibleArgumentParser()), 0
     for command in sys.argv[1:]:
         try:
-            arguments = parser.parse_args(shlex.split(command)[2:])
+            words = shlex.split(command)
+            arguments = parser.parse_args(words[words.index("serve") + 1 :])
             arguments.model = arguments.model_tag
             validate_parsed_serve_args(arguments)
             engine = AsyncEngineArgs.from_cli_args(arguments)

@@ -71,6 +71,8 @@ def _dense_kernels(serving: Serving, part: str, rows: int) -> Iterator[tuple[Ker
 
 def _in_library(layer: ExpertLayer, libraries: ExpertsLibraries) -> ExpertLayer:
     kernel = layer.kernel
+    if kernel.dtype == "fp8" and kernel.scaling == "block":
+        return layer._replace(kernel=replace(kernel, library=libraries.fp8_block))
     if kernel.dtype not in ("bf16", "fp16"):
         return layer
     if kernel.weight_dtype is None:

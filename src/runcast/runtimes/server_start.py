@@ -35,6 +35,7 @@ class ServerStart:
     max_num_batched_tokens: int
     chunked_prefill: bool
     kv_cache_dtype: str
+    memory_share: float | None  # where the engine works that out itself
     dispatches_tokens: bool  # straight to the devices of their experts
     redundant_experts: int
     longest_request: int  # of the load, with its answer

@@ -36,10 +36,11 @@ class Release(NamedTuple):
 
 
 class ExpertsLibraries(NamedTuple):
-    """Whose kernels run experts in 16-bit arithmetic, by their weights. A blank is the GPU's fastest."""
+    """Whose kernels run experts, by their weights. A blank is the GPU's fastest, or for fp8 its usual one."""
 
     half_precision: str = ""
-    mxfp4: str = ""
+    mxfp4: str = ""  # in 16-bit arithmetic
+    fp8_block: str = ""
 
 
 FASTEST_LIBRARIES = ExpertsLibraries()
@@ -119,4 +120,5 @@ class Server:
     defaults: Callable[[Release, Device, int], ServingFacts]  # the number is tp
     newest_release: str | None = None  # whose source was read
     cache_bytes: Callable[[ServingFacts, MemoryNeeds], float] = share_of_device
+    memory_share: Callable[[ServingFacts, MemoryNeeds], float] | None = None  # where it works its own share out
     commands: Callable[[DeploymentStart, Release], ServeCommands] | None = None

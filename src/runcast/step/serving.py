@@ -9,6 +9,7 @@ from runcast.runtimes.passes.quantize import checkpoint_cache_dtype, is_as_store
 from runcast.runtimes.served_model import NotServable, ServedModel, served_model
 from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.server_settings import USUAL_ACCEPTANCE
+from runcast.runtimes.serving_facts import ExpertsLibraries
 from runcast.runtimes.serving_fit import Intervals
 from runcast.runtimes.target import Target
 from runcast.step.costs.choosing import cost_model_for
@@ -36,10 +37,18 @@ def serving_of(job: Job) -> Serving:
         cache_share=DTYPE_BYTES.get(cache_dtype_of(job).partition("-")[0], own_bytes) / own_bytes,
         drafts=job.server.num_speculative_tokens or 0,
         pads_decodes=job.engine.facts.pads_decodes and has_flash_2 and not model.sinks,
-        experts_libraries=job.engine.facts.experts_libraries,
+        experts_libraries=_experts_libraries(job),
         copies_cache=not job.engine.facts.pages_cache,
         attention_library="triton" if _attends_in_triton(job, model) else "",
     )
+
+
+def _experts_libraries(job: Job) -> ExpertsLibraries:
+    """Blackwell's usual kernel for fp8 blocks is made for few tokens. Replicas that share experts run DeepGEMM's."""
+    libraries = job.engine.facts.experts_libraries
+    if job.device.architecture == "blackwell" and job.layout.dp_attention_size > 1:
+        return libraries._replace(fp8_block="deepgemm")
+    return libraries
 
 
 def _attends_in_triton(job: Job, model: ServedModel) -> bool:

@@ -43,6 +43,7 @@ def commands_for(replica: Replica, traffic: Traffic) -> ServeCommands:
             max_num_batched_tokens=pool.policy.max_tokens,
             chunked_prefill=pool.policy.chunked,
             kv_cache_dtype=pool.kv_cache_dtype,
+            memory_share=_memory_share(pool),
             dispatches_tokens=dispatches_tokens(serving.model, serving.layout),
             redundant_experts=serving.redundant_experts,
             longest_request=sum(traffic.longest),
@@ -53,6 +54,11 @@ def commands_for(replica: Replica, traffic: Traffic) -> ServeCommands:
     if prefill:
         return engine.server.commands(DeploymentStart(server("decode"), server("prefill"), routing), engine.release)
     return engine.server.commands(DeploymentStart(server("both"), None, routing), engine.release)
+
+
+def _memory_share(pool: Replica) -> float | None:
+    engine, needs = pool.job.engine, pool.cache.needs
+    return engine.server.memory_share(engine.facts, needs) if engine.server.memory_share and needs else None
 
 
 def _how_to_start(server: str, pool: Replica) -> str:

@@ -12,6 +12,7 @@ from runcast.jobs.planning.question import PlanQuestion
 from runcast.jobs.planning.ranking import Findings, best_on_each_device
 from runcast.jobs.planning.result import ServingChoice
 from runcast.jobs.planning.serving_commands import commands_for
+from runcast.jobs.planning.serving_limits import LOW_ACCEPTANCE, assumes_acceptance
 from runcast.jobs.planning.serving_proposals import Proposal, Screen
 from runcast.jobs.planning.serving_screen import MeanRequest
 from runcast.jobs.planning.serving_sizing import Guess, Trial, fewest_replicas
@@ -62,7 +63,10 @@ def candidate_of(trial: Trial, traffic: Traffic, limits: Limits) -> tuple[Candid
     """The trial simulated in full, and the notes on how to start it."""
     commands = commands_for(trial.replica, traffic)
     choice = _simulated(trial, traffic, limits).started_by(commands)
-    return _candidate(trial, choice), commands.notes
+    notes = commands.notes
+    if assumes_acceptance(trial.replica):
+        notes = (f"The limits also hold if a drafted token is accepted with a chance of only {LOW_ACCEPTANCE}.", *notes)
+    return _candidate(trial, choice), notes
 
 
 def _simulated(trial: Trial, traffic: Traffic, limits: Limits) -> ServingChoice:

@@ -94,6 +94,8 @@ def _step_flags(start: ServerStart) -> Flags:
     """It divides the requests and the chunks among the replicas that share experts."""
     replicas = start.layout.dp
     flags: Flags = {"max-running-requests": start.max_num_seqs * replicas}
+    if start.role == "decode":
+        return flags
     if start.chunked_prefill:
         return flags | {"chunked-prefill-size": start.max_num_batched_tokens * replicas}
     return flags | {"chunked-prefill-size": -1, "max-prefill-tokens": start.max_num_batched_tokens}
@@ -118,6 +120,8 @@ def _cache_flags(start: ServerStart) -> Flags:
     settings, flags = start.settings, Flags()
     if settings.gpu_memory_utilization:
         flags["mem-fraction-static"] = settings.gpu_memory_utilization
+    elif start.layout.dp > 1 and start.memory_share:  # it would set memory aside for the chunks of all the replicas
+        flags["mem-fraction-static"] = round(start.memory_share, 3)
     if start.kv_cache_dtype != "auto":
         if dtype := _CACHE_DTYPES.get(start.kv_cache_dtype):
             flags["kv-cache-dtype"] = dtype

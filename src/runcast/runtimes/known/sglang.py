@@ -74,14 +74,17 @@ def _graphed_requests(release: Release, tp: int) -> dict[int, int]:
 
 def _cache_bytes(facts: ServingFacts, needs: MemoryNeeds) -> float:
     """Its mem_fraction_static covers the weights and the cache, and nothing else."""
-    device, fraction = needs.device, facts.gpu_memory_utilization
-    if fraction is None:
-        fraction = 1 - _reserved_bytes(facts, needs) / device.memory_bytes
-        if needs.is_multimodal:
-            fraction *= _MULTIMODAL_SHARE
+    device, fraction = needs.device, _static_fraction(facts, needs)
     if device.vendor == "amd" and (needs.context or 0) > _LONG_CONTEXT_TOKENS:
         fraction *= _LONG_CONTEXT_SHARE
     return fraction * (device.memory_bytes - CONTEXT_BYTES) - needs.weights_bytes
+
+
+def _static_fraction(facts: ServingFacts, needs: MemoryNeeds) -> float:
+    if facts.gpu_memory_utilization is not None:
+        return facts.gpu_memory_utilization
+    fraction = 1 - _reserved_bytes(facts, needs) / needs.device.memory_bytes
+    return fraction * _MULTIMODAL_SHARE if needs.is_multimodal else fraction
 
 
 def _reserved_bytes(facts: ServingFacts, needs: MemoryNeeds) -> float:
@@ -111,6 +114,12 @@ RUNTIMES = (
         name="sglang",
         passes=SERVING_PASSES,
         compiled=True,
-        server=Server(defaults=_defaults, newest_release="1.0", cache_bytes=_cache_bytes, commands=sglang_commands),
+        server=Server(
+            defaults=_defaults,
+            newest_release="1.0",
+            cache_bytes=_cache_bytes,
+            memory_share=_static_fraction,
+            commands=sglang_commands,
+        ),
     ),
 )

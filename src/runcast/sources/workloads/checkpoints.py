@@ -109,7 +109,11 @@ def _fp8_format(scheme: Mapping[str, Any], bytes_per_weight: float | None) -> st
         return "mxfp8" if scheme.get("weight_block_size") == [1, 32] else "fp8-block"
     if any("fp8_pb" in str(each.get("quant_algo")).lower() for each in entries):  # Model Optimizer's "per block"
         return "fp8-block"
-    return "mxfp8" if bytes_per_weight else "fp8"  # only MXFP8's scales add to its size
+    if bytes_per_weight:  # only MXFP8's scales add to its size
+        return "mxfp8"
+    # An engine needs the activations' scheme stated. Without it the config is transformers', whose default is blocks.
+    is_fine_grained = scheme.get("quant_method") == "fp8" and not {"activation_scheme", "weight_block_size"} & {*scheme}
+    return "fp8-block" if is_fine_grained else "fp8"
 
 
 def has_unknown_formats(scheme: Mapping[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from runcast.jobs.serving.simulation import run_of
 from runcast.views.report import Code, Section, Table, table
 
 _ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
+_NODES_SHOWN = 2
 
 
 def deployment_sections(choice: ServingChoice) -> Iterator[Section]:
@@ -37,7 +38,7 @@ def _pools_table(pools: dict[str, Replica]) -> Table:
         ]
         for name, pool in pools.items()
     ]
-    columns = ["Pool", ">Servers", ">GPUs each", "Layout of a server", ">Requests/step", ">Tokens/step"]
+    columns = ["Pool", ">Servers", ">GPUs each", "Layout of a server", ">Requests a replica", ">Tokens a step"]
     return table(columns, rows, title="The two pools")
 
 
@@ -48,8 +49,11 @@ def _server_layout(pool: Replica) -> str:
 
 
 def _servers(choice: ServingChoice, count: int, purpose: str, commands: Sequence[str]) -> Code:
-    release = f"{_ENGINE_TITLES.get(choice.engine, choice.engine)} {choice.engine_version}"
-    if len(commands) > 1:
-        release += ", one line on each node"
+    """The commands of a server's nodes differ only in a rank."""
     servers = "1 server" if count == 1 else f"{count:,} servers"
-    return Code(title=f"Start {servers}{purpose} ({release}):", text="\n".join(commands))
+    title = f"Start {servers}{purpose} ({_ENGINE_TITLES.get(choice.engine, choice.engine)} {choice.engine_version})"
+    if len(commands) > _NODES_SHOWN:
+        title += f". A server has {len(commands)} nodes. These are its first two, and --json has all"
+    elif len(commands) > 1:
+        title += ", with one line on each node of a server"
+    return Code(title=f"{title}:", text="\n".join(commands[:_NODES_SHOWN]))

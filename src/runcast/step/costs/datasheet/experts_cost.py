@@ -43,7 +43,9 @@ def price_experts(gpu: Gpu, columns: Array, dtype: str, family: str, library: st
     n, k = np.stack([projections_up * width, hidden]), np.stack([hidden, width])
     if family in ("mxfp4", "w4a8"):  # their weights are stored in whole tiles
         n, k = round_up(n, _TILE_COLUMNS), round_up(k, _TILE_COLUMNS)
-    compute = _product_seconds(gpu, unit, family, rows, reached, n, k)
+    # On Blackwell, DeepGEMM has the matrix cores apply the blocks' scales. Its timings follow those of plain fp8.
+    arithmetic = "fp8" if library == "deepgemm" else family
+    compute = _product_seconds(gpu, unit, arithmetic, rows, reached, n, k)
     weights = (reached * n * k * weight_bytes).sum(axis=0)
     memory = gpu.resident_seconds(weights) * fitted["experts.traffic"] * fitted[f"{family}_experts.traffic"]
     start = fitted["experts.start_us"] * fitted[f"{family}_experts.start_cost"] * MICRO
@@ -56,7 +58,7 @@ def price_experts(gpu: Gpu, columns: Array, dtype: str, family: str, library: st
     row_elements = 2 * hidden + 2 * (projections_up + 1) * width
     passed_rows = rows + rows_elsewhere * fitted["experts.elsewhere_share"]
     moved = _ACTIVATION_BYTES * (2 * tokens * hidden + passed_rows * row_elements)
-    around = gpu.traffic_seconds(moved) * fitted["experts.rows_cost"] * fitted[f"{family}_experts.rows_cost"]
+    around = gpu.traffic_seconds(moved) * fitted["experts.rows_cost"] * fitted[f"{arithmetic}_experts.rows_cost"]
     return GroupCost(products + around + start, compute > memory, 3 * gpu.host_seconds("matmul"))
 
 
