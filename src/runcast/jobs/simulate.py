@@ -15,10 +15,10 @@ from runcast.hardware.cluster import Wiring
 from runcast.hardware.device import Device
 from runcast.hardware.own_prices import Prices
 from runcast.jobs.parsing import Devices, find_devices, one_or_all, parse_parts
+from runcast.jobs.served_workload import served_workload
 from runcast.jobs.serving.bench_files import BenchResult, correction, read_bench
 from runcast.jobs.serving.deployment import NOT_DEPLOYED, check_deployment
 from runcast.jobs.serving.needed_settings import deployed, replica_for
-from runcast.jobs.serving.served_workload import served_workload
 from runcast.jobs.serving.simulation import Simulation, described, simulate_load
 from runcast.jobs.serving.traced_replica import check_settings, traced_replica
 from runcast.jobs.serving.traced_steps import has_traced_steps, takes_text
