@@ -43,6 +43,11 @@ def amount(name: str, value: Any) -> float:
     return value  # type: ignore[return-value]
 
 
+def _amount_with_unit(parse: Callable[[str], float], name: str, value: Any) -> float:
+    """A keyword also takes the text that its flag would."""
+    return amount(name, parse(value) if isinstance(value, str) else value)
+
+
 def share(name: str, value: Any) -> float:
     if isinstance(value, bool) or (value != 0 and amount(name, value) > 1):
         raise RuncastError(f"{name} must lie between 0 and 1, not {value!r}.")
@@ -84,8 +89,8 @@ Share = Annotated[float, checked(share), Typed("SHARE", float)]
 Size = Annotated[float, checked(amount), Typed("N", parse_count)]
 Money = Annotated[float, checked(amount), Typed("X", parse_money)]
 Rate = Annotated[float, checked(amount), Typed("N", parse_rate)]
-Duration = Annotated[float, checked(amount), Typed("TIME", parse_seconds)]
-Bytes = Annotated[float, checked(amount), Typed("SIZE", parse_bytes)]
+Duration = Annotated[float, checked(partial(_amount_with_unit, parse_seconds)), Typed("TIME", parse_seconds)]
+Bytes = Annotated[float, checked(partial(_amount_with_unit, parse_bytes)), Typed("SIZE", parse_bytes)]
 
 
 def option(default: Any, about: str, *, flag: str | None = None) -> Any:

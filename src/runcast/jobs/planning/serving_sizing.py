@@ -129,17 +129,20 @@ def _fewest_in_two_pools(decode: Replica, prefill: Replica, traffic: Traffic, li
     least = prefilling.fewest(counts(prefill, decode.group_devices), limit, guess.prefill_groups)
 
     decoding = _PoolSizing(traffic, "decode", only_decoding, only_decoding)
-    decode_counts = counts(decode, (1 if least.misses else least.groups) * prefill.group_devices)
-    if least.misses:  # the closest deployment divides the devices as the guess does
-        decode_counts = decode_counts[: ceil(guess.groups or 1)]
+    decode_counts = counts(decode, least.groups * prefill.group_devices)
+    # Where the limits cannot be met, the closest deployment divides the devices by what the rate takes of each pool.
+    for_decode = decoding.groups_for_the_rate(min(ceil(guess.groups or 1), decode_groups)) * decode.group_devices
+    for_prefill = prefilling.groups_for_the_rate(least.groups) * prefill.group_devices
+    if least.misses or for_decode + for_prefill > devices:
+        share = devices * for_decode / (for_decode + for_prefill) / decode.group_devices
+        decode_counts = range(1, min(max(round(share), 1), decode_groups) + 1)
     decoded = decoding.fewest(decode_counts, decode_limits(decode, traffic, allowed), guess.groups)
 
     decode_groups = decoded.groups
     left = min(allowed.first_token - decoded.tails.first_token, allowed.latency - decoded.tails.latency)
     prefill_counts = counts(prefill, decode_groups * decode.group_devices)
-    prefilled = prefilling.fewest(
-        prefill_counts[least.groups - 1 :] or prefill_counts[-1:], Tails(max(left, 1e-9)), least.groups
-    )
+    fewest = min(least.groups, prefill_counts[-1])
+    prefilled = prefilling.fewest(prefill_counts[fewest - 1 :], Tails(max(left, 1e-9)), least.groups)
     reached = Tails(
         first_token=prefilled.tails.first_token + decoded.tails.first_token,
         per_token=decoded.tails.per_token,
@@ -192,7 +195,7 @@ class _PoolSizing:
         """Short runs find the number among `counts`, and a full one confirms it."""
         self.limits = limits
         at = _place(counts, guess or 1)
-        for_the_rate = counts[at] * self.rate / self._highest_rate(counts[at], is_exact=False)
+        for_the_rate = self.groups_for_the_rate(counts[at])
         counts = counts[_place(counts, for_the_rate) :]
         at = _place(counts, guess or 1.5 * for_the_rate)
         if at == 0:  # the rate alone may decide
@@ -208,6 +211,10 @@ class _PoolSizing:
             at = max(_place(counts, counts[at] * _CLOSE_ENOUGH * min(run.ratio, 1.2)), at + 1)
             run = self._run(counts[at], STEADY_REQUESTS)
         return run
+
+    def groups_for_the_rate(self, groups: int) -> float:
+        """Whatever the latencies, going by the highest rate of that many."""
+        return groups * self.rate / self._highest_rate(groups, is_exact=False)
 
     def _bracket(self, counts: Sequence[int], at: int) -> tuple[int, _Run]:
         """Ever longer strides from that place, until a short run passes and the one below it does not."""
