@@ -16,6 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import runcast
+from runcast.runtimes.commands.flags import DRAFT_MODEL
 from runcast.sources.workloads.presets import CHECKPOINTS, PRESETS, UNSTRETCHED
 
 LOAD = {"rate": 1, "on": "h100-sxm"}
@@ -56,6 +57,14 @@ def local_config(preset: str, folder: Path) -> Path:
     return folder / preset
 
 
+def draft_config(folder: Path) -> Path:
+    """One layer of Llama 3.1 8B stands in for its EAGLE model."""
+    config = {**PRESETS["llama-3.1-8b"], "num_hidden_layers": 1, "architectures": ["LlamaForCausalLM"]}
+    (folder / "draft").mkdir(exist_ok=True)
+    (folder / "draft" / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    return folder / "draft"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("python", metavar="ENGINE_PYTHON")
@@ -71,7 +80,7 @@ def main() -> int:
             for command in filter(None, commands):
                 if name in PRESETS:
                     command = command.replace(CHECKPOINTS[name], shlex.quote(str(local_config(name, Path(folder)))))
-                servers.append(command)
+                servers.append(command.replace(DRAFT_MODEL, str(draft_config(Path(folder)))))
             routers += filter(None, [best.router_command])
         environment = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
 

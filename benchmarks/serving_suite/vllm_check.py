@@ -17,6 +17,7 @@ class AbsentGpus(Platform):
     get_device_total_memory = staticmethod(lambda device_id=0: 80 * 2**30)
     get_device_capability = staticmethod(lambda device_id=0: DeviceCapability(9, 0))
     import_kernels = staticmethod(lambda: None)
+    supports_eplb = staticmethod(lambda: True)
 
 
 def main() -> int:
