@@ -35,7 +35,7 @@ def load_curve(simulation: Simulation) -> list[Simulation]:
 def history(simulation: Simulation) -> History:
     replica, traffic, served = run_of(simulation)
     served = served or run_brief(replica, traffic, traffic.offered_rate or 0)
-    scheduler = next(each for each in served.schedulers if len(each.steps.columns))
+    scheduler = next(each for each in served.schedulers if each.steps.count)
     steps = scheduler.steps.columns
     if served.rate:  # a steady load does not run out
         steps = steps[: max(steps["start"].searchsorted(column(served.sent, "arrival")[-1], "right"), 1)]

@@ -104,7 +104,7 @@ def serve(pools: Pools, traffic: Traffic, requests: Requests, clients: int | Non
     entry, decoders = schedulers_of(pools.entry), schedulers_of(pools.decode) if pools.prefill else []
     if len(requests) > LONG_RUN_REQUESTS:
         for scheduler in (*entry, *decoders):
-            scheduler.steps.forget_chunks()
+            scheduler.steps.keep_only_a_sample()
     routing = routing_of(pools.entry.replica, traffic)
     dispatcher = Dispatcher(pools, entry, decoders, routing, traffic.load.seed)
     if isinstance(requests, RequestStream):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from runcast.base.collector import collector_paused
 from runcast.base.errors import RuncastError
 from runcast.base.files.documents import parse_json, read_lines
 from runcast.base.files.tables import MAX_TITLE_LINES, column_name, parse_number, read_table
@@ -84,6 +85,7 @@ class Listed:
         )
 
 
+@collector_paused()
 def read_requests(
     source: StrPath | Iterable[Mapping[str, Any]],
     first: int | None = None,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from runcast.base.collector import collector_paused
 from runcast.base.quantiles import weighted_quantile
 from runcast.jobs.serving.deployment import devices_of, prefill_layout
 from runcast.jobs.serving.drawn_requests import column
@@ -169,6 +170,7 @@ def described(job: Job) -> dict[str, Any]:
     }
 
 
+@collector_paused()
 def simulate_load(replica: Replica, traffic: Traffic, targets: Targets, saturation: float | None = None) -> Simulation:
     offered = traffic.offered_rate or 0.0
     if offered and not saturation:
@@ -215,7 +217,7 @@ def summarise(
         if replica.cache.bytes_of(1):
             figures |= _cache_size(replica, round(prompt + output)) | (_cache_use(served) if served else {})
     elif served:
-        figures["mean_batch"] = len(served.sent) / sum(len(each.steps.columns) for each in served.schedulers)
+        figures["mean_batch"] = len(served.sent) / sum(each.steps.count for each in served.schedulers)
     hours = by_the_hour(traffic, served, targets) if served else ()
     warning = _load_warning(replica, traffic, rate, saturation, hours, overloaded=overloaded)
     job, policy = replica.job, replica.policy
@@ -344,13 +346,13 @@ def _latencies(
 
 
 def _cache_use(served: Served) -> dict[str, Any]:
-    busy = [each for each in served.schedulers if len(each.steps.columns)]
+    busy = [each for each in served.schedulers if each.steps.count]
     used_seconds = seconds = peak_share = 0.0
     for scheduler in [each for each in busy if not each.policy.prefill_only] or busy:
         steps = scheduler.steps.columns
         spans, shares = steps["end"] - steps["start"], steps["used_bytes"] / scheduler.cache.capacity_bytes
         used_seconds, seconds = used_seconds + float(spans @ shares), seconds + float(spans.sum())
-        peak_share = max(peak_share, float(shares.max()))
+        peak_share = max(peak_share, scheduler.steps.peak_bytes / scheduler.cache.capacity_bytes)
     return {
         "kv_cache_mean_share": used_seconds / seconds,
         "kv_cache_peak_share": min(peak_share, 1.0),

@@ -14,6 +14,8 @@ _COLUMNS = np.dtype(
     + [(name, "=i4") for name in ("steps", "decoding", "waiting", "running")]
 )
 _ENTRY = Struct("=4d4i")
+_SAMPLED_SHARE = 1 / 8
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fall into step with no pattern of prompts and answers
 
 
 class Steps(NamedTuple):
@@ -32,17 +34,25 @@ class Steps(NamedTuple):
 
 class StepLog:
     def __init__(self) -> None:
+        self.count = 0  # of all entries, also where only a sample is kept
+        self.peak_bytes = 0.0
         self._packed = bytearray()
         self._chunks: list[Sequence[Chunk]] | None = []
 
-    def add(self, chunks: Sequence[Chunk], *numbers: float) -> None:
-        """The numbers are the other fields of `Steps`."""
-        self._packed += _ENTRY.pack(*numbers)
+    def add(
+        self, chunks: Sequence[Chunk], start: float, end: float, context: float, used_bytes: float, *counts: int
+    ) -> None:
+        """The counts are the whole numbers of `Steps`."""
         if self._chunks is not None:
             self._chunks.append(chunks)
+        if self._chunks is not None or self.count * _GOLDEN_RATIO % 1 < _SAMPLED_SHARE:
+            self._packed += _ENTRY.pack(start, end, context, used_bytes, *counts)
+        self.count += 1
+        if used_bytes > self.peak_bytes:
+            self.peak_bytes = used_bytes
 
-    def forget_chunks(self) -> None:
-        """For a long run, of which only the columns are read."""
+    def keep_only_a_sample(self) -> None:
+        """For a long run, whose columns are read only for means, medians and charts."""
         self._chunks = None
 
     @property
