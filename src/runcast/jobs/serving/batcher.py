@@ -2,7 +2,6 @@
 
 from bisect import bisect_right, insort
 from collections import deque
-from itertools import islice
 from math import inf
 from operator import itemgetter
 
@@ -28,18 +27,21 @@ class Batcher(Scheduler):
         if not self._queue:
             return inf
         start = self._queue[0][0] + self._delay_seconds
-        return max(self.now, min(start, self._full_at()) if self._delay_seconds and start > self.now else start)
+        return max(self.now, self._full_at(start) if self._delay_seconds and start > self.now else start)
 
     def earliest_departure(self) -> float:
         return self.next_time
 
-    def _full_at(self) -> float:
+    def _full_at(self, latest: float) -> float:
+        """When a batch is full, or that time if it is not by then."""
         tokens = 0
-        for count, (ready, request) in enumerate(islice(self._queue, self.policy.max_requests), 1):
+        for count, (ready, request) in enumerate(self._queue, 1):
+            if ready >= latest:
+                break
             tokens += request.prompt
             if count == self.policy.max_requests or tokens >= self.policy.max_tokens:
                 return ready
-        return inf
+        return latest
 
     def run(self, until: float = inf) -> None:
         while (start := self.next_time) < until:
