@@ -141,7 +141,8 @@ def rate_wording(plan: ServingPlan) -> PlanWording:
         subtitle=describe_load(chosen),
         verdict=hourly_verdict(chosen) if chosen.hourly_fleets else f"Best: {chosen.description}.",
         figures=serving_figures(
-            chosen, Figure("Best" if plan.best else "Closest", chosen.description, is_repeated=True)
+            chosen,
+            Figure("Best" if plan.best else "Closest", f"{chosen.devices:,} x {chosen.device}", is_repeated=True),
         ),
         choices_title="The fewest of each device",
         costs=layout | hourly | per_token,
