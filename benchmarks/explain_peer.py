@@ -20,11 +20,12 @@ import csv
 import gzip
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from process_usage import usage_of
 
 from runcast.sources.profiler.breakdown import Activity, Coverage
 from runcast.sources.profiler.reading import read_trace
@@ -67,10 +68,7 @@ def hta_breakdown(python: str, path: Path, folder: Path) -> list[float] | None:
 def cpu_seconds(command: list[str | Path], folder: Path) -> float:
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run(command, env=environment, capture_output=True, check=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return usage_of(command, environment).cpu_seconds
 
 
 def main() -> None:

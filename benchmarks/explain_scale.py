@@ -10,12 +10,12 @@ it, without the time to start: 1 is linear. Exits with 1 if it passes 1.5, or if
 import argparse
 import gzip
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+
+from process_usage import Usage, usage_of
 
 MAX_RATIO = 1.5
 MAX_RESIDENT_BYTES = 2 * 2**30
@@ -50,15 +50,8 @@ def write_repeated(source: Path, path: Path, size_bytes: int) -> None:
         file.write("]}")
 
 
-def run(path: Path, flags: list[str]) -> tuple[float, int]:
-    """The CPU seconds and the peak resident bytes of the whole process."""
-    command = [sys.executable, "-m", "runcast", "explain", str(path), "--json", *flags]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"explain failed on {path}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def run(path: Path, flags: list[str]) -> Usage:
+    return usage_of([sys.executable, "-m", "runcast", "explain", path, "--json", *flags])
 
 
 def main() -> None:

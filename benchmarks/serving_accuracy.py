@@ -50,7 +50,7 @@ def main() -> int:
     met = report(outcomes, fits)
     if pooled:
         print()
-        met &= report_pools(fits.unfitted_outcomes)
+        met &= report_pools(fits.unfitted_outcomes, fits)
     print()
     report_peer(outcomes)
     print("\nWithout the rows that their stated settings cannot explain:\n")

@@ -73,6 +73,7 @@ def main() -> int:
     arguments = parser.parse_args()
     servers, routers = [], []
     with TemporaryDirectory() as folder:
+        draft = str(draft_config(Path(folder)))
         for name, options in PLANS:
             model = name if name in PRESETS else arguments.configs / name
             best = runcast.plan(model, engine=arguments.engine, **LOAD | options).best
@@ -80,7 +81,7 @@ def main() -> int:
             for command in filter(None, commands):
                 if name in PRESETS:
                     command = command.replace(CHECKPOINTS[name], shlex.quote(str(local_config(name, Path(folder)))))
-                servers.append(command.replace(DRAFT_MODEL, str(draft_config(Path(folder)))))
+                servers.append(command.replace(DRAFT_MODEL, draft))
             routers += filter(None, [best.router_command])
         environment = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
 

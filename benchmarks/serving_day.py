@@ -8,12 +8,12 @@ Each is a whole process, from the file to the answer. Exits with 1 if one misses
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from process_usage import Usage, usage_of
 
 MOST_SECONDS, MOST_BYTES = 60, 2**30
 DAY_SECONDS = 86_400
@@ -53,14 +53,8 @@ def write_conversations(path: Path, count: int, random: np.random.Generator) -> 
             file.write(json.dumps(row) + "\n")
 
 
-def runcast(folder: Path, *words: object) -> tuple[float, int]:
-    """The CPU time and the peak memory of that command."""
-    command = [sys.executable, "-m", "runcast", *map(str, words)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"RUNCAST_HOME": str(folder)})
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{' '.join(command)} failed.")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+def runcast(folder: Path, *words: object) -> Usage:
+    return usage_of([sys.executable, "-m", "runcast", *words], os.environ | {"RUNCAST_HOME": str(folder)})
 
 
 def main() -> int:

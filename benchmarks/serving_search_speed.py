@@ -8,11 +8,12 @@ from a saved profile, timed by the CPU time that it uses. Exits with 1 if the pl
 
 import argparse
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from process_usage import usage_of
 
 ROOT = Path(__file__).resolve().parents[1]
 ONE_POOL_COMMIT = "3725d82"
@@ -29,11 +30,8 @@ PLANS = {
 
 def cpu_seconds(source: Path, home: Path, *words: object) -> float:
     """Of a command of the runcast in that folder."""
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     environment = os.environ | {"RUNCAST_HOME": str(home), "PYTHONPATH": str(source)}
-    command = [sys.executable, "-m", "runcast", *map(str, words)]
-    subprocess.run(command, check=True, capture_output=True, env=environment)
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    return usage_of([sys.executable, "-m", "runcast", *words], environment).cpu_seconds
 
 
 def plan_seconds(source: Path, home: Path, model: str, runs: int) -> float:

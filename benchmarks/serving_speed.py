@@ -7,12 +7,12 @@ Each is a whole process, timed by the CPU time that it uses. Exits with 1 if a m
 
 import argparse
 import os
-import resource
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+
+from process_usage import usage_of
 
 WORKLOAD = ("llama-3.1-8b", "--mode", "generate", "--seq", "1024", "--new-tokens", "256")
 DEVICES = "l4,a10,l40s,rtx-4090,a100-sxm-80gb,rtx-pro-6000-server,h100-sxm,h200-sxm,b200,mi300x"
@@ -29,10 +29,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
 
         def python(*words: object) -> float:
-            before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-            environment = os.environ | {"RUNCAST_HOME": folder}
-            subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True, env=environment)
-            return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+            return usage_of([sys.executable, *words], os.environ | {"RUNCAST_HOME": folder}).cpu_seconds
 
         saved = arguments.profile or Path(folder) / "run.json"
         if not arguments.profile:

@@ -4,25 +4,21 @@ SGLang checks its settings against each other only once it has looked at a GPU, 
 """
 
 import argparse
-import shlex
 import sys
 
 import sglang
 from sglang.srt.server_args import ServerArgs
+from verdicts import print_verdicts
 
 
 def main() -> int:
-    parser, refused = argparse.ArgumentParser(allow_abbrev=False), 0
+    parser = argparse.ArgumentParser(allow_abbrev=False)
     ServerArgs.add_cli_args(parser)
-    for command in sys.argv[1:]:
-        words = shlex.split(command)
-        try:
-            parser.parse_args(words[words.index("sglang.launch_server") + 1 :])
-            verdict = "accepts"
-        except SystemExit:
-            verdict, refused = "REFUSES", refused + 1
-        print(f"SGLang {sglang.__version__} {verdict}: {command}", flush=True)
-    return int(refused > 0)
+
+    def parse(words: list[str]) -> None:
+        parser.parse_args(words[words.index("sglang.launch_server") + 1 :])
+
+    return print_verdicts(f"SGLang {sglang.__version__}", parse)
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ def report(outcomes: Sequence[Outcome], fits: Fits) -> bool:
     return all(met)
 
 
-def report_pools(outcomes: Sequence[Outcome]) -> bool:
+def report_pools(outcomes: Sequence[Outcome], fits: Fits) -> bool:
     """Of runs with separate pools. Prints a Markdown table, and returns whether their target is met."""
     groups: dict[str, list[Outcome]] = {"All": list(outcomes)}
     for each in sorted(outcomes, key=lambda each: (each.run.row["model"], each.run.row["engine"])):
@@ -93,11 +93,7 @@ def report_pools(outcomes: Sequence[Outcome]) -> bool:
     )
     for name, own in groups.items():
         tpot, ttft = np.mean(_errors(own, "tpot_ms")), np.median(_errors(own, "ttft_ms"))
-        inside = [
-            (cells["tpot_low_ms"] or 0) <= (run.measured("tpot_ms") or 0) <= (cells["tpot_high_ms"] or 0)
-            for run, cells in own
-        ]
-        print(f"| {name} | {len(own)} | {tpot:.1f}% | {ttft:.1f}% | {100 * np.mean(inside):.0f}% |")
+        print(f"| {name} | {len(own)} | {tpot:.1f}% | {ttft:.1f}% | {coverage(own, fits):.0f}% |")
     return bool(np.mean(_errors(outcomes, "tpot_ms")) <= _MOST_ERROR_OF_POOLS)
 
 

@@ -1,10 +1,10 @@
 """Builds vLLM's configuration from each `vllm serve` command that it is given. It runs in vLLM's own environment."""
 
-import shlex
 import sys
 
 import vllm
 import vllm.platforms
+from verdicts import print_verdicts
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 
@@ -27,20 +27,17 @@ def main() -> int:
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser, refused = make_arg_parser(FlexibleArgumentParser()), 0
-    for command in sys.argv[1:]:
-        try:
-            words = shlex.split(command)
-            arguments = parser.parse_args(words[words.index("serve") + 1 :])
-            arguments.model = arguments.model_tag
-            validate_parsed_serve_args(arguments)
-            engine = AsyncEngineArgs.from_cli_args(arguments)
-            config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=arguments.headless)
-            verdict = f"accepts, with a context of {config.model_config.max_model_len:,}"
-        except (Exception, SystemExit) as error:
-            verdict, refused = f"REFUSES ({error})", refused + 1
-        print(f"vLLM {vllm.__version__} {verdict}: {command}", flush=True)
-    return int(refused > 0)
+    parser = make_arg_parser(FlexibleArgumentParser())
+
+    def configure(words: list[str]) -> str:
+        arguments = parser.parse_args(words[words.index("serve") + 1 :])
+        arguments.model = arguments.model_tag
+        validate_parsed_serve_args(arguments)
+        engine = AsyncEngineArgs.from_cli_args(arguments)
+        config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER, headless=arguments.headless)
+        return f"with a context of {config.model_config.max_model_len:,}"
+
+    return print_verdicts(f"vLLM {vllm.__version__}", configure)
 
 
 if __name__ == "__main__":

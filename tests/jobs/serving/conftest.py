@@ -1,5 +1,7 @@
 import json
+import shlex
 from functools import cache
+from itertools import pairwise
 
 import pytest
 
@@ -26,3 +28,14 @@ def small(tmp_path_factory):
         return runcast.profile(path, mode="generate", batch=2, seq=8, new_tokens=3, task="causal-lm")
 
     return lambda model_type, **figures: profile(json.dumps({**SMALL, "model_type": model_type, **figures}))
+
+
+@pytest.fixture(scope="session")
+def flags_of():
+    """flags_of(command) has each flag's value by its name without dashes, and True for a switch."""
+
+    def flags(command):
+        pairs = pairwise([*shlex.split(command), "--"])
+        return {flag[2:]: value.startswith("--") or value for flag, value in pairs if flag.startswith("--")}
+
+    return flags

@@ -1,8 +1,6 @@
 """Plans with separate pools, shared experts, drafts and an fp8 cache, and the commands that start them."""
 
 import json
-import shlex
-from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -10,13 +8,13 @@ from hypothesis import strategies as st
 
 import runcast
 from runcast import RuncastError
+from runcast.runtimes.server_settings import PREFILL_POOL
 
 LOAD = {"on": "h100-sxm", "rate": 600, "seq": 2048, "new_tokens": 64}
 LIMITS = {"max_prefill_seconds": 0.5, "max_decode_step_seconds": 0.01}
 CHOSEN = (
     *("tp", "pp", "ep", "dp", "max_num_seqs", "max_num_batched_tokens", "kv_cache_dtype", "num_speculative_tokens"),
-    *("prefill_replicas", "prefill_tp", "prefill_pp", "prefill_ep"),
-    *("prefill_max_num_seqs", "prefill_max_num_batched_tokens"),
+    *PREFILL_POOL,
 )
 
 
@@ -24,11 +22,6 @@ CHOSEN = (
 def large_mixture(small):
     """Its experts take 1.2 TB, which is more than a node of eight holds."""
     return small("qwen3_moe", num_experts=256, num_experts_per_tok=4, moe_intermediate_size=196608)
-
-
-def flags_of(command):
-    pairs = pairwise([*shlex.split(command), "--"])
-    return {flag[2:]: value.startswith("--") or value for flag, value in pairs if flag.startswith("--")}
 
 
 def assert_simulate_confirms(model, best, load):
@@ -71,7 +64,7 @@ def test_with_too_few_devices_the_closest_plan_starves_neither_pool(dense):
     assert closest.max_requests_per_second > 0.85 * max(each.max_requests_per_second for each in splits)
 
 
-def test_an_fp8_cache_is_tried_only_on_request(dense):
+def test_an_fp8_cache_is_tried_only_on_request(dense, flags_of):
     bound_by_the_cache = LOAD | {"rate": 1000, "seq": 4096, "new_tokens": 4096}
     plain, narrower = (runcast.plan(dense, try_fp8_cache=tried, **bound_by_the_cache).best for tried in (False, True))
     assert runcast.plan(dense, **bound_by_the_cache).best == plain
@@ -80,7 +73,7 @@ def test_an_fp8_cache_is_tried_only_on_request(dense):
     assert flags_of(narrower.command)["kv-cache-dtype"] == "fp8"
 
 
-def test_drafts_are_tried_only_where_a_draft_model_is_known_or_promised(dense):
+def test_drafts_are_tried_only_where_a_draft_model_is_known_or_promised(dense, flags_of):
     asked = LOAD | {"rate": 100, "seq": 4096, "new_tokens": 4096}
     assert runcast.plan(dense, **asked).best.num_speculative_tokens is None
     drafting = runcast.plan(dense, acceptance_rate=0.9, **asked).best
@@ -90,7 +83,7 @@ def test_drafts_are_tried_only_where_a_draft_model_is_known_or_promised(dense):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_replicas_share_experts_that_no_node_holds_across_a_rack(large_mixture, engine):
+def test_replicas_share_experts_that_no_node_holds_across_a_rack(large_mixture, engine, flags_of):
     load = {"on": "gb200", "engine": engine, "rate": 40, "seq": 128, "new_tokens": 256}
     best = runcast.plan(large_mixture, separate_prefill=False, max_decode_step_seconds=0.03, **load).best
     assert best.tp < best.ep <= 72
@@ -104,7 +97,7 @@ def test_replicas_share_experts_that_no_node_holds_across_a_rack(large_mixture, 
     assert_simulate_confirms(large_mixture, best, load)
 
 
-def test_vllm_gets_a_producer_a_consumer_and_a_router(dense):
+def test_vllm_gets_a_producer_a_consumer_and_a_router(dense, flags_of):
     best = runcast.plan(dense, separate_prefill=True, **LOAD).best
     prefill, decode = (
         json.loads(flags_of(each)["kv-transfer-config"]) for each in (best.prefill_command, best.command)
@@ -113,7 +106,7 @@ def test_vllm_gets_a_producer_a_consumer_and_a_router(dense):
     assert flags_of(best.router_command).keys() >= {"vllm-pd-disaggregation", "prefill", "decode"}
 
 
-def test_sglang_gets_both_modes_and_the_hosts_cache_where_prompts_arrive(dense):
+def test_sglang_gets_both_modes_and_the_hosts_cache_where_prompts_arrive(dense, flags_of):
     chat = {"turns": 3, "pause_seconds": 0.1, "routing": "prefix", "cpu_cache": "200GB"}
     best = runcast.plan(dense, engine="sglang", separate_prefill=True, **LOAD, **chat).best
     prefill, decode, router = map(flags_of, (best.prefill_command, best.command, best.router_command))
