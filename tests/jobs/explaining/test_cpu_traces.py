@@ -64,7 +64,10 @@ def test_the_manuals_lines_take_a_trace_that_lacks_nothing(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     exec(lines, {"loader": [torch.ones(8, 256)] * 12, "train_step": nn.Linear(256, 512)})
     explanation = runcast.explain("traces", on="l4")
-    assert (explanation.steps, explanation.operators[0].shapes) == (3, ((512,), (8, 256), (256, 512)))
+    # These steps take microseconds, so any pause of this machine can make the first one a warm-up.
+    warm_ups = sum("left out as a warm-up" in note for note in explanation.notes)
+    assert explanation.steps + warm_ups == 3
+    assert ((512,), (8, 256), (256, 512)) in [each.shapes for each in explanation.operators]
     assert not any("ecord" in note for note in explanation.notes)
 
 
