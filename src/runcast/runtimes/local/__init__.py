@@ -1,0 +1,1 @@
+"""llama.cpp and MLX: the engines that people run on their own machines."""
