@@ -1,6 +1,7 @@
 """A model as llama.cpp or MLX holds it: its stored tensors, and what each layer keeps of a sequence."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from runcast.runtimes.kernels import Scan
 from runcast.trace.stored_weights import StoredTensor
@@ -17,6 +18,7 @@ class LayerAttention:
     window: int = 0  # the most keys that a query reads; 0: all
     is_latent: bool = False
     has_own_cache: bool = True  # some layers read an earlier one's
+    plain_key_dim: int = 0  # in latent attention, of a head's query before it is absorbed, without its rotary part
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Layer:
     attention: LayerAttention | None = None
     scan: Scan | None = None  # of one token of one sequence
     state_elements: int = 0  # that each sequence keeps whatever its length, with those of a short convolution
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(map(is_routed, self.tensors))
 
 
 @dataclass(frozen=True, eq=False)
