@@ -19,10 +19,10 @@ SCHEME_KEYS = ("quantization_config", "compression_config", "quantization")
 
 _PARTS = ("text_encoder", "text_encoder_2", "text_encoder_3", "unet", "transformer", "vae", "scheduler")
 _MODELOPT = "hf_quant_config.json"
-_HUB_TIMEOUT_SECONDS = 10
+HUB_TIMEOUT_SECONDS = 10
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _WAYS = "`runcast profile --help` lists the presets; a config.json, timm:NAME or file.py:factory also works."
-_FILE_SUFFIXES = (".json", ".py", ".pt", ".pth", ".onnx", ".safetensors", ".gz", ".toml", ".yaml")
+_FILE_SUFFIXES = (".json", ".py", ".pt", ".pth", ".onnx", ".safetensors", ".gguf", ".gz", ".toml", ".yaml")
 _SIZES = re.compile(
     r"(num_(hidden_)?|n_|encoder_|decoder_)layers?|hidden_size|n_embd|d_model|vocab_size|n_head|num_attention_heads"
 )
@@ -135,12 +135,12 @@ def _download_if_there(model: str, file: str) -> Path | None:
     try:
         return _download(model, file)
     except RuncastError as error:
-        if error.__cause__ is None or _status(error.__cause__) not in (None, 404):
+        if error.__cause__ is None or http_status(error.__cause__) not in (None, 404):
             raise
     return None
 
 
-def _status(failure: BaseException) -> int | None:
+def http_status(failure: BaseException) -> int | None:
     return getattr(getattr(failure, "response", None), "status_code", None)
 
 
@@ -156,14 +156,14 @@ def _download(model: str, *files: str) -> Path:
     for file in files:
         try:
             # Asked first because it fails at once, where a download tries again for half a minute.
-            found = hub.get_hf_file_metadata(hub.hf_hub_url(model, file), timeout=_HUB_TIMEOUT_SECONDS)
+            found = hub.get_hf_file_metadata(hub.hf_hub_url(model, file), timeout=HUB_TIMEOUT_SECONDS)
             if (getattr(found, "size", 0) or 0) <= MAX_CONFIG_BYTES:
                 return Path(hub.hf_hub_download(model, file))
         except Exception as error:  # the HTTP library, and so its errors, differ between releases of the client
             failure = error
         else:
             raise RuncastError(f"{file} of {model} is larger than the limit of {format_bytes(MAX_CONFIG_BYTES)}.")
-        if _status(failure) != 404:
+        if http_status(failure) != 404:
             break
     if not isinstance(failure, hub.errors.HFValidationError):
         for file in files:
@@ -178,7 +178,7 @@ def _why_not_downloaded(model: str, file: str, failure: Exception) -> str:
     near = _near_presets(model)
     if isinstance(failure, errors.GatedRepoError):
         return f"{model} is gated on Hugging Face. Accept its terms there and set HF_TOKEN, or use a preset.{near}"
-    if isinstance(failure, errors.HFValidationError) or _status(failure) in (401, 403, 404):
+    if isinstance(failure, errors.HFValidationError) or http_status(failure) in (401, 403, 404):
         return (
             f'unknown model "{model}": not a preset or a file, and Hugging Face offers no {file} for it '
             f"(a private model needs HF_TOKEN).{near} {_WAYS}"

@@ -32,6 +32,7 @@ _OWN_SOURCES = (
     "base/options.py",
     "trace/**/*.py",
     "sources/*.py",
+    "sources/gguf/source.py",
     "sources/tracing/**/*.py",
     "sources/workloads/**/*.py",
 )
