@@ -1,7 +1,7 @@
 """Every device by name: those that ship, and those that the user added or calibrated."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from runcast.base.files.home import home
 from runcast.base.files.writing import StrPath, check_output, write_text
 from runcast.hardware.datasheet import NAME, device_name
 from runcast.hardware.device import ARCHITECTURES, LINKS, Device
-from runcast.hardware.machines import machine_named
+from runcast.hardware.machines import machine_named, this_cpu, this_machine
 from runcast.hardware.names import name_key
 from runcast.hardware.processor import Processor
 from runcast.hardware.shipped import personal_devices, shipped_device, shipped_devices
@@ -88,7 +88,11 @@ def _entry_named(name: str) -> Device | None:
     if shipped := shipped_device(name):
         return shipped
     if key == "local":
-        raise RuncastError('"local" is this machine, which is not calibrated yet. Run `runcast calibrate` first.')
+        machine = this_machine()
+        # PyTorch's kernels are priced on no Mac's GPU, so there "local" is the CPU.
+        return this_cpu() if machine.vendor == "apple" else machine
+    if key == "localcpu":
+        return replace(this_cpu(), name="local-cpu")
     return next((device for device in _with_own(()) if key and is_named(device, name)), None)
 
 

@@ -62,6 +62,12 @@ def is_known_cpu(cpu: str) -> bool:
     return _known_model(cpu) is not None or usual_member(cpu) is not None
 
 
+def most_cores(cpu: str) -> int | None:
+    """Those of a listed processor that is never in a machine with another."""
+    model = _known_model(cpu)
+    return int(model["cpu_cores"]) if model and model["segment"] != "datacentre" else None
+
+
 def with_known_figures(cpu: str, stated: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Adds what the processor's name tells to the stated figures. Also gives what was assumed."""
     assumptions: list[str] = []

@@ -57,7 +57,7 @@ def describe_host() -> Host:
     return Host(
         cpu=describe_cpu(),
         memory_bytes=psutil.virtual_memory().total,
-        gpus=_nvidia_gpus(),
+        gpus=nvidia_gpus(),
         os=_operating_system(),
         governor=_governor(),
         libraries=_library_versions(),
@@ -69,7 +69,7 @@ def parse_nvidia_smi(text: str) -> tuple[HostGpu, ...]:
     return tuple(HostGpu(name, int(mib) * 2**20 if mib.isdigit() else None, driver) for name, mib, driver in rows)
 
 
-def _nvidia_gpus() -> tuple[HostGpu, ...]:
+def nvidia_gpus() -> tuple[HostGpu, ...]:
     if (program := shutil.which("nvidia-smi")) is None:
         return ()
     query = [program, "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader,nounits"]

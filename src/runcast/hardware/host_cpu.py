@@ -71,8 +71,8 @@ def describe_cpu() -> Cpu:
         name, model, vectors = parse_cpuinfo(cpuinfo.read_text(errors="replace"))
         caches = read_caches(Path("/sys/devices/system/cpu/cpu0/cache"))
     elif sys.platform == "darwin":
-        name = _sysctl("machdep.cpu.brand_string")
-        caches = {level: int(size) for level, key in _MAC_CACHES.items() if (size := _sysctl(key)).isdigit()}
+        name = sysctl("machdep.cpu.brand_string")
+        caches = {level: int(size) for level, key in _MAC_CACHES.items() if (size := sysctl(key)).isdigit()}
     threads = psutil.cpu_count() or 1
     cores = psutil.cpu_count(logical=False) or threads
     return Cpu(name or architecture, model, architecture, cores, threads, vectors, caches)
@@ -104,5 +104,5 @@ def read_caches(folder: Path) -> dict[str, int]:
     return sizes
 
 
-def _sysctl(key: str) -> str:
+def sysctl(key: str) -> str:
     return subprocess.run(["/usr/sbin/sysctl", "-n", key], capture_output=True, text=True, check=False).stdout.strip()

@@ -1,4 +1,4 @@
-"""Machines that follow from an entry: its CPU alone, another size of its memory, and a GPU's usual host."""
+"""Machines that follow from an entry: its CPU alone, another size of its memory, a GPU's usual host, and this one."""
 
 import re
 from collections.abc import Callable
@@ -10,12 +10,11 @@ from runcast.hardware.cpu_figures import cpu_device
 from runcast.hardware.datasheet import from_datasheet
 from runcast.hardware.device import Device
 from runcast.hardware.names import plain_name
-from runcast.hardware.shipped import shipped_device
+from runcast.hardware.shipped import RESERVED_SHARE, card_of_size, shipped_device
 
 _MEMORY_SUFFIX = re.compile(r"(.*?[^\s_,(-])[\s_,(-]+(\d{1,6}(?:\.\d+)?)[ _-]?gi?b(?: ram)?\)?")
 _CPU_SUFFIX = re.compile(r"(.*?[^\s_,(-])[\s_,(-]+cpu\)?")
 _LEAST_GIB, _MOST_GIB = 0.25, 16384
-_RESERVED_SHARE = 0.1  # the most that ECC and the driver take of a card's size
 # Apple sells these sizes of memory only with the smaller GPU, which also has less bandwidth.
 _ONLY_WITH = {
     ("m3-max", 36): "m3-max-30c",
@@ -106,8 +105,13 @@ def with_memory(device: Device, gib: float) -> Device:
     if memory_bytes == device.memory_bytes:
         return device
     if device.processor is None:
-        return _card_of_size(device, gib)
-    if device.name.startswith("gb10") and 1 - _RESERVED_SHARE <= device.memory_bytes / memory_bytes <= 1:
+        if card := card_of_size(device, gib):
+            return card
+        raise RuncastError(
+            f"{device.name} has {device.memory_bytes / 2**30:.1f} GiB, and is not listed with {gib:g}. "
+            "Add such a device with `runcast devices add`."
+        )
+    if device.name.startswith("gb10") and 1 - RESERVED_SHARE <= device.memory_bytes / memory_bytes <= 1:
         return device  # its entry has what is usable of its one size
     if smaller := shipped_device(_ONLY_WITH.get((device.name, round(gib)), "")):
         return with_memory(smaller, gib)
@@ -123,15 +127,18 @@ def with_memory(device: Device, gib: float) -> Device:
     )
 
 
-def _card_of_size(card: Device, gib: float) -> Device:
-    stem = re.sub(r"-\d+gb$", "", card.name)
-    for each in (card, shipped_device(f"{stem}-{round(gib)}gb"), shipped_device(stem)):
-        if each is not None and abs(1 - each.memory_bytes / (gib * 2**30)) <= _RESERVED_SHARE:
-            return each
-    raise RuncastError(
-        f"{card.name} has {card.memory_bytes / 2**30:.1f} GiB, and is not listed with {gib:g}. "
-        "Add such a device with `runcast devices add`."
-    )
+def this_machine() -> Device:
+    """This machine's GPU if the catalogue has it, and otherwise its CPU. No calibration is looked at."""
+    from runcast.hardware import recognising, system  # only a question about this machine pays for importing psutil
+
+    return recognising.machine_in(system.describe_system())
+
+
+def this_cpu() -> Device:
+    """This machine's CPU, with the cores and the memory that this process may use."""
+    from runcast.hardware import recognising, system
+
+    return recognising.cpu_in(system.describe_system())
 
 
 def machine_named(name: str, entry_named: Callable[[str], Device | None] = shipped_device) -> Device | None:

@@ -1,5 +1,6 @@
 """The devices that ship, by their names."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ from runcast.hardware.names import name_key
 from runcast.hardware.tables import table_rows
 
 _PERSONAL_TABLES = ("unified.csv", "personal_gpus.csv", "processors.csv")
+RESERVED_SHARE = 0.1  # the most that ECC and the driver take of a card's size
 
 
 @cache
@@ -34,6 +36,15 @@ def shipped_device(name: str) -> Device | None:
         return _main_by_key()[key]
     if key in _personal_names_by_key():
         return _personal_device(_personal_names_by_key()[key])
+    return None
+
+
+def card_of_size(card: Device, gib: float) -> Device | None:
+    """This separate GPU if it has that much memory, or else its version that has."""
+    stem = re.sub(r"-\d+gb$", "", card.name)
+    for each in (card, shipped_device(f"{stem}-{round(gib)}gb"), shipped_device(stem)):
+        if each is not None and abs(1 - each.memory_bytes / (gib * 2**30)) <= RESERVED_SHARE:
+            return each
     return None
 
 
