@@ -9,7 +9,16 @@ from pathlib import Path
 from runcast.base.errors import RuncastError
 from runcast.base.files.documents import MAX_BYTES, parse_json, read_text
 from runcast.results.benchmark_record import Record
-from runcast.results.importers import ck, google_benchmark, mlperf_log, mlperf_table, own, pytest_benchmark, vllm_bench
+from runcast.results.importers import (
+    ck,
+    google_benchmark,
+    llama_bench,
+    mlperf_log,
+    mlperf_table,
+    own,
+    pytest_benchmark,
+    vllm_bench,
+)
 from runcast.results.importers.base import NoResult, PendingRecord
 
 IMPORTERS = (
@@ -22,7 +31,10 @@ IMPORTERS = (
     google_benchmark.BENCHMARKS,
     vllm_bench.RUNS,
 )
-FORMATS = "Collective Knowledge, MLPerf Inference, CM, pytest-benchmark, Google Benchmark, vllm bench serve and runcast"
+FORMATS = (
+    "Collective Knowledge, MLPerf Inference, CM, pytest-benchmark, Google Benchmark, vllm bench serve, "
+    "llama-bench and runcast"
+)
 
 _CANDIDATE = re.compile(r".*\.json|.*(mlperf|summary).*\.(txt|log)|summary.*\.csv", re.IGNORECASE)
 # Large, and either derived from a result file or without times.
@@ -85,6 +97,8 @@ def _about(path: Path, row: str, error: RuncastError) -> str:
 
 def _is_candidate(path: Path) -> bool:
     name = path.name.removesuffix(".gz")
+    if name.lower().endswith(".jsonl"):  # data sets have this suffix too, and may be of any size
+        return llama_bench.is_llama_bench(path)
     repeats_summary = "log_detail" in name and path.with_name(path.name.replace("log_detail", "log_summary")).exists()
     return bool(_CANDIDATE.fullmatch(name)) and not _NEVER.fullmatch(name) and not repeats_summary and path.is_file()
 
@@ -96,6 +110,8 @@ def _rows(path: Path) -> Iterable[PendingRecord] | None:
     if suffix == path.suffix and path.is_file() and path.stat().st_size > MAX_BYTES and own.is_untouched_export(path):
         return own.streamed_rows(path)
     text = read_text(path)
+    if llama_bench.opens_with_test(text):
+        return llama_bench.rows(text)
     document = parse_json(text, path) if suffix == ".json" or text.lstrip()[:1] in ("{", "[") else text
     whole = Path(os.path.abspath(path))
     return next((each.rows(document, whole) for each in IMPORTERS if each.recognises(document, whole)), None)
