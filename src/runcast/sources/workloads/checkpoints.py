@@ -9,6 +9,7 @@ from torch import nn
 
 from runcast.base.errors import RuncastError
 from runcast.sources.workloads.configs import SCHEME_KEYS
+from runcast.sources.workloads.mlx_configs import mlx_scheme
 from runcast.trace.trace import Checkpoint
 
 # The words by which the schemes name a format. NVFP4 is the usual meaning of a plain "fp4".
@@ -51,6 +52,8 @@ def stated(figures: Mapping[str, Any], *keys: str) -> Any:
 
 
 def scheme_of(figures: Mapping[str, Any]) -> dict[str, Any]:
+    if mlx_scheme(figures):
+        return {}
     scheme = stated(figures, *SCHEME_KEYS)
     if not isinstance(scheme, dict):
         scheme = {}

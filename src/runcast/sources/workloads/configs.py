@@ -37,7 +37,9 @@ def read_config(model: str) -> dict[str, Any]:
             raise RuncastError(f"the folder {model} has no config.json. Give a model's folder or its config file.")
     elif not model or not os.path.exists(path):
         return hub_config(model)
-    elif path.suffix.lower() in (".pt", ".pth", ".onnx", ".safetensors", ".bin", ".gguf"):
+    elif path.suffix.lower() == ".gguf":
+        raise RuncastError(f"{path} is a GGUF, which this command cannot run. Time it with llama-bench, or predict it.")
+    elif path.suffix.lower() in (".pt", ".pth", ".onnx", ".safetensors", ".bin"):
         raise RuncastError(f"{path} holds weights, which runcast does not read. Give a config.json or file.py:factory.")
     return _with_modelopt(_read(path, model, path.parent.joinpath), partial(path.with_name, _MODELOPT))
 
@@ -179,9 +181,10 @@ def _why_not_downloaded(model: str, file: str, failure: Exception) -> str:
     if isinstance(failure, errors.GatedRepoError):
         return f"{model} is gated on Hugging Face. Accept its terms there and set HF_TOKEN, or use a preset.{near}"
     if isinstance(failure, errors.HFValidationError) or http_status(failure) in (401, 403, 404):
+        as_gguf = f" For a GGUF, add its type: {model}:Q4_K_M." if "/" in model else ""
         return (
             f'unknown model "{model}": not a preset or a file, and Hugging Face offers no {file} for it '
-            f"(a private model needs HF_TOKEN).{near} {_WAYS}"
+            f"(a private model needs HF_TOKEN).{near} {_WAYS}{as_gguf}"
         )
     if "/" not in model:
         return f'unknown model "{model}": not a preset or a file, and Hugging Face cannot be reached.{near} {_WAYS}'

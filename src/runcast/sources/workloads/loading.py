@@ -24,6 +24,7 @@ from runcast.sources.workloads.configs import is_timm_config
 from runcast.sources.workloads.factories import call_factory
 from runcast.sources.workloads.inferring import check_length, input_maker
 from runcast.sources.workloads.losses import classification_loss, default_loss, named_loss
+from runcast.sources.workloads.mlx_configs import mlx_notes, mlx_scheme
 from runcast.sources.workloads.naming import Published, find_published, is_factory
 from runcast.sources.workloads.pictures import pictures_for, takes_pictures
 from runcast.sources.workloads.presets import ALEXNET
@@ -167,12 +168,13 @@ def _published(
     name: str, figures: Mapping[str, Any], options: Options, *, weights: bool
 ) -> tuple[nn.Module, Options, dict[nn.Parameter, WeightFormat], Checkpoint]:
     """The model with the dtype and the quantised weights that its checkpoint has, unless the options say otherwise."""
-    scheme, notes = scheme_of(figures), []
+    scheme, for_mlx = scheme_of(figures), mlx_scheme(figures)
+    notes = mlx_notes(for_mlx) if for_mlx else []
     module = _build(name, _builder(name, figures, options))
     if options.dtype is None and not stated(figures, "dtype", "torch_dtype"):
         # Configs from before 16-bit checkpoints name no dtype either. Those models are small, or have no rotary angles.
         rotary = any("Rotary" in type(part).__name__ for part in module.modules())
-        if scheme or (rotary and sum(each.numel() for each in module.parameters()) > _LARGE_PARAMETERS):
+        if scheme or for_mlx or (rotary and sum(each.numel() for each in module.parameters()) > _LARGE_PARAMETERS):
             options = replace(options, dtype="bf16")
             module = _build(name, _builder(name, figures, options))
             notes.append("The config names no dtype, so bf16 is assumed.")

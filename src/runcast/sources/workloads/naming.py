@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from runcast.sources.workloads.configs import INDEX, SCHEME_KEYS, read_config
+from runcast.sources.workloads.mlx_configs import mlx_scheme
 from runcast.sources.workloads.pipeline_presets import PIPELINES
 from runcast.sources.workloads.presets import PRESETS, preset_name
 
@@ -21,6 +22,8 @@ class Published(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
+        if mlx_scheme(self.figures):
+            return False
         places = (self.figures, *(part for part in self.figures.values() if isinstance(part, Mapping)))
         return any(place.get(key) for place in places for key in (*SCHEME_KEYS, "expert_dtype"))
 
