@@ -42,7 +42,7 @@ def local_model(
     file: WeightsFile | None = None,
     file_bytes: float | None = None,
 ) -> LocalModel:
-    """`trace` is of a short generation. A `file` decides the weights alone; `file_bytes` is the size of an unknown mix."""
+    """`trace` is of a short generation. A `file` decides the weights; `file_bytes` is the size of an unknown mix."""
     outline = outline_of(trace)
     if file is None:
         weights = _converted(outline, engine, quantize, file_bytes)
@@ -68,7 +68,7 @@ def _converted(outline: Outline, engine: str, quantize: str | None, file_bytes: 
     if file_bytes is None:
         if named.is_approximate:
             ends = " with the embedding and the head in q8_0" if named.has_wide_ends else ""
-            note = f"{name} is a publisher's own mix, taken to be {named.mix}{ends}. Give the file or its size to be exact."
+            note = f"{name} is a publisher's own mix, taken to be {named.mix}{ends}. Its file or size would tell more."
             return weights._replace(notes=(note,))
         return weights
 

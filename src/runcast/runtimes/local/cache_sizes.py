@@ -1,0 +1,21 @@
+"""How much each layer keeps of its sequences, in llama.cpp and in MLX."""
+
+from runcast.runtimes.local.formats import stored_bytes
+from runcast.runtimes.local.model import LayerAttention
+from runcast.runtimes.local.setup import LocalSetup
+
+_CELLS_STEP = 256  # llama.cpp pads its caches to this, and MLX grows its own by it
+
+
+def cache_cells(window: int, setup: LocalSetup) -> int:
+    """The tokens that one sequence has room for. A sliding cache also holds the tokens that are being read in."""
+    tokens = min(setup.context, window + setup.ubatch_size) if window else setup.context
+    return -(-tokens // _CELLS_STEP) * _CELLS_STEP
+
+
+def key_and_value_bytes(attention: LayerAttention, setup: LocalSetup) -> tuple[int, int]:
+    """Of all sequences. A latent cache has its values inside its keys."""
+    rows = setup.sequences * cache_cells(attention.window, setup)
+    keys = rows * stored_bytes(attention.kv_heads * attention.key_dim, setup.cache_type)
+    values = rows * stored_bytes(attention.kv_heads * attention.value_dim, setup.cache_type)
+    return keys, 0 if attention.is_latent else values
