@@ -91,7 +91,7 @@ class _State(NamedTuple):
 
 
 def buffer_sizes(parts: Sequence[GraphPart], devices: Sequence[Device], copies: int = 1) -> dict[Device, int]:
-    """With more than one of `copies`, as in a pipeline of GPUs, whatever crosses between devices is kept so many times."""
+    """A pipeline of GPUs keeps several `copies` of whatever crosses between devices."""
     needed_after: list[frozenset[str]] = [frozenset()]
     for part in reversed(parts[1:]):
         needed_after.append(needed_after[-1] - part.makes | part.needs)

@@ -61,8 +61,8 @@ def graph_parts(model: LocalModel, setup: LocalSetup, placed: Placement, copies:
     for index, place in enumerate(places):
         if place.device is not None and (index == 0 or places[index - 1].device != place.device):
             # A GPU is given all its inputs before it starts.
-            own = dict.fromkeys(each for each in places[index:] if each.device == place.device)
-            needs = frozenset().union(*(built[each].needs for each in own))
+            own = {built[each] for each in places[index:] if each.device == place.device}
+            needs = {name for part in own for name in part.needs} - {name for part in own for name in part.makes}
             reads = (_HIDDEN, *(name for name in inputs if name in needs))
             parts.append(GraphPart((GraphNode("", place.device, 0, reads),)))
         parts.append(built[place])
