@@ -1,0 +1,1 @@
+"""Kernel costs of PyTorch on a CPU, from its datasheet."""
