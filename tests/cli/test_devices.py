@@ -56,3 +56,22 @@ def test_adding_replaces_nothing_unasked_and_never_a_built_in(cli, sheet):
     sheet.write_text(SHEET.replace("my-gpu", "H100"))
     refused = cli("devices", "add", sheet, "--overwrite")
     assert (refused.status, "built-in h100-sxm" in refused.stderr) == (2, True)
+
+
+def test_the_list_is_grouped_and_can_keep_to_one_kind(cli):
+    text = cli("devices", "--kind", "unified").stdout
+    assert ("Macs and iPhones" in text, "m4-pro" in text, "h100-sxm" in text) == (True, True, False)
+    assert {device["kind"] for device in json.loads(cli("devices", "--kind", "CPU", "--json").stdout)} == {"cpu"}
+
+
+def test_a_mac_shows_its_gpus_share_and_its_cores(cli):
+    shown = json.loads(cli("devices", "show", "m4-pro-48gb", "--json").stdout)
+    assert shown["gpu_memory_bytes"] == 36 * 2**30
+    assert [cores["count"] for cores in shown["processor"]["cores"]] == [10, 4]
+
+
+def test_a_cpu_is_added_from_a_few_figures_and_says_what_was_assumed(cli, sheet):
+    sheet.write_text('name = "my-server"\ncpu = "Neoverse-V2"\ncpu_cores = 16\nmem_gb = 64\n')
+    text = cli("devices", "add", sheet).stdout
+    assert ("16 neoverse-v2 cores" in text, "graviton4" in text) == (True, True)
+    assert find_device("my-server").processor.core_count == 16

@@ -66,8 +66,8 @@ def test_the_fp4_peak_is_not_always_twice_that_of_fp8(name, petaflops):
 def test_an_unknown_name_gets_suggestions():
     with pytest.raises(RuncastError, match=r'unknown device "h10"\. Did you mean h100-sxm'):
         find_device("h10")
-    with pytest.raises(RuncastError, match="runcast calibrate"):
-        find_device("local")
+    with pytest.raises(RuncastError, match=r"Did you mean m4-pro"):
+        find_device("m4-pr")
 
 
 def test_the_catalogue_agrees_with_the_published_tables(shared_data):

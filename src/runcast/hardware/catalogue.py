@@ -11,7 +11,7 @@ from runcast.base.files.home import home
 from runcast.base.files.writing import StrPath, check_output, write_text
 from runcast.hardware.datasheet import NAME, device_name
 from runcast.hardware.device import ARCHITECTURES, LINKS, Device
-from runcast.hardware.machines import machine_named, this_cpu, this_machine
+from runcast.hardware.machines import built_in_device, machine_named, this_cpu, this_machine
 from runcast.hardware.names import name_key
 from runcast.hardware.processor import Processor
 from runcast.hardware.shipped import personal_devices, shipped_device, shipped_devices
@@ -98,7 +98,7 @@ def _entry_named(name: str) -> Device | None:
 
 def check_new_name(name: str, *, overwrite: bool) -> Path:
     """Checks that a user's device may take this name, and gives the path where it would be saved."""
-    if shipped := shipped_device(name):
+    if shipped := built_in_device(name):
         raise RuncastError(f'"{name}" already names the built-in {shipped.name}. Choose another, such as my-{name}.')
     if name_key(name) == "all":
         raise RuncastError('"all" stands for every device. Choose another name.')

@@ -98,6 +98,13 @@ class Device:
         return self.processor is not None and not self.is_cpu
 
     @property
+    def kind(self) -> str:
+        """It is "cpu", "unified", or "gpu" for a separate one."""
+        if self.is_cpu:
+            return "cpu"
+        return "unified" if self.is_unified else "gpu"
+
+    @property
     def gpu_memory_bytes(self) -> int:
         """What the GPU may take: all of its own memory, or a share of unified memory. It is 0 on a CPU."""
         if self.is_cpu:

@@ -151,3 +151,11 @@ def machine_named(name: str, entry_named: Callable[[str], Device | None] = shipp
     if (match := _MEMORY_SUFFIX.fullmatch(plain)) and (usual := machine_named(match[1], entry_named)):
         return with_memory(usual, float(match[2]))
     return None
+
+
+def built_in_device(name: str) -> Device | None:
+    """What the name stands for without the user's devices. A size that is not sold stands for none."""
+    try:
+        return machine_named(name)
+    except RuncastError:
+        return None

@@ -90,7 +90,7 @@ def machine_in(system: System) -> Device:
     if card and gpu.memory_bytes:
         card = card_of_size(card, gpu.memory_bytes / 2**30)
     if card is None:
-        unknown = f"only the CPU, as the catalogue has no {gpu.name} of this size (`runcast devices add` adds one)"
+        unknown = f"only the CPU, as no {gpu.name} of this size is listed (`runcast devices add` it, and use its name)"
         return replace(cpu, assumptions=(unknown, *cpu.assumptions))
     return replace(card, aliases=(LOCAL,))
 

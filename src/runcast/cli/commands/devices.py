@@ -1,12 +1,13 @@
 """`runcast devices`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from runcast.cli.output_flags import Json
-from runcast.hardware.catalogue import all_devices, find_device, load_device, save_device
+from runcast.hardware.catalogue import find_device, listed_devices, load_device, save_device
 from runcast.hardware.datasheet import read_datasheet
 from runcast.hardware.device import Device
 from runcast.views.terminal.console import note
@@ -15,21 +16,36 @@ from runcast.views.terminal.render import print_report
 command = typer.Typer(rich_markup_mode=None)
 
 
+class _Kind(StrEnum):
+    GPU = "gpu"
+    UNIFIED = "unified"
+    CPU = "cpu"
+
+
 @command.callback(invoke_without_command=True)
-def _list(context: typer.Context, json: Json = False) -> None:
+def _list(
+    context: typer.Context,
+    kind: Annotated[
+        _Kind | None,
+        typer.Option("--kind", case_sensitive=False, help="Only separate GPUs, machines with unified memory, or CPUs."),
+    ] = None,
+    json: Json = False,
+) -> None:
     """List the devices that runcast can predict for.
 
     \b
     Examples:
       runcast devices
-      runcast devices show h100-sxm
+      runcast devices --kind unified
+      runcast devices show m4-pro-48gb
       runcast devices add my-gpu.toml
     """
     context.obj = json
     if context.invoked_subcommand is None:
         from runcast.views.reports.devices import devices_report
 
-        print_report(devices_report(all_devices()), as_json=json)
+        devices = [device for device in listed_devices() if kind in (None, device.kind)]
+        print_report(devices_report(devices), as_json=json)
 
 
 def _print(device: Device, json: bool) -> None:
@@ -58,10 +74,10 @@ def _add(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace your device of the same name.")] = False,
     json: Json = False,
 ) -> None:
-    """Add a GPU from its datasheet. Peaks are dense, without sparsity.
+    """Add a GPU, a CPU or a machine with unified memory from its datasheet. Peaks are dense, without sparsity.
 
     \b
-    The file needs the first four keys. What else is missing is assumed:
+    A GPU's file needs the first four keys. What else is missing is assumed:
       name = "my-gpu"
       mem_gb = 48
       mem_bw_gb_s = 1344
@@ -73,6 +89,14 @@ def _add(
       l2_mb = 96
       power_w = 300
       source = "where these figures are from"
+
+    \b
+    A CPU's needs the first three. With a GPU's keys too, they share the memory:
+      name = "my-server"
+      mem_gb = 64
+      cpu = "AMD EPYC 9R14"
+      cpu_cores = 16        # physical ones
+      mem_bw_gb_s = 460.8   # or read_gb_s, a rate that you measured
 
     \b
     Example:
