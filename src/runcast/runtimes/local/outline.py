@@ -8,7 +8,7 @@ from functools import lru_cache
 from math import prod
 
 from runcast.base.errors import RuncastError
-from runcast.runtimes.kernels import DTYPE_BYTES
+from runcast.runtimes.kernels import DTYPE_BYTES, Scan
 from runcast.runtimes.known import vllm
 from runcast.runtimes.local.gguf_names import Weight, layer_weights, outer_weight
 from runcast.runtimes.local.model import Layer, LayerAttention
@@ -59,7 +59,7 @@ def outline_of(trace: Trace) -> Outline:
 
     tables = {last.storages[op.reads[0]].name for op in last.ops if op.call.name == "embedding"}
     weights = [outer_weight(each, each.name in tables, served.vocabulary, hidden_size) for each in outer]
-    layers = _layers(trace, served, in_layers, count)
+    layers = _without_uniform_window(_layers(trace, served, in_layers, count))
     for index, layer in enumerate(layers):
         weights += layer_weights(index, in_layers[index], layer.attention, hidden_size)
     routed = [each.routed for each in served.launches if each.routed]
@@ -93,35 +93,45 @@ def _layer_stack(trace: Trace, used: Sequence[Parameter]) -> tuple[str, int]:
 def _layers(
     trace: Trace, served: ServedModel, parameters: Mapping[int, Sequence[Parameter]], count: int
 ) -> tuple[Layer, ...]:
-    attention = {module: each for each, modules in served.attention.items() for module in modules}
-    scans = {module: each for each, modules in served.scans.items() for module in modules}
-    mixers = [op for op in trace.segments[-1].ops if op.call.name in ("attention", "scan")]
+    ops = trace.segments[-1].ops
+    order = {op.module: position for position, op in enumerate(ops)}
+    calls = {op.module: op.call for op in ops if op.call.name == "attention"}
+    found: Mapping[AttentionLayer | Scan, Sequence[str]] = dict([*served.attention.items(), *served.scans.items()])
+    mixers = [(module, mixer) for mixer, modules in found.items() for module in modules]
+    mixers.sort(key=lambda each: order.get(each[0], 0))
     layers = [Layer((), state_elements=_convolution_state(parameters[index])) for index in range(count)]
-    for op, block in zip(mixers, served.blocks, strict=False):
-        match = _IN_LAYER.fullmatch(op.module)
-        if match is None or (op.call.name == "attention" and layers[int(match["index"])].attention):
+    for (module, mixer), block in zip(mixers, served.blocks, strict=False):
+        match = _IN_LAYER.fullmatch(module)
+        if match is None or (isinstance(mixer, AttentionLayer) and layers[int(match["index"])].attention):
             raise RuncastError(
-                f"{trace.name} runs {op.module} outside its layers, or attends twice in one layer. "
+                f"{trace.name} runs {module} outside its layers, or attends twice in one layer. "
                 "Its cache in llama.cpp or MLX is not known. Leave out --engine."
             )
         index = int(match["index"])
-        if op.call.name == "attention":
-            found = _layer_attention(attention[op.module], op.call, has_own_cache=block.token_bytes > 0)
-            layers[index] = replace(layers[index], attention=found)
+        if isinstance(mixer, Scan):
+            state_elements = layers[index].state_elements + mixer.state_elements
+            layers[index] = replace(layers[index], scan=mixer, state_elements=state_elements)
         else:
-            scan, layer = scans[op.module], layers[index]
-            layers[index] = replace(layer, scan=scan, state_elements=layer.state_elements + scan.state_elements)
+            attention = _layer_attention(mixer, calls.get(module), has_own_cache=block.token_bytes > 0)
+            layers[index] = replace(layers[index], attention=attention)
+    if not any(layer.attention or layer.state_elements for layer in layers):
+        raise RuncastError(
+            f"runcast finds neither attention nor a state that it knows in {trace.name}, so it cannot size the cache "
+            "of llama.cpp or MLX. Leave out --engine."
+        )
     return tuple(layers)
 
 
-def _layer_attention(served: AttentionLayer, call: Call, *, has_own_cache: bool) -> LayerAttention:
+def _layer_attention(served: AttentionLayer, call: Call | None, *, has_own_cache: bool) -> LayerAttention:
+    """There is no `call` where the model spells its attention out in products."""
     kernel = served.decode
-    key_dim, value_dim = call.args["key"].shape[-1], call.args["value"].shape[-1]
-    rotary_dim = 0
+    key_dim = call.args["key"].shape[-1] if call else served.prefill.head_dim
+    value_dim = call.args["value"].shape[-1] if call else served.prefill.head_dim
+    plain_key_dim = 0
     if served.is_latent:
         cached_dim = round(kernel.key_bytes / DTYPE_BYTES[kernel.dtype])
-        key_dim, value_dim = cached_dim, 2 * kernel.head_dim - cached_dim
-        rotary_dim = key_dim - value_dim
+        rank = 2 * kernel.head_dim - cached_dim
+        key_dim, value_dim, plain_key_dim = cached_dim, rank, key_dim - (cached_dim - rank)
     return LayerAttention(
         heads=kernel.heads,
         kv_heads=kernel.kv_heads,
@@ -130,7 +140,19 @@ def _layer_attention(served: AttentionLayer, call: Call, *, has_own_cache: bool)
         window=served.window.kept_tokens,
         is_latent=served.is_latent,
         has_own_cache=has_own_cache,
-        plain_key_dim=call.args["query"].shape[-1] - rotary_dim if served.is_latent else 0,
+        plain_key_dim=plain_key_dim,
+    )
+
+
+def _without_uniform_window(layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    """Both engines slide a window only in models that also have layers which see everything.
+
+    Where every layer has one, as in the first Mistral and in Phi-3, they ignore it.
+    """
+    if any(layer.attention and not layer.attention.window for layer in layers):
+        return layers
+    return tuple(
+        replace(layer, attention=replace(layer.attention, window=0)) if layer.attention else layer for layer in layers
     )
 
 
