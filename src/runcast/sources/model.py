@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from runcast.base.errors import RuncastError
 from runcast.sources.inputs import ModelInputs
-from runcast.sources.kinds.saved_profile import with_weights_as
+from runcast.sources.what_if import with_weights_as
 from runcast.sources.workloads.naming import Published, find_published, is_factory
 from runcast.sources.workloads.trace_cache import entry_for, read_entry, write_entry
 from runcast.trace.looping import with_loop

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from runcast.base.errors import RuncastError
 from runcast.base.files.documents import read_json
 from runcast.sources.inputs import ModelInputs
+from runcast.sources.what_if import with_weights_as
 from runcast.trace.replica_step import as_one_replica
 from runcast.trace.rescaling import at_batch
 from runcast.trace.summary import Summary, trace_of
@@ -86,16 +87,3 @@ class SavedProfile:
             if name not in _MAY_CHANGE and value not in (None, getattr(self.saved.options, name)):
                 return name
         return None
-
-
-def with_weights_as(trace: Trace, quantize: str | None) -> Trace:
-    """The same trace, as if its linear layers' weights were stored so. None leaves them as they are."""
-    if quantize in (None, trace.options.quantize):
-        return trace
-    if replace(trace.options, quantize=quantize).is_qlora and trace.options.storage_dtype != "fp32":
-        raise RuncastError(
-            f"QLoRA keeps what it does not quantise in fp32, and the profile of {trace.name} has it in "
-            f"{trace.options.dtype}. Give the model instead of its profile."
-        )
-    options = replace(trace.options, quantize=None if quantize == "none" else quantize)
-    return replace(trace, options=options, measured=None)
