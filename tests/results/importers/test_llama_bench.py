@@ -142,6 +142,13 @@ def test_faulty_test_is_named_and_costs_only_itself(saved, line, cause):
     assert cause in scan.faults[0]
 
 
+def test_damaged_first_test_is_not_taken_for_another_format(saved):
+    path = saved(json.dumps(OLD).replace("}", ",}"))
+    assert is_llama_bench(path)
+    with pytest.raises(RuncastError, match=r"test 1: .* not valid JSON"):
+        read_llama_bench(path)
+
+
 def test_other_files_are_told_apart_by_their_start(saved, tmp_path):
     # Reading this one to its end would fail, since the archive is cut off.
     trace = saved(gzip.compress(b'{"traceEvents": [\n' + b'{"name": "mm"},\n' * 2**20)[:-100], "trace.json.gz")

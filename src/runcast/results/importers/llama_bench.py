@@ -30,7 +30,7 @@ _BACKEND_FLAGS = {
     "opencl": "OpenCL",
     "kompute": "Kompute",
 }
-_HOST_BACKENDS = {"CPU", "BLAS", "ZenDNN", "RPC"}
+_HOST_BACKENDS = {"cpu", "blas", "zendnn", "rpc"}
 _TYPE = re.compile(r"\b([IT]?Q\d\w*|B?F16|F32|[MN][XV]FP4)\b(?: (MoE|mix))?(?: - (Small|Medium|Large))?")
 _IRREGULAR_TYPES = {"q2_k_m": "q2_k", "iq3_s_mix": "iq3_m"}
 _ENDPOINT = re.compile(r"[\w.-]{1,255}:\d{2,5}\b")  # an RPC device is named by its host
@@ -73,7 +73,7 @@ class LlamaBenchRun:
     @property
     def uses_gpu(self) -> bool:
         """Whether any layer is on a GPU."""
-        has_gpu = bool(self.gpu_info or set(self.backends) - _HOST_BACKENDS)
+        has_gpu = bool(self.gpu_info or {name.lower() for name in self.backends} - _HOST_BACKENDS)
         return has_gpu and self.devices != "none" and self.n_gpu_layers != 0
 
     @property
@@ -115,10 +115,11 @@ def read_llama_bench(path: StrPath) -> list[LlamaBenchRun]:
 
 
 def opens_with_test(output: str) -> bool:
+    opening = output[:_OPENING_CHARACTERS]
     try:
-        return next(_objects(output[:_OPENING_CHARACTERS]), {}).keys() >= _TEST_KEYS
-    except RuncastError:
-        return False
+        return next(_objects(opening), {}).keys() >= _TEST_KEYS
+    except RuncastError:  # if it is a damaged test, reading it says what is wrong
+        return all(f'"{key}"' in opening for key in _TEST_KEYS)
 
 
 def rows(output: str) -> Iterator[PendingRecord]:
@@ -249,7 +250,7 @@ def _record(test: dict[str, Any]) -> Record:
             "cache_type": f"{run.cache_type}/{run.value_cache_type}",
         },
         host={"cpu": {"name": run.cpu_info}},
-        versions={"llama.cpp": " ".join(filter(None, (run.build_number and f"b{run.build_number}", run.build_commit)))},
+        versions={"llama.cpp": f"b{run.build_number} {run.build_commit}" if run.build_number else run.build_commit},
         samples_seconds=run.samples_seconds,
         reported={
             "tokens_per_second": run.tokens_per_second,
