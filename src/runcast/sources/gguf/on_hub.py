@@ -90,7 +90,7 @@ def _fetch_range(repository: str, commit: str, file: str, start: int, end: int) 
     headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
     session = get_session()
     # Before its release 1.0, the client's session is requests', where `stream` is a setting.
-    request = session.stream if callable(session.stream) else partial(session.request, stream=True)  # type: ignore[call-arg]
+    request = session.stream if callable(session.stream) else partial(session.request, stream=True)
     try:
         with request("GET", url, headers=headers, timeout=HUB_TIMEOUT_SECONDS) as response:
             utils.hf_raise_for_status(response)
