@@ -4,14 +4,16 @@
     python benchmarks/cpu_datasheet.py timm FOLDER [--every 5]
 
 `here` times models on this machine, and takes the least of the repeats. Run it on an idle machine. `timm` scores the
-CPU rows of FOLDER/e2e.csv for the models of FOLDER/scored_models.csv. No efficiency was set on either. The exit status
-is 1 if fewer than 70% of the times are inside their intervals.
+CPU rows of FOLDER/e2e.csv for the models of FOLDER/scored_models.csv. Those rows set how the time falls with
+threads, so their score is no held-out one. The exit status is 1 if under 70% of the times are inside their intervals.
 """
 
 import argparse
 import csv
 import statistics
 import sys
+import time
+import timeit
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +22,6 @@ from typing import NamedTuple
 from calibration_workloads import WORKLOADS
 
 import runcast
-from runcast.base.timing.sampling import time_once
 from runcast.base.units import format_seconds
 from runcast.hardware.device import Device
 from runcast.hardware.recognising import cpu_in
@@ -55,13 +56,14 @@ def scored(group: str, label: str, measured: float, model: str, options: Options
 
 def here(threads: int, repeats: int) -> Iterator[Row]:
     device = cpu_in(replace(describe_system(), usable_cores=threads))
+    clock = time.thread_time if threads == 1 else time.perf_counter  # one thread's own time leaves out others' work
     cases = [(label, "fp32") for label in WORKLOADS] + [(label, "bf16") for label in IN_BF16]
     for label, dtype in cases:
         model, stated = WORKLOADS[label]
         options = Options(**stated, dtype=dtype)
         with torch_threads(threads), running(load_workload(model, options=options, weights=True)) as step:
             step()
-            measured = min(time_once(step) for _ in range(repeats))
+            measured = min(timeit.repeat(step, timer=clock, number=1, repeat=repeats))
         yield scored(f"{device.title}, {dtype}", label, measured, model, options, device, "eager")
 
 

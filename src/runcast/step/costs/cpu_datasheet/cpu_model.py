@@ -70,8 +70,8 @@ class CpuDatasheetModel:
             yield f"Its datasheet is incomplete. Assumed: {'; '.join(self.device.assumptions)}."
 
     def host_costs(self) -> HostCosts:
-        """The cores that run the kernels run Python too, so all host time is in `between_seconds`."""
-        return HostCosts()
+        """The cores that run the kernels run Python too, so an eager operator's host time is in `between_seconds`."""
+        return HostCosts(**{name: cycles / self._python_hertz for name, cycles in efficiencies("host_cycles").items()})
 
     def between_seconds(self, segment: Segment) -> float:
         python = sum(efficiencies("between_cycles")[name] * count for name, count in between_counts(segment).items())
@@ -79,7 +79,7 @@ class CpuDatasheetModel:
         return python / self._python_hertz + faults / self.team.speedup(self.team.threads) / self.team.hertz
 
     def basis(self) -> str:
-        return "Datasheet only, with efficiencies from single kernels on one Zen 5 core."
+        return "Datasheet only, with efficiencies measured on three x86 CPUs."
 
     def interval(self, situation: str) -> tuple[float, float]:
         """It is wider on the kinds of CPU where no run has checked the formulas."""

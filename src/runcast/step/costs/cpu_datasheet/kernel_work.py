@@ -77,12 +77,13 @@ def _matmul(kernel: Matmul, team: Team) -> KernelWork:
     item = DTYPE_BYTES[kernel.dtype]
     weights = kernel.batch * kernel.k * kernel.n * DTYPE_BYTES[kernel.weight_dtype or kernel.dtype]
     activations = kernel.batch * kernel.m * (kernel.k + kernel.n) * item
-    # BLAS copies the weights into panels first, unless it has a single row to multiply.
-    how = "packed" if kernel.m > 1 and item >= 4 else "read_by_product"
+    # The weights are copied into panels first, unless BLAS has a single row to multiply. Narrow types go to oneDNN.
+    how = "read_by_product" if kernel.m == 1 and item >= 4 else "packed"
     return KernelWork(
         2 * kernel.macs / _flops_per_cycle(team, kernel.dtype, "matmul", blas=True),
         _cycles_to_move(weights, how) + _cycles_to_move(activations, "streamed"),
         weights + _uncached(activations, team),
+        efficiencies("setup_cycles")["narrow_matmul"] if item < 4 else 0.0,
     )
 
 
@@ -96,11 +97,13 @@ def _convolution(kernel: Convolution, team: Team) -> KernelWork:
     if is_pointwise and team.threads == 1 and kernel.batch < _LEAST_ONEDNN_POINTWISE_BATCH:
         rate = _flops_per_cycle(team, kernel.dtype, "matmul", blas=True)
         moving = _cycles_to_move(weights, "packed") + _cycles_to_move(activations, "streamed")
+        setup = 0.0
     else:
         rate = _flops_per_cycle(team, kernel.dtype, _convolution_family(kernel, team), blas=False)
         moving = _cycles_to_move(weights, "reordered_weights")
         moving += _cycles_to_move(activations, "streamed" if kernel.channels_last else "read_by_product")
-    return KernelWork(features.flops / rate, moving, weights + _uncached(activations, team))
+        setup = efficiencies("setup_cycles")["convolution"]
+    return KernelWork(features.flops / rate, moving, weights + _uncached(activations, team), setup)
 
 
 def _convolution_family(kernel: Convolution, team: Team) -> str:

@@ -22,6 +22,7 @@ class KernelWork(NamedTuple):
     compute_cycles: float
     memory_cycles: float
     memory_bytes: float
+    setup_cycles: float = 0.0  # of the library's call, which no other core can share
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,8 @@ class Team:
         busy = min(self.threads, max(1.0, cycles / rules["least_cycles_each"]))
         shared_cycles = min(cycles, cycles / self.speedup(busy) + rules["start_cycles"])
         on_cores, on_memory = shared_cycles / self.hertz, work.memory_bytes / self.bytes_per_second
-        return max(on_cores, on_memory), on_cores >= on_memory and work.compute_cycles >= work.memory_cycles
+        seconds = max(on_cores, on_memory) + work.setup_cycles / self.hertz
+        return seconds, on_cores >= on_memory and work.compute_cycles >= work.memory_cycles
 
 
 def team_of(device: Device, processor: Processor, clock_mhz: float | None = None) -> Team:
