@@ -3,9 +3,9 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from runcast.runtimes.local.cache_sizes import key_and_value_bytes
+from runcast.runtimes.local.cache_sizes import key_and_value_bytes, widest_values
 from runcast.runtimes.local.compute_allocator import Device, buffer_sizes
-from runcast.runtimes.local.compute_graph import graph_parts, widest_values
+from runcast.runtimes.local.compute_graph import graph_parts
 from runcast.runtimes.local.mlx_memory import mlx_cache_bytes, mlx_working_bytes
 from runcast.runtimes.local.model import Layer, LocalModel, is_routed
 from runcast.runtimes.local.placement import Placement, placement

@@ -24,6 +24,7 @@ _MXFP4_MIXES = {"llama.cpp": "mxfp4_moe", "mlx": "mlx-mxfp4-q8"}
 _SMALLEST_MIXES = {"llama.cpp": ("iq2_xxs", "iq1_s"), "mlx": ("mlx-2bit",)}
 _MOST_SCALING = 1.25  # a size that is further from the named mix's is of another mix
 _SAME_MIX = 0.02  # how far, in proportion, two files of one mix may differ
+_WITH_FIRST_LAYER = ("per_layer_model_proj", "per_layer_proj_norm")
 _FEWEST_BITS, _MOST_BITS = 1, 33  # for each weight of a file
 
 
@@ -148,6 +149,8 @@ def _assembled(trace: Trace, engine: str, outline: Outline, weights: _Stored) ->
         first, _, rest = tensor.name.partition(".")
         if first == "blk":
             in_layers[rest.partition(".")[0]].append(tensor)
+        elif first in _WITH_FIRST_LAYER:
+            in_layers["0"].append(tensor)
         elif first in INPUT_TABLES:
             inputs.append(tensor)
         else:

@@ -19,8 +19,7 @@ class GraphNode(NamedTuple):
     size_bytes: int
     reads: tuple[str, ...] = ()  # those on another device are copied first
     in_place: bool = False  # it writes over the first tensor that it reads, unless that is read again
-    fetched_bytes: tuple[int, ...] = ()  # weights or caches that are copied from the host for it
-    is_kept: bool = False  # to the end
+    is_kept: bool = False  # to the end; in a pipeline, its size is that of all its copies
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,15 +124,14 @@ class _Replay:
         needed, last_reads = set(needed_after), []
         for node in reversed(part.nodes):
             needed.discard(node.name)
-            last_reads.append([name for name in node.reads if name not in needed])
+            last_reads.append({name for name in node.reads if name not in needed})
             needed.update(node.reads)
         for node, finished in zip(part.nodes, reversed(last_reads), strict=True):
             self._compute(node, finished)
 
-    def _compute(self, node: GraphNode, finished: list[str]) -> None:
+    def _compute(self, node: GraphNode, finished: set[str]) -> None:
         device, arena = node.device, self.arenas[node.device]
         sources = [self._on(device, name) for name in node.reads]
-        fetched = [(arena.take(size), size) for size in node.fetched_bytes]
         overwritten = None
         if node.in_place and node.reads[0] in finished and not sources[0].is_kept:
             result = overwritten = sources[0]
@@ -141,8 +139,6 @@ class _Replay:
             result = _Held(device, arena.take(node.size_bytes), node.size_bytes, node.is_kept)
         else:
             result = None
-        for offset, size in fetched:
-            arena.give_back(offset, size)
         for name in finished:
             for held in self.tensors.pop(name):
                 if held is not overwritten and not held.is_kept:
@@ -155,7 +151,11 @@ class _Replay:
         for held in places:
             if held.device == device:
                 return held
-        size = places[0].size_bytes
-        copy = _Held(device, self.arenas[device].take(size * self.copies), size, self.copies > 1)
+        original = places[0]
+        size = original.size_bytes if original.is_kept else original.size_bytes * self.copies
+        copy = _Held(device, self.arenas[device].take(size), size, self.copies > 1)
+        if original.device is None and not original.is_kept:  # the host never reads again what it has passed on
+            self.arenas[None].give_back(original.offset, original.size_bytes)
+            places = places[1:]
         self.tensors[name] = (*places, copy)
         return copy

@@ -32,6 +32,10 @@ def block_of(format_name: str) -> QuantBlock:
     return QuantBlock(*GGML_QUANT_SIZES[GGMLQuantizationType[format_name.upper()]])
 
 
+def is_quantized(format_name: str) -> bool:
+    return block_of(format_name).elements > 1
+
+
 def stored_bytes(elements: int, format_name: str) -> int:
     block = block_of(format_name)
     return -(-elements // block.elements) * block.size_bytes

@@ -14,7 +14,12 @@ from runcast.trace.trace import Parameter
 INPUT_TABLES = ("token_embd", "per_layer_token_embd", "position_embd", "token_types")
 
 # The converter renames these itself before it looks in the `gguf` package's table, or chooses among several there.
+# A key is the end of a parameter's path.
 _RENAMED = {
+    "feed_forward.up_proj": "ffn_up",
+    "feed_forward.down_proj": "ffn_down",
+    "mixer.out_proj": "ssm_out",
+    "conv.conv": "shortconv",
     "dt_bias": "ssm_dt",
     "in_proj_qkvz": "attn_qkvz",
     "in_proj_qkv": "attn_qkv",
@@ -41,10 +46,10 @@ class Weight(NamedTuple):
 def outer_weight(parameter: Parameter, is_table: bool, vocabulary: int, hidden_size: int) -> Weight:
     """For a parameter that is in no layer. A token looks up one row of a table."""
     path, ending = _without_ending(parameter.name)
-    if is_table and parameter.shape[0] != vocabulary:
-        kind = "position_embd"
+    if is_table and "per_layer" in path:
+        kind = "per_layer_token_embd"
     elif is_table:
-        kind = "per_layer_token_embd" if "per_layer" in path else "token_embd"
+        kind = "token_embd" if parameter.shape[0] >= vocabulary else "position_embd"
     elif parameter.shape[0] == vocabulary and parameter.shape[1:] in ((), (hidden_size,)):
         kind = "output"
     else:
@@ -108,8 +113,7 @@ def _converted(
 @cache
 def _layer_kinds(path: str) -> tuple[str, ...]:
     """What GGUF may call it, the likeliest first. One name can stand for different norms in different models."""
-    own_name = path.rpartition(".")[2]
-    renamed = [_RENAMED[own_name]] if own_name in _RENAMED else []
+    renamed = (kind for ending, kind in _RENAMED.items() if f".{path}".endswith(f".{ending}"))
     return (*renamed, *_known_layer_kinds().get(path, ()), path.replace(".", "_"))
 
 

@@ -61,8 +61,9 @@ _FALLBACKS = {
     **dict.fromkeys(("q2_k", "q3_k", "tq1_0", "tq2_0"), "q4_0"),
     **{"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"},
 }
+_MOST_HEADS = 256
 _VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
-_KEPT_IN_F32 = ("ffn_gate_inp", "ssm_conv1d", "shortconv", "conv", "position_embd", "token_types", "ssm_a", "ssm_d")
+_KEPT_IN_F32 = ("ffn_gate_inp", "ssm_conv1d", "shortconv", "position_embd", "token_types", "ssm_a", "ssm_d")
 _KEPT_IN_16_BITS = ("per_layer_model_proj", "altup", "laurel")
 
 
@@ -110,7 +111,7 @@ class _Rules:
 
     def type_of(self, weight: Weight) -> str:
         kind = weight.kind
-        if len(weight.shape) < 2 or weight.name.endswith("bias") or kind in _KEPT_IN_F32 or kind.endswith("norm"):
+        if len(weight.shape) < 2 or weight.name.endswith("bias") or kind in _KEPT_IN_F32 or _is_norm(weight):
             return "f32"
         if weight.is_mxfp4:
             return "mxfp4"
@@ -183,6 +184,11 @@ class _Rules:
         if position.is_early and mix in _EARLY_DOWN_TYPES:
             return _EARLY_DOWN_TYPES[mix]
         return _DOWN_TYPES.get(mix, self.main_type)
+
+
+def _is_norm(weight: Weight) -> bool:
+    """Some have a row for each head, which is far less than any matrix has."""
+    return weight.kind.endswith("norm") and weight.shape[0] <= _MOST_HEADS
 
 
 def _fitting(wanted: str, row_size: int) -> str:

@@ -3,7 +3,7 @@
 from math import prod
 
 from runcast.runtimes.local.cache_sizes import cache_cells, key_and_value_bytes
-from runcast.runtimes.local.formats import block_of
+from runcast.runtimes.local.formats import is_quantized
 from runcast.runtimes.local.model import Layer, LocalModel, is_routed
 from runcast.runtimes.local.setup import LocalSetup
 
@@ -39,7 +39,7 @@ def _mixer_size(layer: Layer, setup: LocalSetup) -> int:
     if attention := layer.attention:
         size += (attention.heads + attention.kv_heads) * (attention.key_dim + attention.value_dim)
         is_fused = attention.key_dim == attention.value_dim and attention.key_dim in _FUSED_HEAD_DIMS
-        if not is_fused or block_of(setup.cache_type).elements > 1:
+        if not is_fused or is_quantized(setup.cache_type):
             size += attention.heads * cache_cells(attention.window, setup)
     return size
 
