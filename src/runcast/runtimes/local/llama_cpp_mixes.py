@@ -70,16 +70,16 @@ _KEPT_IN_16_BITS = ("per_layer_model_proj", "altup", "laurel")
 class _Position(NamedTuple):
     """A tensor's place among those of its kind, or its layer's among the layers."""
 
-    index: int
+    number: int
     total: int
 
     @property
     def is_early(self) -> bool:
-        return self.index < self.total // 8
+        return self.number < self.total // 8
 
     @property
     def is_late(self) -> bool:
-        return self.index >= 7 * self.total // 8
+        return self.number >= 7 * self.total // 8
 
 
 def gets_more_bits(index: int, total: int) -> bool:
@@ -177,7 +177,7 @@ class _Rules:
         self.downs_seen += 1
         if mix in ("q4_k_m", "q5_k_m") and gets_more_bits(*position):
             return "q6_k"
-        if mix == "q3_k_m" and position.index < self.layers // 16:
+        if mix == "q3_k_m" and position.number < self.layers // 16:
             return "q5_k"
         if mix == "iq3_m" and self.experts == 8 and gets_more_bits(*position):
             return "q4_k"

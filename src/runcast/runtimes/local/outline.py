@@ -9,9 +9,10 @@ from math import prod
 
 from runcast.base.errors import RuncastError
 from runcast.runtimes.kernels import DTYPE_BYTES, Scan
-from runcast.runtimes.known import vllm
 from runcast.runtimes.local.gguf_names import Weight, layer_weights, outer_weight
 from runcast.runtimes.local.model import Layer, LayerAttention
+from runcast.runtimes.passes.serving import SERVING_PASSES
+from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.served_model import AttentionLayer, ServedModel, served_model
 from runcast.runtimes.target import Target
 from runcast.trace.trace import Call, Parameter, Trace
@@ -37,8 +38,13 @@ class Outline:
 
 @lru_cache(maxsize=32)
 def outline_of(trace: Trace) -> Outline:
-    # Any serving engine's lowering finds the same attention layers, scans and experts.
-    served = served_model(trace, Target(vllm.RUNTIMES[0]))
+    if any(op.phase == "encode" for op in trace.segments[0].ops):
+        raise RuncastError(
+            f"{trace.name} has an encoder, and llama.cpp and MLX are predicted only for decoder-only models. "
+            "Leave out --engine."
+        )
+    # A serving engine's passes find the attention layers, scans and experts.
+    served = served_model(trace, Target(Runtime(passes=SERVING_PASSES)))
     last = trace.segments[-1]
     readers = {last.storages[index].name: op.call for op in last.ops for index in op.reads}
     stack, count = _layer_stack(trace, [each for each in trace.parameters if each.name in readers])
