@@ -1,0 +1,1 @@
+"""What `llama_cpp_memory.py` writes, runs and compares."""
