@@ -2,8 +2,8 @@
 
     python benchmarks/predict_table.py TABLE.csv CONFIGS.json OUT.csv [--cache FOLDER]
 
-TABLE is in the columns of data/training/*/e2e.csv, data/serving/*/e2e.csv, kv_cache.csv or disaggregated.csv. A row
-that runcast cannot express or run has blank cells, and the reason goes to stderr.
+TABLE is in the columns of an e2e.csv, kv_cache.csv or disaggregated.csv under data/training, data/serving or
+data/local. A row that runcast cannot express or run has blank cells, and the reason goes to stderr.
 """
 
 import argparse
@@ -17,6 +17,12 @@ from tempfile import TemporaryDirectory
 import runcast
 
 
+def _kind_of(columns: set[str]) -> str:
+    if "prompt_tokens_per_s" in columns:
+        return "local"
+    return "serving" if {"tpot_ms", "kv_cache_tokens"} & columns else "training"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("table", "configs", "out"):
@@ -28,9 +34,7 @@ def main() -> None:
         rows, columns = list(reader), list(reader.fieldnames or ())
     # Each module has MEASURED, the columns that it fills, and Predictor(configs, beside, cache), which is called with
     # a row whose measured cells are blank and returns values by column.
-    kind = import_module(
-        "tables.serving_rows" if {"tpot_ms", "kv_cache_tokens"} & set(columns) else "tables.training_rows"
-    )
+    kind = import_module(f"tables.{_kind_of(set(columns))}_rows")
     configs = json.loads(arguments.configs.read_text(encoding="utf-8"))
     with TemporaryDirectory() as folder:
         predictor = kind.Predictor(configs, arguments.table.parent, arguments.cache or Path(folder))

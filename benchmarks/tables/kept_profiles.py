@@ -17,7 +17,7 @@ _TRACED_BATCH = 3  # no other axis has this size, so the trace can be rescaled t
 class KeptProfiles:
     def __init__(self, configs: dict[str, Any], folder: Path) -> None:
         self.configs, self.folder = configs, folder
-        self._traced, self.profile = lru_cache(4)(self._traced), lru_cache(8)(self.profile)
+        self.traced, self.profile = lru_cache(4)(self.traced), lru_cache(8)(self.profile)
 
     def config_file(self, model: str, seq: int | None) -> Path:
         """A run at a length past the config's limit had that limit raised."""
@@ -35,16 +35,14 @@ class KeptProfiles:
     def profile(self, model: str, workload: Options) -> Any:
         # fp8 changes how a trace is priced, and not what is traced.
         quantize = "none" if workload.quantize in FP8_FORMATS else workload.quantize
-        traced = self._traced(model, replace(workload, batch=_TRACED_BATCH, quantize=quantize))
+        traced = self.traced(model, replace(workload, batch=_TRACED_BATCH, quantize=quantize))
         try:
             return runcast.profile(traced, batch=workload.batch, quantize=workload.quantize)
         except runcast.RuncastError:  # it cannot be rescaled
-            return runcast.profile(
-                self._traced(model, replace(workload, quantize=quantize)), quantize=workload.quantize
-            )
+            return runcast.profile(self.traced(model, replace(workload, quantize=quantize)), quantize=workload.quantize)
 
-    def _traced(self, model: str, workload: Options) -> Any:
-        config = self.config_file(model, workload.seq)
+    def traced(self, model: str, workload: Options) -> Any:
+        config = self.config_file(model, None if workload.mode == "generate" else workload.seq)
         stated = {name: value for name, value in workload.to_dict().items() if value != getattr(Options, name)}
         path = config.with_name(f"{_digest(json.dumps(stated))}.json")
         if not path.exists():

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from runcast.jobs.advise import advise
     from runcast.jobs.explain import explain
     from runcast.jobs.explaining.result import Explanation
+    from runcast.jobs.local.result import LocalPlan, LocalPrediction
     from runcast.jobs.plan import plan
     from runcast.jobs.planning.advice import Advice
     from runcast.jobs.planning.result import Plan, ServingPlan
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 __all__ = [
     "Advice",
     "Explanation",
+    "LocalPlan",
+    "LocalPrediction",
     "Plan",
     "Prediction",
     "Profile",
@@ -62,6 +65,7 @@ _HOMES = {
     "placement.placing": ("load_placed", "place"),
     "jobs.explain": ("explain",),
     "jobs.explaining.result": ("Explanation",),
+    "jobs.local.result": ("LocalPlan", "LocalPrediction"),
     "jobs.plan": ("plan",),
     "jobs.predict": ("predict",),
     "jobs.profile": ("Profile", "load", "profile", "profiling", "register_formula"),

@@ -8,7 +8,7 @@ import shlex
 import pytest
 import typer
 
-from runcast.base.units import format_money, format_seconds
+from runcast.base.units import format_bytes, format_money, format_seconds
 from runcast.cli.command_tree import build_app
 from runcast.web.question_fields import declared_for
 
@@ -64,8 +64,13 @@ def cells_of(page):
             LOAD | {"model": "distilgpt2", "on": "l4", "max_devices": "1", "max_prefill_seconds": "1s"},
             lambda found: [format_seconds(found["best"]["ttft_p99_seconds"])],
         ),
+        (
+            "local",
+            {"on": "rtx-3060", "host": "ryzen-9-7950x-64gb", "n_gpu_layers": "1", "min_throughput": "2.5"},
+            lambda found: [found["best"]["quantize"], format_bytes(found["best"]["file_bytes"])],
+        ),
     ],
-    ids=["predict training", "predict serving", "simulate", "plan", "plan training", "plan a rate"],
+    ids=["predict training", "predict serving", "simulate", "plan", "plan training", "plan a rate", "local"],
 )
 def test_a_page_its_json_and_its_command_agree(server, ask, cli, tmp_path, monkeypatch, command, fields, shown):
     monkeypatch.chdir(tmp_path)
@@ -85,14 +90,14 @@ def test_a_page_its_json_and_its_command_agree(server, ask, cli, tmp_path, monke
 
     cells, terminal = cells_of(page.text), cli(*words).stdout
     assert set(shown(served)) <= set(cells)
-    if command != "plan":  # whose terminal has only some rows of a long table
+    if command not in ("plan", "local"):  # whose terminal has only some rows of a long table
         assert [cell for cell in cells if cell not in terminal] == []
     assert [figure for figure in shown(served) if figure not in terminal] == []
 
 
-@pytest.mark.parametrize("command", ["predict", "plan", "simulate"])
+@pytest.mark.parametrize("command", ["predict", "plan", "simulate", "local"])
 def test_each_field_of_a_form_is_a_flag_of_its_command(command):
-    parameters = typer.main.get_command(build_app()).commands[command].params
+    parameters = typer.main.get_command(build_app()).commands[command.replace("local", "plan")].params
     flags = {flag for parameter in parameters for flag in parameter.opts}
     fields = declared_for(command)
     assert {field.metadata["flag"] or f"--{name.replace('_', '-')}" for name, field in fields.items()} <= flags

@@ -24,14 +24,13 @@ def _completing(choices: Iterable[str]) -> Callable[[str], list[str]]:
     return complete
 
 
-Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="A preset, a Hugging Face id, a config.json or its folder, timm:NAME, file.py:factory or a saved profile.",
-        autocompletion=_completing(PRESETS),
-    ),
-]
+_MODEL = typer.Argument(
+    metavar="MODEL",
+    help="A preset, a Hugging Face id, a config.json or its folder, a GGUF, timm:NAME, file.py:factory or a profile.",
+    autocompletion=_completing(PRESETS),
+)
+Model = Annotated[str, _MODEL]
+OptionalModel = Annotated[str | None, _MODEL]
 RunnableModel = Annotated[
     str,
     typer.Argument(

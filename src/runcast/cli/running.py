@@ -19,10 +19,17 @@ def devices_option(about: str) -> typer.models.OptionInfo:
     return option
 
 
+Host = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DEVICE", help="llama.cpp: the CPU beside the GPU. Default: a usual one.", autocompletion=_device_names
+    ),
+]
 Measured = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="TRACE|DEVICE=TIME", help="Correct by a torch.profiler trace of this job, or by the time of its step."
+        metavar="TRACE|DEVICE=TIME",
+        help="Correct by a torch.profiler trace of this job, by the time of its step, or by llama-bench's JSON.",
     ),
 ]
 PriceFile = Annotated[Path | None, typer.Option("--prices", metavar="FILE", help="A CSV of device and price_per_hour.")]

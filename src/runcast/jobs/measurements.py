@@ -47,7 +47,7 @@ def read_measurements(given: GivenMeasurements) -> Measurements:
     """Each entry is TRACE, DEVICE=TRACE or DEVICE=TIME. A mapping has the devices as its keys."""
     times: list[str] = []
     traces: list[tuple[str, str]] = []
-    for entry in _entries(given):
+    for entry in entries_of(given):
         device, equals, rest = entry.partition("=")
         if _is_path(entry) and not (equals and _is_path(rest) and not os.path.exists(Path(entry).expanduser())):
             traces.append(("", entry))
@@ -64,7 +64,7 @@ def read_measurements(given: GivenMeasurements) -> Measurements:
     return Measurements(by_device("--measured", times, parse_seconds, _EXAMPLE))
 
 
-def _entries(given: Any) -> list[str]:
+def entries_of(given: Any) -> list[str]:
     if given is None:
         return []
     if isinstance(given, Mapping):

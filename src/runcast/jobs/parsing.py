@@ -1,6 +1,7 @@
 """From what a user gives to jobs. The Python functions, the command line and the server all start here."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from runcast.base.errors import RuncastError
@@ -9,8 +10,10 @@ from runcast.hardware.catalogue import all_devices, find_device
 from runcast.hardware.cluster import Wiring
 from runcast.hardware.device import Device
 from runcast.jobs.profile import profile
+from runcast.runtimes.catalogue import LOCAL_ENGINES
 from runcast.runtimes.choosing import EngineChoice
 from runcast.runtimes.layout import Layout
+from runcast.runtimes.local.settings import LocalSettings
 from runcast.runtimes.recipe import Recipe
 from runcast.sources.choosing import source_of
 from runcast.sources.inputs import ModelInputs
@@ -44,8 +47,13 @@ def parse_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> list[Job]
 
 
 def parse_parts(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a job that need no source. Options that belong to none of them are passed over."""
-    return {part: take(cls, dict(options)) for part, cls in PARTS.items() if cls is not Options}
+    """The fields of a PyTorch job that need no source. Options that belong to none of them are passed over."""
+    parts: dict[str, Any] = {
+        part: take(cls, dict(options)) for part, cls in PARTS.items() if cls not in (Options, LocalSettings)
+    }
+    if (engine := parts["choice"].engine) in LOCAL_ENGINES:
+        raise RuncastError(f"{engine} answers only `runcast predict`, `runcast plan` and the page My machine.")
+    return parts
 
 
 def parse_source(model: Any, options: Mapping[str, Any]) -> tuple[Source, Options]:
@@ -58,7 +66,18 @@ def parse_source(model: Any, options: Mapping[str, Any]) -> tuple[Source, Option
 
 
 def find_devices(names: Devices) -> list[Device]:
-    """Names may be joined by commas, and "all" stands for every known device."""
+    """As PyTorch sees them: a GPU in unified memory has only the share that it may take."""
+    return [_with_gpus_share(device) for device in find_machines(names, all_devices)]
+
+
+def _with_gpus_share(device: Device) -> Device:
+    if not device.is_unified or device.gpu_memory_bytes == device.memory_bytes:
+        return device
+    return replace(device, memory_bytes=device.gpu_memory_bytes, gpu_limit_bytes=device.gpu_memory_bytes)
+
+
+def find_machines(names: Devices, everyone: Callable[[], list[Device]]) -> list[Device]:
+    """Names may be joined by commas, and "all" stands for `everyone`."""
     found: dict[str, Device] = {}
     for item in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
         if isinstance(item, Device):
@@ -67,7 +86,7 @@ def find_devices(names: Devices) -> list[Device]:
         if not isinstance(item, str):
             raise RuncastError(f'devices are given by name, such as "h100-sxm", not as {item!r}.')
         for name in filter(None, map(str.strip, item.split(","))):
-            named = all_devices() if name.lower() == "all" else [find_device(name)]
+            named = everyone() if name.lower() == "all" else [find_device(name)]
             found.update({device.name: device for device in named})
     if not found:
         raise RuncastError("no device was named. Give one such as h100-sxm; `runcast devices` lists them all.")

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.writing import StrPath
 from runcast.base.options import options_of, refuse_unknown, take, with_keywords
 from runcast.hardware.own_prices import all_prices, left_out_for_currency, read_prices
+from runcast.jobs.local.planning import plan_local
+from runcast.jobs.local.result import LocalPlan
 from runcast.jobs.parsing import STEP_OPTIONS, Devices, parse_jobs
 from runcast.jobs.planning.batch_search import search_batches
 from runcast.jobs.planning.evaluating import Evaluator
@@ -23,6 +25,7 @@ from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.traffic import Targets
 from runcast.jobs.simulate import SERVING_OPTIONS, correction_of, parse_serving_jobs, read_measured
 from runcast.runtimes.layout import Layout
+from runcast.runtimes.local.settings import LocalSettings
 from runcast.runtimes.server_settings import PREFILL_POOL
 from runcast.sources.workloads.naming import Published
 from runcast.step.job import Job
@@ -42,6 +45,16 @@ _TRAINING_TOKENS = 4096  # in a sample, where a training run states none
 
 
 @overload
+def plan(model: None = None, *, on: str | Sequence[str] | None = None, **options: Any) -> LocalPlan: ...
+
+
+@overload
+def plan(
+    model: Any, *, on: str | Sequence[str] | None = None, engine: Literal["llama.cpp", "mlx"], **options: Any
+) -> LocalPlan: ...
+
+
+@overload
 def plan(
     model: Any, *, on: str | Sequence[str] | None = None, rate: None = None, requests: None = None, **options: Any
 ) -> Plan: ...
@@ -57,10 +70,10 @@ def plan(
 def plan(model: Any, *, on: str | Sequence[str] | None = None, rate: float, **options: Any) -> ServingPlan: ...
 
 
-@with_keywords(Limits, *STEP_OPTIONS, without=NOT_PLANNED)
+@with_keywords(Limits, *STEP_OPTIONS, LocalSettings, without=NOT_PLANNED)
 def plan(
-    model: Any, *, on: str | Sequence[str] | None = None, rate: float | None = None, **options: Any
-) -> Plan | ServingPlan:
+    model: Any = None, *, on: str | Sequence[str] | None = None, rate: float | None = None, **options: Any
+) -> Plan | ServingPlan | LocalPlan:
     """The cheapest device, batch and parallel layout that meet the limits, for anything that `predict` takes.
 
     `on` defaults to all devices with a price, listed or in `prices`. Giving `batch` fixes it.
@@ -69,8 +82,12 @@ def plan(
 
     With a `rate` of requests a second, it finds the servers for that load, and takes the options of `simulate`.
     With only a file of timed `requests`, it finds those for the file's peak and for each of its hours.
+
+    With the `engine` "llama.cpp" or "mlx", or for a GGUF, it finds the best quantisation, split and context on each
+    machine of `on`, which defaults to this one. With no model, it lists the presets that run there.
     """
-    return answer_plan(parse_plan(model, on, options | {"rate": rate}))
+    options |= {"rate": rate}
+    return plan_local(model, on, options) or answer_plan(parse_plan(model, on, options))
 
 
 def answer_plan(question: PlanQuestion) -> Plan | ServingPlan:

@@ -14,9 +14,8 @@ from runcast.sources.choosing import source_of
 from runcast.sources.inputs import ModelInputs
 from runcast.trace.source import Source
 from runcast.trace.trace import Trace
-from runcast.trace.workload_options import Options
+from runcast.trace.workload_options import SHORT_GENERATION, Options
 
-_SHORT_RUN = {"mode": "generate", "batch": 2, "seq": 8, "new_tokens": 3, "image_size": None}
 _ONE_PASS = {"mode": "forward", "batch": 2}
 _FOR_PREFIXES = ("prefix_tokens", "turns")
 
@@ -48,7 +47,6 @@ def served_workload(
 
 
 def _short_workload(source: Source, asked: Mapping[str, Any]) -> Options:
-    """A few decode steps tell all that an engine needs of a model that generates."""
     mode = Options.from_dict({"mode": "generate", **asked}).mode
     if source.is_fixed:
         workload = source.workload(asked)
@@ -61,7 +59,7 @@ def _short_workload(source: Source, asked: Mapping[str, Any]) -> Options:
     known = source.at_hand(one_pass)
     if mode == "forward" or ("mode" not in asked and known and known.checkpoint.lacks_generate):
         return one_pass
-    generation = source.workload({**asked, **_SHORT_RUN})
+    generation = source.workload({**asked, **SHORT_GENERATION})
     try:
         trace = source.trace(generation)
     except NoGenerate:
@@ -100,7 +98,7 @@ def _traffic_with_images(pictured: Source, asked: Mapping[str, Any], load: Load)
     traffic = None if load.images and not load.requests else Traffic(load)
     if traffic and not load.images and traffic.listed.images is None:
         return traffic
-    one_image = {**asked, **_SHORT_RUN, "seq": None, "image_size": asked.get("image_size")}
+    one_image = {**asked, **SHORT_GENERATION, "seq": None, "image_size": asked.get("image_size")}
     trace = pictured.trace(pictured.workload(one_image))
     image_tokens = (load.images or 0) * trace.checkpoint.image_tokens
     traffic = traffic or Traffic(load, image_tokens + USUAL_PROMPT_TOKENS)

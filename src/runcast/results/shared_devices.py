@@ -7,6 +7,7 @@ from runcast.base.errors import RuncastError, describe
 from runcast.hardware import catalogue
 from runcast.hardware.datasheet import device_name
 from runcast.hardware.device import Device
+from runcast.hardware.machines import built_in_device
 from runcast.results.benchmark_record import content_id
 from runcast.step.costs.calibrated.stored import calibration_of, measured_on, portable_name
 
@@ -30,7 +31,7 @@ def shared_device(document: Any, source: str) -> Device:
         raise RuncastError(f"{source} is a damaged device file ({describe(error)}).") from None
     if device.calibration is not None:
         measured_on(device)
-    taken = any(catalogue.is_named(shipped, device.name) for shipped in catalogue.shipped_devices())
+    taken = built_in_device(device.name) is not None
     if taken or catalogue.is_named(device, "local") or device.aliases or device.name != device_name(device.name):
         raise RuncastError(f'a shared device needs a name of its own and no aliases, so "{device.name}" will not do.')
     return device

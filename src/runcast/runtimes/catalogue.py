@@ -14,6 +14,7 @@ _ALL: list[Runtime] = [
 
 FRAMEWORKS = {runtime.name: runtime for runtime in _ALL if runtime.trainer}
 SERVERS = {runtime.name: runtime for runtime in _ALL if runtime.server}
+LOCAL_ENGINES = {runtime.name: runtime for runtime in _ALL if runtime.local}
 # "serving" stands for the engine that most people serve with.
 ENGINES = {runtime.name: runtime for runtime in _ALL if not (runtime.trainer or runtime.server)}
 ENGINES |= {"serving": SERVERS["vllm"], **SERVERS}

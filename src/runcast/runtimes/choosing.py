@@ -17,10 +17,16 @@ _Version = Annotated[str, Typed("X.Y")]
 @declared
 class EngineChoice:
     engine: Annotated[str, *one_of(*ENGINES)] = option("eager", "compiled is torch.compile, and serving is vllm.")
-    engine_version: _Version | None = option(None, "Of a serving engine, such as 0.11.0. Default: the newest known.")
+    engine_version: _Version | None = option(
+        None, "Of a serving engine, such as 0.11.0, or llama.cpp's build, such as b7941. Default: the newest known."
+    )
 
     def __post_init__(self) -> None:
-        if self.engine_version and not ENGINES[self.engine].server:
+        runtime = ENGINES[self.engine]
+        if runtime.local:
+            runtime.local.era_of(self.engine_version, False)
+            return
+        if self.engine_version and not runtime.server:
             raise RuncastError(f'engine_version is for a serving engine, and the engine is "{self.engine}".')
         Release.named(self.engine_version)
 

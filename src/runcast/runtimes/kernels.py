@@ -65,6 +65,20 @@ class Matmul:
 
 
 @dataclass(frozen=True, slots=True)
+class StoredMatmul:
+    """A product with weights in one of llama.cpp's or MLX's types, which the kernel unpacks as it goes."""
+
+    tokens: int
+    outputs: int
+    inputs: int
+    format: str
+    size_bytes: int  # of all the experts
+    experts: int = 1
+    chosen: int = 1  # of them, for each token
+    is_uploaded: bool = False  # the weights lie in the host's memory, and are copied to the GPU for this product
+
+
+@dataclass(frozen=True, slots=True)
 class Experts:
     """The routed part of one layer on one device, as a serving engine's fused kernels run it.
 
@@ -255,7 +269,16 @@ class Collective:
 # What takes its time on the links between devices.
 Transfer: TypeAlias = Collective | ExpertExchange
 Kernel: TypeAlias = (
-    Matmul | Experts | Convolution | Attention | Indexer | Scan | Recurrent | MemoryBoundKernel | Transfer
+    Matmul
+    | StoredMatmul
+    | Experts
+    | Convolution
+    | Attention
+    | Indexer
+    | Scan
+    | Recurrent
+    | MemoryBoundKernel
+    | Transfer
 )
 
 

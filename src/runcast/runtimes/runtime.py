@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from runcast.runtimes.local_facts import LocalEngine
 from runcast.runtimes.serving_facts import Server
 from runcast.runtimes.training_facts import Trainer, TrainingFacts
 
@@ -32,6 +33,7 @@ class Runtime:
     training: TrainingFacts = TrainingFacts()  # noqa: RUF009
     trainer: Trainer | None = None  # makes it a choice of `framework`, and not of `engine`
     server: Server | None = None  # makes it an engine that can be simulated under load
+    local: LocalEngine | None = None  # makes it an engine for people's own machines, with kernels of its own
 
     @property
     def framework(self) -> str:

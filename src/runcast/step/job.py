@@ -12,18 +12,22 @@ from runcast.hardware.cluster import Cluster, Wiring, cluster_of
 from runcast.hardware.device import Device
 from runcast.hardware.own_prices import all_prices, read_prices
 from runcast.hardware.price_list import Price
+from runcast.runtimes.catalogue import LOCAL_ENGINES
 from runcast.runtimes.choosing import EngineChoice, runtime_for
 from runcast.runtimes.engine import Engine, start_engine
 from runcast.runtimes.layout import Layout
+from runcast.runtimes.local.settings import LocalSettings
 from runcast.runtimes.recipe import Recipe
 from runcast.runtimes.runtime import Runtime
 from runcast.runtimes.server_settings import ServerSettings
 from runcast.runtimes.serving_facts import Release
 from runcast.runtimes.serving_fit import ServingFit, default_serving_fit
 from runcast.step.costs.datasheet.parameters import Parameters
+from runcast.step.costs.local.parameters import LocalParameters
 from runcast.trace.source import OneTrace, Source
+from runcast.trace.stored_weights import WeightsFile
 from runcast.trace.trace import Trace
-from runcast.trace.workload_options import FP8_FORMATS, Options
+from runcast.trace.workload_options import FP8_FORMATS, SHORT_GENERATION, Options
 
 if TYPE_CHECKING:
     from runcast.sources.profiler.priced.carrying import Carrier
@@ -82,8 +86,19 @@ PARTS = {
     "server": ServerSettings,
     "wiring": Wiring,
     "terms": Terms,
+    "local": LocalSettings,
 }
 _PART_OF = {name: part for part, options in PARTS.items() for name in options_of(options)}
+
+
+@dataclass(frozen=True)
+class LocalWeights:
+    """Which weights llama.cpp or MLX is given."""
+
+    quantize: str | None = None  # None: the file's own, or the engine's usual one
+    file: WeightsFile | None = None
+    checkpoint: str | None = None  # the name under which MLX finds the model in that quantisation
+    preset: str | None = None  # that the model is, since some presets need no trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,10 +115,13 @@ class Job:
     server: ServerSettings = field(default_factory=ServerSettings)
     wiring: Wiring = field(default_factory=Wiring)
     terms: Terms = field(default_factory=Terms)
+    local: LocalSettings = field(default_factory=LocalSettings)
+    weights: LocalWeights | None = None  # where the engine is a local one
     measured_trace: "Carrier | None" = None  # a profiler's, of this job, by which its prediction is corrected
     # In place of the shipped numbers, as when a fit is scored.
     parameters: Parameters | None = field(default=None, hash=False)
     serving_fit: ServingFit | None = None
+    local_parameters: LocalParameters | None = None
 
     def changed(self, **options: Any) -> "Job":
         """The same job with other options, under the names that users give them."""
@@ -133,8 +151,13 @@ class Job:
 
     @cached_property
     def traced_workload(self) -> Options:
-        """Sharded mixed precision keeps fp32 shards and runs a 16-bit model, which does less than autocast."""
+        """A local engine needs only a few steps of the model, whatever the lengths.
+
+        Sharded mixed precision keeps fp32 shards and runs a 16-bit model, which does less than autocast.
+        """
         workload, layout = self.workload, self.layout
+        if self.choice.engine in LOCAL_ENGINES:
+            return self.source.workload({}) if self.source.is_fixed else replace(workload, **SHORT_GENERATION)
         is_sharded = layout.shard != "none" and layout.replicas > 1
         if not (is_sharded and workload.autocast and workload.mode == "train") or workload.lora_rank:
             return workload

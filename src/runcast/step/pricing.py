@@ -33,6 +33,8 @@ def price(job: Job, shapes: Sequence[StepShape] | None = None, *, op_factors: Se
     `op_factors` multiply the time of each op of each segment, as a measurement of the same trace asks.
     Raises RuncastError if the job cannot run on its device.
     """
+    if job.runtime.local:
+        return _price_local(job, shapes)
     job.check()
     model = cost_model_of(job)
     lowered, serving = _lowered(job, model, shapes)
@@ -56,6 +58,21 @@ def price(job: Job, shapes: Sequence[StepShape] | None = None, *, op_factors: Se
         return step
     by_segment = [model.between_seconds(segment) for segment in job.trace.segments]
     return replace(step, between=np.array([by_segment[schedule.segment] for schedule in lowered.schedules]))
+
+
+def _price_local(job: Job, shapes: Sequence[StepShape] | None) -> Step:
+    from runcast.runtimes.local.lowering import lower_local
+    from runcast.step.local import start_local
+
+    start = start_local(job)
+    model = start.cost_model(start.device)
+    lowered = lower_local(start.model, start.setup, shapes or start.shapes(), Target(job.runtime))
+    timeline = Timeline([lowered])
+    costs = (
+        _on_both(lowered, model, start.cost_model(start.host)) if lowered.host_kernels else model.price(lowered.kernels)
+    )
+    path = timeline.follow(costs.seconds, costs.host_seconds, model.host_costs(), timeline.launch_runs)
+    return Step(job, model, lowered, costs, timeline, path, np.zeros(len(lowered.schedules)))
 
 
 def cost_model_of(job: Job) -> CostModel:
@@ -96,14 +113,17 @@ def _timeline(lowered: Lowered) -> Timeline:
 
 def _kernel_costs(job: Job, model: CostModel, lowered: Lowered) -> Costs:
     """Each kernel is priced on the device that runs it."""
-    kernels, on_host = lowered.kernels, lowered.host_kernels
-    if not on_host:
-        return model.price(kernels)
+    if not lowered.host_kernels:
+        return model.price(lowered.kernels)
     if job.host is None:
         raise RuncastError(f"{job.runtime.name} runs a part of the model on the host, and the job names none.")
+    return _on_both(lowered, model, cost_model_for(job.host, parameters=job.parameters))
+
+
+def _on_both(lowered: Lowered, model: CostModel, hosts_model: CostModel) -> Costs:
+    kernels, on_host = lowered.kernels, lowered.host_kernels
     own = model.price([kernel for number, kernel in enumerate(kernels) if number not in on_host])
-    hosts = cost_model_for(job.host, parameters=job.parameters).price([kernels[number] for number in on_host])
-    return own.with_others(on_host, hosts)
+    return own.with_others(on_host, hosts_model.price([kernels[number] for number in on_host]))
 
 
 def _engine_factors(job: Job, timeline: Timeline, costs: Costs) -> Array:

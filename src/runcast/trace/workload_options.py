@@ -32,6 +32,8 @@ PRECISIONS = {
     "amp-fp16": ("fp32", "fp16"),
     "amp-bf16": ("fp32", "bf16"),
 }
+# A few decode steps tell all that an engine needs of a model that generates.
+SHORT_GENERATION: Mapping[str, Any] = {"mode": "generate", "batch": 2, "seq": 8, "new_tokens": 3, "image_size": None}
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,\s]\d{3})+")
 _LONGEST_CONTEXT = 2**24  # of any model, so that 128,256,512 can only be a list
 

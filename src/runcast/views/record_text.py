@@ -14,9 +14,9 @@ _USUAL = {"attention": "sdpa", "optimizer": "adamw", "image_size": 224}
 
 
 def rate_text(record: Record) -> str:
-    if record.samples_per_second is not None:
-        return f"{format_count(record.samples_per_second)}/s"
     tokens = record.reported.get("tokens_per_second")
+    if record.samples_per_second is not None and (tokens is None or "samples_per_second" in record.reported):
+        return f"{format_count(record.samples_per_second)}/s"
     return "-" if tokens is None else f"{format_count(tokens)} tok/s"
 
 

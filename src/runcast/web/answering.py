@@ -9,11 +9,14 @@ from urllib.parse import urlencode
 
 from runcast.base.errors import RuncastError, did_you_mean
 from runcast.hardware.catalogue import parse_device
+from runcast.jobs.local.parsing import LLAMA_CPP
+from runcast.jobs.local.planning import plan_local
 from runcast.jobs.parsing import parse_jobs
 from runcast.jobs.plan import answer_plan, parse_plan
 from runcast.jobs.planning.advice import Advice, Suggestion, advise_on, most_in_need
 from runcast.jobs.prediction.predictor import PricedJob, predict_job
 from runcast.jobs.simulate import simulate
+from runcast.runtimes.catalogue import LOCAL_ENGINES
 from runcast.runtimes.layout import Layout
 from runcast.sources.workloads.configs import HUB_ID, checked_config, hub_config
 from runcast.sources.workloads.naming import Published, find_preset
@@ -22,6 +25,7 @@ from runcast.sources.workloads.presets import PRESETS
 from runcast.step.job import Job
 from runcast.trace.summary import Summary
 from runcast.views.report import Report
+from runcast.views.reports.local import local_plan_report
 from runcast.views.reports.plan import plan_report
 from runcast.views.reports.prediction import prediction_report
 from runcast.views.reports.simulation import simulation_report
@@ -65,6 +69,7 @@ def _answer(
     model: str | None,
     config: Any,
     on: list[dict[str, Any]],
+    host: dict[str, Any] | None,
     options: dict[str, Any],
     query: dict[str, str],
 ) -> dict[str, Any]:
@@ -73,7 +78,12 @@ def _answer(
     published = (None if config else find_preset(name)) or Published(name, config)
     devices = [parse_device(document, "a device") for document in on]
     workload = None
-    if command == "predict":
+    if command == "local":
+        asked = {"engine": LLAMA_CPP, "host": host and parse_device(host, "the host")} | options
+        if not (local_plan := plan_local(published if model or config else None, devices, asked)):
+            raise RuncastError(f"this page is for {' and '.join(LOCAL_ENGINES)}. Choose one of them.")
+        report = local_plan_report(local_plan)
+    elif command == "predict":
         jobs = parse_jobs(published, devices, options)
         report = _prediction([predict_job(job) for job in jobs], query)
         workload = None if "kwargs" in options else _recordable_workload(jobs[0])

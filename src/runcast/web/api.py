@@ -140,7 +140,9 @@ async def predict(
 async def answer(
     request: Request, database: Store, devices: Devices, queue: Queue, visitor: Visitor, command: Command
 ) -> Any:
-    """What predict, plan or simulate prints with --json. The query is that of the page's address."""
+    """What predict, plan or simulate prints with --json; local is a plan for llama.cpp or MLX.
+
+    The query is that of the page's address."""
 
     def enqueue() -> tuple[Question, Ticket]:
         question = read_question(command, *question_form(request, command, devices), devices)

@@ -6,13 +6,18 @@ from dataclasses import Field
 from typing import Any
 
 from runcast.base.options import typed
+from runcast.jobs.local.parsing import LLAMA_CPP
 from runcast.web.question_fields import declared_for
 from runcast.web.questions import Question
 from runcast.web.web_forms import WebForm
 
 
 def command_line(question: Question, form: WebForm) -> str:
-    words = ["runcast", question.command, question.model or "config.json"]
+    words = ["runcast", "plan" if question.command == "local" else question.command]
+    if question.model or question.config is not None:
+        words.append(question.model or "config.json")
+    if question.command == "local" and "engine" not in form.typed:
+        words += ["--engine", LLAMA_CPP]
     if question.devices:
         words += ["--on", ",".join(device.name for device in question.devices)]
     declared = declared_for(question.command)

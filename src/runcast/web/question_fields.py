@@ -1,4 +1,4 @@
-"""The forms of predict, plan and simulate, from the same declared options as their flags."""
+"""The forms of the pages that answer questions, from the same declared options as their flags."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -14,14 +14,19 @@ from runcast.jobs.planning.serving_options import ServingSearch
 from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.traffic import Targets
 from runcast.jobs.simulate import SERVING_OPTIONS
+from runcast.runtimes.catalogue import LOCAL_ENGINES
 from runcast.runtimes.layout import Layout
+from runcast.runtimes.local.generation import USUAL_PROMPT_TOKENS
+from runcast.runtimes.local.preset_outlines import chat_presets
+from runcast.runtimes.local.quantize_names import LLAMA_CPP_MIXES, MLX_MIXES
+from runcast.runtimes.local.settings import LocalSettings
 from runcast.trace.workload_options import Options
 from runcast.web.web_forms import Field
 
 # What the tracer is told beside the options, by the name of its flag.
 SETTINGS = {"steps": "num_inference_steps", "guidance": "guidance_scale", "images": "images"}
 
-DEFAULT_DEVICE = "h100-sxm"
+DEFAULT_DEVICE, DEFAULT_MACHINE = "h100-sxm", "m4-pro"
 
 _NOT_FOR_VISITORS = ("trust_remote_code", "requests")  # code, and a file
 _MORE = "More options"
@@ -51,6 +56,12 @@ _TITLES = {
     "lora_targets": "LoRA targets",
     "lora_dropout": "LoRA dropout",
     "gpu_memory_utilization": "GPU memory share",
+    "n_gpu_layers": "GPU layers",
+    "n_cpu_moe": "CPU expert layers",
+    "gpus": "GPUs",
+    "ctx_size": "Context",
+    "ubatch_size": "Micro-batch",
+    "file_bytes": "File size",
 }
 _EXAMPLES = {"TIME": "e.g. 200ms", "SIZE": "e.g. 24GB"}
 _SHAPE = ("mode", "batch", "seq", "new_tokens", "dtype")
@@ -59,6 +70,8 @@ _FIRST = {
     "plan": (*_SHAPE, "rate", "max_latency_seconds", "max_prefill_seconds", "max_decode_step_seconds", "max_devices"),
     "simulate": ("rate", "concurrency", "seq", "new_tokens", "engine", "tp", "quantize"),
 }
+_LOCAL_FIRST = ("seq", "min_throughput")
+_CONFIG = Field("config", "config.json", "area", blank='{"model_type": "llama", ...}', fold="Paste a config.json")
 _SERVED_IN_A_PLAN = ("rate", "length_spread", "prefix_tokens", "kv_cache_dtype", "max_model_len")
 _CONVERSATIONS = ("turns", "turn_tokens", "pause_seconds", "routing", "cpu_cache")
 
@@ -66,7 +79,11 @@ Declared = dict[str, dataclasses.Field[object]]
 
 
 def declared_for(command: str) -> Declared:
-    if command == "simulate":
+    if command == "local":
+        shared = options_of(Options, Limits)
+        found = {name: shared[name] for name in (*_LOCAL_FIRST, "new_tokens", "batch", "max_prefill_seconds")}
+        found |= options_of(LocalSettings)
+    elif command == "simulate":
         workload = options_of(Options)
         found = {name: each for name, each in options_of(*SERVING_OPTIONS, Targets).items() if name not in NOT_DEPLOYED}
         found |= {name: workload[name] for name in ("dtype", "quantize", "task", "image_size")}
@@ -86,6 +103,8 @@ def declared_for(command: str) -> Declared:
 
 def fields_for(command: str, presets: Sequence[str], devices: Sequence[str]) -> list[Field]:
     declared = declared_for(command)
+    if command == "local":
+        return _local_fields(declared, devices)
     first = [_field(declared.pop(name), "", command) for name in _FIRST[command]]
     several = "Names with commas between them."
     return [
@@ -98,7 +117,7 @@ def fields_for(command: str, presets: Sequence[str], devices: Sequence[str]) -> 
             about=several,
         ),
         *first,
-        Field("config", "config.json", "area", blank='{"model_type": "llama", ...}', fold="Paste a config.json"),
+        _CONFIG,
         Field(
             "price",
             "Your prices",
@@ -109,6 +128,21 @@ def fields_for(command: str, presets: Sequence[str], devices: Sequence[str]) -> 
         ),
         *(_field(each, _MORE, command) for each in declared.values()),
         *(() if command == "simulate" else _settings()),
+    ]
+
+
+def _local_fields(declared: Declared, devices: Sequence[str]) -> list[Field]:
+    seq, speed = (_field(declared.pop(name), "", "local") for name in _LOCAL_FIRST)
+    return [
+        Field("on", "Machine", choices=devices, blank=DEFAULT_MACHINE, about="Its memory may follow: m4-pro-48gb."),
+        Field("model", "Model", choices=chat_presets(), blank="all presets", about="A preset or a Hugging Face id."),
+        Field("engine", "Engine", "select", choices=tuple(LOCAL_ENGINES), blank=None),
+        Field("quantize", "Quantisation", choices=(*LLAMA_CPP_MIXES, *MLX_MIXES), blank="the best that fits"),
+        dataclasses.replace(seq, title="Prompt tokens", blank=str(USUAL_PROMPT_TOKENS), about=""),
+        dataclasses.replace(speed, title="Min tokens/s", blank="any", about="Of generation."),
+        Field("host", "Host CPU", choices=devices, blank="a usual one", about="Beside a separate GPU."),
+        _CONFIG,
+        *(_field(each, _MORE, "local") for each in declared.values()),
     ]
 
 
@@ -125,10 +159,11 @@ def _field(declared: dataclasses.Field[object], fold: str, command: str) -> Fiel
     field = Field(name, title, kind="short", blank=default, about=declared.metadata["about"], fold=fold)
     if kind is None:
         return dataclasses.replace(field, kind="select", choices=("yes", "no"), blank="default", parse=_switch)
+    choices = [each for each in kind.choices if each not in LOCAL_ENGINES]  # those have a page of their own
     if (command, name) == ("plan", "engine"):
-        return dataclasses.replace(field, kind="select", choices=kind.choices, blank="default")
-    if kind.choices:
-        return dataclasses.replace(field, kind="select", choices=[each for each in kind.choices if each != default])
+        return dataclasses.replace(field, kind="select", choices=choices, blank="default")
+    if choices:
+        return dataclasses.replace(field, kind="select", choices=[each for each in choices if each != default])
     if kind.parse is int:
         return dataclasses.replace(field, kind="number")
     parse = parse_number if kind.parse is float else kind.parse

@@ -13,7 +13,7 @@ from runcast.web.command_lines import command_line
 from runcast.web.config_links import MAX_CONFIG_BYTES, pack_config
 from runcast.web.dependencies import Devices, Queue, Store, Visitor, read_body
 from runcast.web.question_fields import fields_for
-from runcast.web.questions import Question, ask, question_form, read_question, with_measured
+from runcast.web.questions import Question, ask, button_of, question_form, read_question, with_measured
 from runcast.web.rendering import WAIT_SECONDS, respond, respond_waiting
 from runcast.web.web_forms import WebForm, form_in
 
@@ -23,17 +23,19 @@ _ABOUT = {
     "predict": "A model's time, memory and cost on devices you do not have.",
     "plan": "The cheapest device, batch and layout within your limits.",
     "simulate": "A language model's latency and throughput under load.",
+    "local": "Which models llama.cpp or MLX runs on your own machine, how fast, and with which settings.",
 }
 
 
 @router.post("/predict")
 @router.post("/plan")
 @router.post("/simulate")
+@router.post("/local")
 async def submit(request: Request) -> Response:
     """Turns the form into an address without its empty fields, and with any config packed."""
     command = request.url.path.strip("/")
     sent = dict(parse_qsl((await read_body(request, 4 * MAX_CONFIG_BYTES, "the form")).decode(errors="replace")))
-    query = dict(form_in(request, fields_for(command, (), ()), command.capitalize(), sent, "post").typed)
+    query = dict(form_in(request, fields_for(command, (), ()), button_of(command), sent, "post").typed)
     if "config" in query:
         query["config"] = pack_config(query["config"])
     return RedirectResponse(f"{request.url.path}?{urlencode(query, safe=',/')}", 303)
@@ -42,6 +44,7 @@ async def submit(request: Request) -> Response:
 @router.get("/predict")
 @router.get("/plan")
 @router.get("/simulate")
+@router.get("/local")
 def question_page(request: Request, database: Store, devices: Devices, queue: Queue, visitor: Visitor) -> Response:
     command = request.url.path.strip("/")
     form, query = question_form(request, command, devices)

@@ -21,12 +21,12 @@ from runcast.web.answer_queue import AnswerQueue, RunTask, Ticket
 from runcast.web.config_links import unpack_config
 from runcast.web.forecasts import PRESET_NAMES
 from runcast.web.known_devices import device_named
-from runcast.web.question_fields import DEFAULT_DEVICE, SETTINGS, fields_for
+from runcast.web.question_fields import DEFAULT_DEVICE, DEFAULT_MACHINE, SETTINGS, fields_for
 from runcast.web.record_tables import records_table
 from runcast.web.size_limits import check_sizes
 from runcast.web.web_forms import WebForm, form_in
 
-Command = Literal["predict", "plan", "simulate"]
+Command = Literal["predict", "plan", "simulate", "local"]
 
 MAX_DEVICES = 12
 
@@ -40,6 +40,7 @@ class Question:
     model: str | None  # a preset or a Hugging Face id
     config: Any  # if one was pasted in place of that
     devices: Sequence[Device]  # none in a plan that is for all with a price
+    host: Device | None = None
     options: Mapping[str, Any]  # under their Python names. The worker alone makes jobs of them.
     query: Mapping[str, str]  # of the page's address
 
@@ -50,10 +51,14 @@ class Answer:
     workload: Mapping[str, Any] | None  # of a prediction that a stored record could match
 
 
+def button_of(command: str) -> str:
+    return "What runs" if command == "local" else command.capitalize()
+
+
 def question_form(request: Request, command: str, devices: Sequence[Device]) -> tuple[WebForm, dict[str, str]]:
     """The form as the address fills it in, and the address's own fields, in which a config is still packed."""
     fields = fields_for(command, PRESET_NAMES, sorted(device.name for device in devices))
-    form = form_in(request, fields, command.capitalize(), request.query_params, "post")
+    form = form_in(request, fields, button_of(command), request.query_params, "post")
     query = dict(form.typed)
     if "config" in query:
         form.typed["config"] = unpack_config(form.typed.pop("config"))  # a damaged one is not shown again
@@ -65,22 +70,25 @@ def read_question(command: str, form: WebForm, query: Mapping[str, str], known: 
     model, config = options.pop("model", None), options.pop("config", None)
     if model and config:
         raise RuncastError("name a model or paste a config, but not both.")
-    if not model and not config:
+    if not model and not config and command != "local":
         raise RuncastError("name a model or paste a config.")
     devices = _devices(command, options.pop("on", ""), known)
+    host = device_named(options.pop("host"), known) if "host" in options else None
     if prices := options.pop("price", None):
         options["prices"] = prices
     if settings := {keyword: options.pop(name) for name, keyword in SETTINGS.items() if name in options}:
         options["kwargs"] = settings
     check_sizes(options)
     config = parse_json(config, "the config") if config else None
-    return Question(command=command, model=model, config=config, devices=devices, options=options, query=query)
+    return Question(
+        command=command, model=model, config=config, devices=devices, host=host, options=options, query=query
+    )
 
 
 def _devices(command: str, typed: str, known: Sequence[Device]) -> list[Device]:
     names = [name for name in map(str.strip, typed.split(",")) if name]
     if not names and command != "plan":
-        names = [DEFAULT_DEVICE]
+        names = [DEFAULT_MACHINE if command == "local" else DEFAULT_DEVICE]
     if len(names) > MAX_DEVICES:
         raise RuncastError(f"that is over this server's limit of {MAX_DEVICES} devices in one question.")
     devices = [device_named(name, known) for name in names]
@@ -93,12 +101,14 @@ def ask(queue: AnswerQueue, question: Question, visitor: str) -> Ticket:
     values = naming | {
         "command": question.command,
         "on": [device_document(device) for device in question.devices],
+        "host": question.host and device_document(question.host),
         "options": question.options,
         "query": question.query,
     }
 
     def work(run_task: RunTask) -> Answer:
-        answered = run_task("answer", values | {"config": run_task("fetch", naming)})
+        config = run_task("fetch", naming) if question.model or question.config is not None else None
+        answered = run_task("answer", values | {"config": config})
         return Answer(Report.from_dict(answered["report"]), answered["workload"])
 
     return queue.ask(values, work, visitor)

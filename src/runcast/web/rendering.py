@@ -21,6 +21,7 @@ NAVIGATION = {
     "/predict": "Predict",
     "/plan": "Plan",
     "/simulate": "Simulate",
+    "/local": "My machine",
     "/": "Results",
     "/devices": "Across devices",
     "/history": "History",

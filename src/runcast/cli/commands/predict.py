@@ -11,20 +11,23 @@ from runcast.cli import running
 from runcast.cli.answering import answer
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, flags_of, input_options, workload_options
 from runcast.cli.output_flags import Json, Overwrite
+from runcast.jobs.local.parsing import parse_local_jobs
 from runcast.jobs.measurements import NO_ADVICE, read_measurements
 from runcast.jobs.parsing import STEP_OPTIONS, parse_jobs
+from runcast.runtimes.local.settings import LocalSettings
 from runcast.step.job import Job
 from runcast.views.report import Report
 from runcast.views.terminal.console import note
 
 
 @workload_options()
-@flags_of("asked", *STEP_OPTIONS)
+@flags_of("asked", *STEP_OPTIONS, LocalSettings)
 def command(
     model: Model,
     on: Annotated[list[str], running.devices_option('Devices from `runcast devices`, or "all".')],
     options: dict[str, Any],
     asked: dict[str, Any],
+    host: running.Host = None,
     loss: Loss = None,
     steps: Steps = None,
     guidance: Guidance = None,
@@ -56,6 +59,7 @@ def command(
         --engine serving --tp 4 --on h100-sxm
       runcast predict resnet-50 --batch 256 --measured rtx-3090=212ms --on l4
       runcast predict gpt2 --batch 8 --measured trace.json.gz --on l4
+      runcast predict qwen3-30b-a3b --engine llama.cpp --quantize q4_k_m --on m4-pro
       runcast predict run.json --on all --json
     """
     if measured and advice:
@@ -64,11 +68,22 @@ def command(
     options |= input_options(loss, steps, guidance, images) | asked
 
     def report() -> Report:
+        if local_jobs := parse_local_jobs(model, on, options | {"host": host}):
+            return _local_report(local_jobs, measured, advice)
         measurements = read_measurements(measured)
         jobs = [measurements.applied_to(job) for job in parse_jobs(model, on, options)]
         return _report(jobs, options, advice, as_json)
 
     answer(report, html=html, overwrite=overwrite, as_json=as_json)
+
+
+def _local_report(jobs: Sequence[Job], measured: Sequence[str] | None, advice: bool | None) -> Report:
+    from runcast.jobs.local.measured import predict_local_jobs
+    from runcast.views.reports.local import local_prediction_report
+
+    if advice:
+        raise RuncastError(f"{jobs[0].runtime.name} gets no advice. `runcast plan` finds its best settings.")
+    return local_prediction_report(predict_local_jobs(jobs, measured))
 
 
 def _report(jobs: Sequence[Job], options: dict[str, Any], advice: bool | None, as_json: bool) -> Report:

@@ -1,25 +1,16 @@
 """What the commands of all engines share. A word in capitals is for the user to fill in, and a note says with what."""
 
 import json
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runcast.runtimes.passes.quantize import is_as_stored
 from runcast.runtimes.server_start import DeploymentStart, ServerStart
-
-Flags = dict[str, Any]  # by their names without dashes. True stands for a switch
+from runcast.runtimes.shell_words import Flags
 
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "tf32": "float32"}
 HEAD_NODE, OWN_NODE, DRAFT_MODEL = "HEAD_NODE_IP", "NODE_IP", "DRAFT_MODEL"
 _SERVER_URLS, _PREFILL_URL, _DECODE_URL = "SERVER_URLS", "PREFILL_URL", "DECODE_URL"
-
-
-def command_line(program: Sequence[str], flags: Flags, environment: Mapping[str, object] | None = None) -> str:
-    words = [*(f"{name}={value}" for name, value in (environment or {}).items()), *program]
-    for flag, value in flags.items():
-        words += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
-    return shlex.join(words)
 
 
 def checkpoint_argument(start: ServerStart) -> str:

@@ -6,10 +6,8 @@ from runcast.runtimes.commands.flags import (
     DRAFT_MODEL,
     HEAD_NODE,
     OWN_NODE,
-    Flags,
     address_notes,
     checkpoint_argument,
-    command_line,
     needs_draft_model,
     server_url_flags,
     stretched_config,
@@ -17,6 +15,7 @@ from runcast.runtimes.commands.flags import (
 )
 from runcast.runtimes.server_start import DeploymentStart, ServeCommands, ServerStart
 from runcast.runtimes.serving_facts import Release
+from runcast.runtimes.shell_words import Flags, command_line
 
 # Its router has no policy that looks at every server's load. The nearest takes the lighter of two.
 _POLICIES = {"random": "random", "least-loaded": "power_of_two", "prefix": "cache_aware"}

@@ -8,10 +8,8 @@ from runcast.runtimes.commands.flags import (
     DTYPES,
     HEAD_NODE,
     OWN_NODE,
-    Flags,
     address_notes,
     checkpoint_argument,
-    command_line,
     needs_draft_model,
     server_url_flags,
     stretched_config,
@@ -19,6 +17,7 @@ from runcast.runtimes.commands.flags import (
 )
 from runcast.runtimes.server_start import DeploymentStart, ServeCommands, ServerStart
 from runcast.runtimes.serving_facts import GIB, Release
+from runcast.runtimes.shell_words import Flags, command_line
 
 _SWITCHES = ("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling")
 _POLICIES = {"random": "random", "least-loaded": "least_load", "prefix": "cache_aware"}

@@ -37,14 +37,14 @@ class _Stored(NamedTuple):
 
 @lru_cache(maxsize=256)
 def local_model(
-    trace: Trace,
+    traced: Trace | Outline,
     engine: str,
     quantize: str | None,
     file: WeightsFile | None = None,
     file_bytes: float | None = None,
 ) -> LocalModel:
-    """`trace` is of a short generation. A `file` decides the weights; `file_bytes` is the size of an unknown mix."""
-    outline = outline_of(trace)
+    """A trace is of a short generation. A `file` decides the weights; `file_bytes` is the size of an unknown mix."""
+    outline = traced if isinstance(traced, Outline) else outline_of(traced)
     if file is None:
         weights = _converted(outline, engine, quantize, file_bytes)
         weights = weights._replace(notes=outline.weight_notes + weights.notes)
@@ -52,7 +52,7 @@ def local_model(
         weights = _Stored(file.quantize, file.tensors, file.size_bytes)
     else:
         raise RuncastError(f"{file.location} is a GGUF, which {engine} does not run. Use --engine llama.cpp.")
-    return _assembled(trace, engine, outline, weights)
+    return _assembled(engine, outline, weights)
 
 
 def _converted(outline: Outline, engine: str, quantize: str | None, file_bytes: float | None) -> _Stored:
@@ -142,7 +142,7 @@ def _resized(outline: Outline, weights: _Stored, file_bytes: int) -> _Stored:
     return _Stored(weights.quantize, tensors, file_bytes, (note,))
 
 
-def _assembled(trace: Trace, engine: str, outline: Outline, weights: _Stored) -> LocalModel:
+def _assembled(engine: str, outline: Outline, weights: _Stored) -> LocalModel:
     in_layers: dict[str, list[StoredTensor]] = defaultdict(list)
     inputs, outputs = [], []
     for tensor in weights.tensors:
@@ -160,7 +160,7 @@ def _assembled(trace: Trace, engine: str, outline: Outline, weights: _Stored) ->
     )
     embedding = _named("token_embd.weight", inputs)
     if embedding is None or not all(layer.tensors for layer in layers):
-        raise RuncastError(f"the weights of {trace.name} lack the embedding, or some of its {len(layers)} layers.")
+        raise RuncastError(f"the weights of {outline.name} lack the embedding, or some of its {len(layers)} layers.")
     notes = [*outline.notes, *weights.notes]
     if in_layers:
         notes.append(f"The file's last {len(in_layers)} layers draft tokens. They are taken not to be loaded.")
@@ -168,7 +168,7 @@ def _assembled(trace: Trace, engine: str, outline: Outline, weights: _Stored) ->
     if ties_head:
         outputs.append(embedding._replace(name="output.weight"))
     return LocalModel(
-        name=trace.name,
+        name=outline.name,
         engine=engine,
         quantize=weights.quantize,
         layers=layers,
@@ -178,7 +178,7 @@ def _assembled(trace: Trace, engine: str, outline: Outline, weights: _Stored) ->
         hidden_size=outline.hidden_size,
         vocabulary=outline.vocabulary,
         experts_per_token=outline.experts_per_token,
-        max_context=trace.max_context,
+        max_context=outline.max_context,
         file_bytes=weights.file_bytes,
         notes=tuple(notes),
     )

@@ -22,6 +22,8 @@ _IN_LAYER = re.compile(r"(?P<stack>.*?)\.(?P<index>\d+)(?:\.(?P<rest>.*))?")
 
 @dataclass(frozen=True, eq=False)
 class Outline:
+    name: str
+    max_context: int | None
     layers: tuple[Layer, ...]  # without their tensors
     weights: tuple[Weight, ...]  # in a GGUF's order, and with no head where that is tied
     hidden_size: int
@@ -70,6 +72,8 @@ def outline_of(trace: Trace) -> Outline:
         weights += layer_weights(index, in_layers[index], layer.attention, hidden_size)
     routed = [each.routed for each in served.launches if each.routed]
     return Outline(
+        name=trace.name,
+        max_context=trace.max_context,
         layers=layers,
         weights=tuple(weights),
         hidden_size=hidden_size,

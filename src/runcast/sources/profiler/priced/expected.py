@@ -8,7 +8,7 @@ from runcast.hardware.cluster import Wiring, cluster_of
 from runcast.hardware.device import Device
 from runcast.runtimes.kernels import Kernel
 from runcast.sources.profiler.priced.operators import MeasuredOperator
-from runcast.step.costs.choosing import cost_model_for
+from runcast.step.costs.choosing import cost_model_for, is_only_for_local_engines
 from runcast.step.costs.cost_model import Array, CostModel
 from runcast.step.costs.datasheet.profiled import ProfiledFit, ProfiledModel, shipped_profiled_fit
 
@@ -16,7 +16,7 @@ from runcast.step.costs.datasheet.profiled import ProfiledFit, ProfiledModel, sh
 def profiled_model(
     device: Device, wiring: Wiring | None = None, fit: ProfiledFit | None = None, clock_mhz: float | None = None
 ) -> CostModel:
-    if device.calibration is not None:
+    if device.calibration is not None or device.is_cpu or is_only_for_local_engines(device):
         return cost_model_for(device, wiring, clock_mhz)
     return ProfiledModel(cluster_of(device, wiring), fit or shipped_profiled_fit(), clock_mhz)
 

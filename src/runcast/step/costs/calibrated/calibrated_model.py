@@ -12,7 +12,7 @@ from cachetools import LRUCache, cached
 from runcast.base.errors import RuncastError
 from runcast.hardware.cluster import cluster_of
 from runcast.hardware.device import Device
-from runcast.runtimes.kernels import Collective, Kernel, Transfer
+from runcast.runtimes.kernels import Collective, Kernel, StoredMatmul, Transfer
 from runcast.runtimes.target import Target
 from runcast.step.costs.calibrated.between import between_counts
 from runcast.step.costs.calibrated.features import Features, features_of
@@ -110,7 +110,11 @@ class CalibratedModel:
 
 
 def _without_tf32(kernel: Kernel) -> Kernel:
-    return kernel if isinstance(kernel, Collective) or kernel.dtype != "tf32" else replace(kernel, dtype="fp32")
+    return (
+        kernel
+        if isinstance(kernel, Collective | StoredMatmul) or kernel.dtype != "tf32"
+        else replace(kernel, dtype="fp32")
+    )
 
 
 def _unbacked(wanted: Sequence[Features], measured: Sequence[Features], name: str) -> list[str]:

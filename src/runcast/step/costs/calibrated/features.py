@@ -16,6 +16,7 @@ from runcast.runtimes.kernels import (
     MemoryBoundKernel,
     Recurrent,
     Scan,
+    StoredMatmul,
 )
 
 # Time per byte rises as operands outgrow a core's own cache, then the shared one. The fit finds by how much.
@@ -33,6 +34,7 @@ class Features:
 
 
 def features_of(kernel: Kernel) -> Features:
+    assert not isinstance(kernel, StoredMatmul)  # PyTorch launches none
     match kernel:
         case Matmul():
             return _matmul(kernel)

@@ -23,6 +23,7 @@ from runcast.runtimes.kernels import (
     MemoryBoundKernel,
     Recurrent,
     Scan,
+    StoredMatmul,
     Transfer,
 )
 from runcast.runtimes.target import Target
@@ -92,7 +93,9 @@ class KernelTable:
             members.setdefault((type(kernel), shared), []).append((position, *numbers))
         tables = {key: np.array(rows, float).T.copy() for key, rows in members.items()}
         self.groups = [Group(*key, table[0].astype(np.int64), table[1:]) for key, table in tables.items()]
-        arithmetic = [kernel for kernel in self.kernels if not isinstance(kernel, MemoryBoundKernel | Transfer)]
+        arithmetic = [
+            each for each in self.kernels if not isinstance(each, MemoryBoundKernel | StoredMatmul | Transfer)
+        ]
         self.dtypes = sorted({kernel.dtype for kernel in arithmetic})
         self.topics = sorted({topic for kernel in self.kernels if (topic := topic_of(kernel))})
         linked = [each for each in self.kernels if isinstance(each, Transfer) and topic_of(each) in BETWEEN_DEVICES]

@@ -11,6 +11,7 @@ from runcast.runtimes.kernels import (
     Matmul,
     MemoryBoundKernel,
     Scan,
+    StoredMatmul,
 )
 from runcast.step.costs.datasheet.attention_cost import is_latent
 from runcast.step.costs.datasheet.experts_cost import format_of
@@ -53,6 +54,7 @@ def topic_of(kernel: Kernel) -> str:
             return f"{name} with {kernel.weight_dtype} weights" if kernel.weight_dtype else name
         case Convolution():
             return _in_pass(f"{_arithmetic(kernel.dtype)} convolution", kernel.which != "forward")
+    assert not isinstance(kernel, StoredMatmul)  # PyTorch launches none
     if isinstance(kernel, Indexer) or (isinstance(kernel, Attention) and kernel.selected):
         return _in_pass("sparse attention", kernel.backward)
     if isinstance(kernel, Attention) and is_latent(kernel):

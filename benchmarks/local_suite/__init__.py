@@ -1,0 +1,1 @@
+"""What local_accuracy.py is made of."""

@@ -1,0 +1,1 @@
+"""Questions about llama.cpp and MLX on the machines that people own."""
