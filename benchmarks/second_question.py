@@ -20,6 +20,7 @@ QUESTIONS = {
     "predict gpt2 --mode train --batch 8 --seq 1024 --dtype amp-bf16": ("a100", "h100"),
     "predict llama-3.1-8b --mode generate --seq 512 --new-tokens 128": ("l40s", "h100"),
     "predict llama-3.1-70b --seq 512": ("b200", "h100"),
+    "predict qwen3-30b-a3b --quantize q4_k_m": ("m4-pro", "rtx-3060"),
 }
 
 

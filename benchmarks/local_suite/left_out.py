@@ -14,6 +14,7 @@ from runcast.fit.local import fit_local
 from runcast.jobs.local.prediction import CORRECTED, PHASES, SITUATIONS, predict_local
 from runcast.step.costs.local.parameters import LocalParameters
 
+_FEWEST_MACHINES = 5  # a kind of run that fewer have measured takes the interval of all runs
 _runs: Sequence[Run] = ()  # forked workers read it
 
 
@@ -81,9 +82,12 @@ def intervals_of(scored: Sequence[Scored]) -> dict[str, list[float]]:
     for phase in PHASES:
         own = [each for each in scored if each.run.phase == phase]
         errors = [_error(each, each.ratio) for each in own]
+        corrected = list(_corrected_errors(own))
         for situation in SITUATIONS:
-            intervals[f"{phase} {situation}"] = interval(errors, situation).rounded()
-        intervals[f"{phase} {CORRECTED}"] = interval(list(_corrected_errors(own)), symmetric=True).rounded()
+            machines = {each.group for each in errors if each.kind == situation}
+            kind = situation if len(machines) >= _FEWEST_MACHINES else None
+            intervals[f"{phase} {situation}"] = interval(errors, kind).rounded()
+            intervals[f"{phase} {situation} {CORRECTED}"] = interval(corrected, kind, symmetric=True).rounded()
     return intervals
 
 

@@ -36,4 +36,4 @@ def test_the_shipped_numbers_are_those_of_the_priors_and_name_no_table_or_machin
     assert shipped.values.keys() == PRIOR.values.keys()
     assert not [key for key in shipped.factors if "origin=" in key or "machine=" in key]
     assert all(low < 1 < high for low, high in shipped.intervals.values())
-    assert len(shipped.intervals) == 8
+    assert len(shipped.intervals) == 12

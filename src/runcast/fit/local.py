@@ -198,6 +198,9 @@ def _incidence(members: Sequence[tuple[int, ...]], unknowns: int) -> sparse.csr_
 
 
 def _weights(runs: Sequence[LocalRun]) -> Array:
-    """The runs of one test err together, and count as the square root of their number."""
-    sizes = Counter((run.origin, run.machine, run.test) for run in runs)
-    return np.array([sizes[run.origin, run.machine, run.test] ** -0.5 for run in runs])
+    """The runs of one test err together, and so, less closely, do the tests of one machine."""
+    tests = Counter((run.origin, run.machine, run.test) for run in runs)
+    machines = Counter((origin, machine) for origin, machine, _ in tests)
+    return np.array(
+        [tests[run.origin, run.machine, run.test] ** -0.5 * machines[run.origin, run.machine] ** -0.25 for run in runs]
+    )

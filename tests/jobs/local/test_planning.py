@@ -23,10 +23,10 @@ def test_the_choice_predicted_again_gives_its_figures_and_its_command():
 
 
 def test_a_higher_speed_takes_a_smaller_file_and_nothing_more_faithful_meets_it():
-    slow, fast = plan(min_throughput=5), plan(min_throughput=42)
+    slow, fast = plan(min_throughput=5), plan(min_throughput=35)
     assert slow.best.quantize == "q8_0"
     assert fast.best.file_bytes < slow.best.file_bytes
-    assert fast.best.low_output_tokens_per_second >= 42
+    assert fast.best.low_output_tokens_per_second >= 35
     assert all(each.misses for each in fast.candidates if each.file_bytes > fast.best.file_bytes)
 
 

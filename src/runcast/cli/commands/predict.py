@@ -59,7 +59,7 @@ def command(
         --engine serving --tp 4 --on h100-sxm
       runcast predict resnet-50 --batch 256 --measured rtx-3090=212ms --on l4
       runcast predict gpt2 --batch 8 --measured trace.json.gz --on l4
-      runcast predict qwen3-30b-a3b --engine llama.cpp --quantize q4_k_m --on m4-pro
+      runcast predict qwen3-8b --engine llama.cpp --quantize q4_k_m --on m4-pro
       runcast predict run.json --on all --json
     """
     if measured and advice:

@@ -21,7 +21,7 @@ from runcast.step.step import Step
 
 PHASES = ("prefill", "decode")
 SITUATIONS = ("gpu", "cpu", "split")
-CORRECTED = "corrected"  # the situation of a prediction that a run of the same model on the same machine corrects
+CORRECTED = "corrected"  # marks the interval of a prediction that a run of the same model on the same machine corrects
 
 
 class Correction(NamedTuple):
@@ -81,7 +81,7 @@ def situation_of(start: LocalStart) -> str:
 
 def _phase(start: LocalStart, step: Step, phase: str, ratio: float | None) -> _Phase:
     seconds = step.seconds(phase) * (ratio or 1)
-    low, high = step.model.interval(f"{phase} {CORRECTED if ratio else situation_of(start)}")
+    low, high = step.model.interval(f"{phase} {situation_of(start)} {CORRECTED if ratio else ''}".strip())
     return _Phase(seconds, seconds * low, seconds * high)
 
 

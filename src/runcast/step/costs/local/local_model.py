@@ -74,7 +74,9 @@ class LocalCostModel:
         return "From the datasheet, and kernels' efficiencies that are fitted on public runs of llama.cpp and MLX."
 
     def interval(self, situation: str) -> tuple[float, float]:
-        low, high = self.parameters.intervals.get(situation, (1.0, 1.0))
+        low, high = (
+            self.parameters.intervals[situation] if self.parameters.intervals else (1.0, 1.0)
+        )  # a fit in the making
         if "vendor" in self.traits and f"vendor={self.traits['vendor']}" not in self.parameters.measured:
             return low**2, high**2  # its driver and its kernels are others too
         return low, high
