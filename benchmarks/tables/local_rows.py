@@ -71,7 +71,7 @@ class Predictor:
             options["engine_version"] = version[0]
         if row["backend"] == "cpu" or self.device(row).is_cpu:
             options |= {"backend": "cpu", "n_gpu_layers": None}
-        return options | {"host": self._host(row["host"])}
+        return options | {"host": None if self.device(row).processor else self._host(row["host"])}
 
     def _host(self, text: str) -> Device | None:
         """The column also names whole computers and systems, which leave the host to runcast."""

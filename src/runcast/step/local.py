@@ -121,8 +121,6 @@ def start_local(job: Job) -> LocalStart:
 def _host_of(job: Job) -> Device:
     device = job.device
     if device.processor is not None:
-        if job.host and job.host.name != device.name:
-            raise RuncastError(f"{device.name} has a CPU of its own, so it takes no host.")
         return cpu_of(device)
     if device.calibration is not None and not device.flops_per_second:
         raise RuncastError(f"{device.name} has only timings of PyTorch. Describe it with `runcast devices add`.")

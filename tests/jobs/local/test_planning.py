@@ -32,6 +32,7 @@ def test_a_higher_speed_takes_a_smaller_file_and_nothing_more_faithful_meets_it(
 
 def test_the_context_doubles_for_as_long_as_it_fits():
     best = plan(quantize="q8_0", min_throughput=1).best
+    assert plan(on="rtx-4090").best.ctx_size == 32_768
     longer = runcast.predict(best.model, on="rtx-3060", quantize="q8_0", n_gpu_layers=33, ctx_size=2 * best.ctx_size)
     assert (best.fits, best.n_gpu_layers, longer.fits) == (True, 33, False)
     assert best.full_output_tokens_per_second < best.output_tokens_per_second

@@ -124,6 +124,7 @@ def test_mlx_is_refused_only_on_the_devices_that_lack_it():
         ({"batch": 257}, "limit of 256"),
         ({"seq": 2**25}, "over the limit"),
         ({"host": "rtx-3060"}, "one CPU"),
+        ({"on": "m4-pro", "host": "ryzen-9-7950x"}, "a CPU of its own"),
         ({"backend": "metal"}, "cuda or vulkan"),
         ({"on": "m4-pro", "gpus": 2}, "no room"),
         ({"on": "m4-pro", "engine": "mlx", "threads": 2}, "is for llama.cpp"),

@@ -56,7 +56,7 @@ class LocalLimits:
             sequences * READING_TOKENS_PER_SECOND if self.wants_reading_speed else 0,
         )
         if (prediction.low_output_tokens_per_second or 0) < least_rate:
-            yield "too slow"
+            yield "may be too slow"
         if asked.max_prefill_seconds and _latest_first_token(prediction) > asked.max_prefill_seconds:
             yield "late first token"
         if asked.max_latency_seconds and (prediction.high_seconds or 0) > asked.max_latency_seconds:

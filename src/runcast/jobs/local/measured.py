@@ -1,5 +1,6 @@
 """Corrects a local engine's predictions by llama-bench's runs on the user's own machine."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,7 +22,15 @@ if TYPE_CHECKING:
 
 _SAME_MODEL = 0.03  # how far the counts of parameters may differ
 _MOST_RUNS = 200
-_BACKENDS = {"cuda": "cuda", "metal": "metal", "mtl": "metal", "rocm": "rocm", "hip": "rocm", "vulkan": "vulkan"}
+_BACKENDS = {
+    "cuda": "cuda",
+    "metal": "metal",
+    "mtl": "metal",
+    "rocm": "rocm",
+    "hip": "rocm",
+    "sycl": "sycl",
+    "vulkan": "vulkan",
+}
 
 
 class Corrections:
@@ -39,7 +48,10 @@ class Corrections:
         job = next((job for job in jobs if path and is_named(job.device, name)), None)
         if jobs[0].runtime.name != "llama.cpp":
             raise RuncastError("llama-bench times llama.cpp, so its file says nothing of MLX. Leave measured out.")
-        runs = read_llama_bench(path if job else entry)
+        path = path if job else entry
+        if not os.path.isfile(os.path.expanduser(path)):
+            raise RuncastError(f'"{path}" is no file. llama.cpp is corrected by what `llama-bench -o json` writes.')
+        runs = read_llama_bench(path)
         if len(runs) > _MOST_RUNS:
             raise RuncastError(f"{entry} has {len(runs):,} runs, over the limit of {_MOST_RUNS}. Give fewer.")
         job = job or _job_of_machine(jobs, runs[0], entry)

@@ -57,6 +57,8 @@ def parse_local_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> lis
     given["engine"] = engine
     _check_options(given)
     devices, host = _machines(on), _host(given.pop("host", None))
+    if host and all(each.processor for each in devices):
+        raise RuncastError(f"{devices[0].name} has a CPU of its own. A host is for a separate GPU, so leave it out.")
     quantize = quantize_name(engine, str(given.pop("quantize"))) if "quantize" in given else None
     given["mode"] = "generate"
     parts: dict[str, Any] = {part: take(cls, dict(given)) for part, cls in PARTS.items()}

@@ -20,7 +20,7 @@ from runcast.step.job import Job, LocalWeights
 from runcast.step.local import context_of, generation_of, model_of, start_local
 
 _LEAST_CONTEXT = 4096
-_LONGEST_UNKNOWN_CONTEXT = 2**15  # of a model whose config states none
+_LONGEST_UNASKED_CONTEXT = 2**15  # a longer one takes memory that the user may want for other things
 _LARGE_UBATCH = 2048  # which pays for copying the host's weights over more tokens
 _NARROW_CACHE = "q8_0"
 _LISTED_MIXES = {"llama.cpp": (None, "iq3_m"), "mlx": (None, "mlx-3bit")}  # the usual one, and a smaller one
@@ -102,6 +102,8 @@ class _Search:
             if prediction.error or not self.limits.misses(prediction):
                 return each, prediction
             tried.append((each, prediction))
+            if sum(use.model_bytes - use.available_bytes for use in prediction.buffers) > 0:  # no setting helps
+                break
         return next((each for each in tried if each[1].fits), tried[0])
 
     def with_longest_context(self, job: Job, prediction: LocalPrediction, *, may_grow: bool) -> LocalPrediction:
@@ -112,7 +114,7 @@ class _Search:
             job = job.changed(n_gpu_layers=setup.n_gpu_layers, n_cpu_moe=setup.n_cpu_moe)
         full = self.predict(_filled(job))
         if may_grow:
-            most = model_of(job).max_context or _LONGEST_UNKNOWN_CONTEXT
+            most = min(model_of(job).max_context or _LONGEST_UNASKED_CONTEXT, _LONGEST_UNASKED_CONTEXT)
             while (context := min(2 ** context_of(job).bit_length(), most)) > context_of(job):
                 longer = self.predict(_filled(job.changed(ctx_size=context)))
                 if limits.for_generation().misses(longer):

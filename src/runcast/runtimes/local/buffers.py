@@ -34,8 +34,11 @@ class _WeightBytes(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def buffers_of(model: LocalModel, setup: LocalSetup) -> tuple[DeviceBuffers, ...]:
-    """The host's, and then each GPU's. What a driver takes for itself is not among them."""
+def buffers_of(model: LocalModel, setup: LocalSetup, *, with_compute: bool = True) -> tuple[DeviceBuffers, ...]:
+    """The host's, and then each GPU's. What a driver takes for itself is not among them.
+
+    llama.cpp's compute buffers take far longer to work out than the rest, so a search may leave them at 0.
+    """
     if model.engine == "mlx":
         sizes = _weight_bytes(model)
         model_bytes = sum(sizes.layers) + sum(sizes.experts) + sizes.inputs + sizes.outputs - sizes.tied
@@ -47,6 +50,8 @@ def buffers_of(model: LocalModel, setup: LocalSetup) -> tuple[DeviceBuffers, ...
     weights, caches = _model_bytes(model, setup, placed, devices), dict.fromkeys(devices, 0)
     for layer, device in zip(model.layers, placed.layers, strict=True):
         caches[device] += _cache_bytes(layer, model, setup)
+    if not with_compute:
+        return tuple(DeviceBuffers(device, weights[device], caches[device], 0) for device in devices)
     # Several GPUs that hold everything work on several micro-batches at once.
     is_pipeline = setup.gpus > 1 and None not in placed.layers and not setup.n_cpu_moe
     copies = _PIPELINE_COPIES if is_pipeline else 1

@@ -38,7 +38,7 @@ class LocalSettings:
     n_cpu_moe: _Count | None = option(None, "llama.cpp: layers whose experts stay on the host. Default: as needed.")
     gpus: Whole | None = option(None, "llama.cpp: GPUs that divide the layers. Default: 1.")
     threads: Whole | None = option(None, "llama.cpp: threads on the CPU. Default: its performance cores.")
-    backend: Annotated[str, *one_of("cpu", "cuda", "metal", "rocm", "vulkan")] | None = option(
+    backend: Annotated[str, *one_of("cpu", "cuda", "metal", "rocm", "sycl", "vulkan")] | None = option(
         None, "Of llama.cpp. Default: the GPU's usual one."
     )
     depth: _Count | None = option(None, "llama.cpp and MLX: tokens in the cache before the prompt. Default: 0.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class LocalSetup:
-    backend: str  # cpu, cuda, metal, rocm or vulkan
+    backend: str  # cpu, cuda, metal, rocm, sycl or vulkan
     gpus: int = 1  # equal ones, which take the layers in turn; 0 with the backend "cpu"
     is_unified: bool = False  # the GPU works in the host's memory
     n_gpu_layers: int = 999  # the output layer counts as one

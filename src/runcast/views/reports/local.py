@@ -9,6 +9,7 @@ from runcast.views import wording
 from runcast.views.report import Cells, Code, Column, Report, Section, Table, table, table_of
 from runcast.views.wording import bytes_text, counted, time_text
 
+_MOST_NAMED = 4
 _DEVICE, _ON_CPU = Column("Device", unbroken=True), Column("On the CPU", unbroken=True)
 
 
@@ -220,11 +221,11 @@ def _notes(predictions: Sequence[LocalPrediction]) -> list[str]:
 
 
 def _list_notes(choices: Sequence[LocalPrediction]) -> Iterator[str]:
-    """A note is led by its model if no other has it."""
+    """A note that only a few models have is led by their names."""
     models: dict[str, dict[str, None]] = {}
     for choice in choices:
         for note in (*choice.notes, choice.basis or ""):
             models.setdefault(note, {})[choice.model] = None
     for note, names in models.items():
-        yield wording.about(next(iter(names)), note) if len(names) == 1 else note
+        yield f"{', '.join(names)}: {note}" if len(names) <= _MOST_NAMED else note
     yield "`runcast plan MODEL --engine llama.cpp` finds the best setup for one of them."
