@@ -101,3 +101,10 @@ def test_of_two_real_ranks_the_one_that_sleeps_is_awaited(tmp_path, monkeypatch)
     assert (explanation.awaited_rank, explanation.world_size) == (1, 2)
     assert explanation.ranks[0].breakdown_seconds["communication"] > 0.1
     assert "on its host" in explanation.findings[0].title
+
+
+def test_a_trace_is_not_carried_to_apples_gpu_as_if_that_were_any_other(tmp_path):
+    train(tmp_path / "trace.json")
+    mac, card = runcast.explain(tmp_path / "trace.json", on="m4-pro,l4").predictions
+    assert "Apple's GPUs" in mac.error
+    assert card.seconds > 0

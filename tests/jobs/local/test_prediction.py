@@ -180,3 +180,8 @@ def test_a_second_question_about_a_config_loads_no_torch(tmp_path):
         for each in questions
     ]
     assert loaded == ["True\n", "False\n", "False\n", "False\n"]
+
+
+def test_pytorch_has_only_the_gpus_share_of_unified_memory():
+    prediction = runcast.predict("alexnet", on="ryzen-ai-max-395-128gb")
+    assert prediction.device_memory_bytes == 96 * 2**30
