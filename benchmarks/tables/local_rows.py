@@ -66,7 +66,7 @@ class Predictor:
         options |= {name: int(row[column]) for column, name in _COUNTS.items() if row[column]}
         options |= {"backend": row["backend"] or None, "cache_type": row["kv_type"] or None}
         if row["flash_attention"]:
-            options["flash_attention"] = row["flash_attention"] == "1"
+            options["flash_attn"] = row["flash_attention"] == "1"
         if version := re.match(r"b\d+\b|llamafile [\d.]+", row["engine_version"]):
             options["engine_version"] = version[0]
         if row["backend"] == "cpu" or self.device(row).is_cpu:

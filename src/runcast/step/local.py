@@ -108,7 +108,7 @@ def start_local(job: Job) -> LocalStart:
         sequences=generation.sequences,
         context=context_of(job),
         ubatch_size=settings.ubatch_size or engine.ubatch_size,
-        flash_attention=settings.flash_attention is not False,
+        flash_attention=settings.flash_attn is not False,
         cache_type=settings.cache_type or "f16",
     )
     if device.is_cpu:

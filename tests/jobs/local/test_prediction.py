@@ -11,8 +11,15 @@ from hypothesis import strategies as st
 
 import runcast
 from runcast import RuncastError
+from runcast.base.options import options_of
 from runcast.hardware.catalogue import find_device
+from runcast.jobs.local.parsing import LOCAL_OPTIONS
+from runcast.jobs.parsing import STEP_OPTIONS
+from runcast.jobs.planning.limits import Limits
+from runcast.jobs.planning.serving_options import ServingSearch
+from runcast.jobs.simulate import SERVING_OPTIONS
 from runcast.runtimes.local.generation import Generation, generation_shapes
+from runcast.trace.workload_options import Options
 
 DENSE, EXPERTS = "llama-3.1-8b", "qwen3-30b-a3b"
 
@@ -106,6 +113,11 @@ def test_weights_and_settings_that_only_one_engine_has_choose_it():
     assert engines == ["llama.cpp", "llama.cpp", "mlx", "llama.cpp"]
 
 
+def test_no_setting_that_chooses_llama_cpp_has_the_name_of_another_option():
+    others = options_of(Options, Limits, ServingSearch, *STEP_OPTIONS, *SERVING_OPTIONS)
+    assert others.keys() & set(LOCAL_OPTIONS) == set()
+
+
 def test_mlx_is_refused_only_on_the_devices_that_lack_it():
     mac, card = predict(on="m4-pro,rtx-4090", engine="mlx")
     assert (mac.quantize, mac.command) == ("mlx-4bit", "mlx_lm.server --model MODEL")
@@ -130,7 +142,8 @@ def test_mlx_is_refused_only_on_the_devices_that_lack_it():
         ({"on": "m4-pro", "engine": "mlx", "threads": 2}, "is for llama.cpp"),
         ({"engine": "vllm", "threads": 2}, "is for llama.cpp or MLX"),
         ({"engine_version": "0.11.0"}, "like b7941"),
-        ({"cache_type": "q8_0", "flash_attention": False}, "needs flash attention"),
+        ({"cache_type": "q8_0", "flash_attn": False}, "needs flash attention"),
+        ({"flash_attention": False}, "Give flash_attn instead"),
         ({"measured_seconds": {"rtx-4090": 1}}, "llama-bench"),
     ],
 )

@@ -129,7 +129,7 @@ def test_operator_without_a_formula_is_named():
         ({"on": "h10"}, 'unknown device "h10"'),
         ({"on": []}, "no device was named"),
         ({"on": 7}, "given by name"),
-        ({"engine": "onnx"}, "Choose from eager, compiled, serving"),
+        ({"engine": "onnx"}, "Choose from eager, compiled, llama.cpp, mlx, serving"),
         ({"tp": 0}, "tp must be a whole number"),
         ({"dp": 10**9}, "over the limit"),
         ({"shard": "fsdp"}, "Set dp to 2 or more"),

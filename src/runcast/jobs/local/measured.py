@@ -143,7 +143,7 @@ def _as_run(job: Job, run: "LlamaBenchRun") -> Job:
         depth=run.depth,
         ubatch_size=min(filter(None, (run.ubatch_size, run.batch_size)), default=None),
         cache_type=run.cache_type,
-        flash_attention=run.flash_attention,
+        flash_attn=run.flash_attention,
         file_bytes=file_bytes,
     )
     workload = replace(job.workload, batch=1, seq=run.prompt_tokens or 1, new_tokens=run.new_tokens + 1)

@@ -32,9 +32,10 @@ LOCAL_OPTIONS = (*options_of(LocalSettings), "host")
 SHARED_OPTIONS = ("batch", "seq", "new_tokens", "quantize", "engine", "engine_version", "trust_remote_code")
 
 _PASSED_ON = ("mode", "prices", "tokens")
-_ONLY_LLAMA_CPP = ("n_gpu_layers", "n_cpu_moe", "gpus", "threads", "flash_attention", "file_bytes", "host")
+_ONLY_LLAMA_CPP = ("n_gpu_layers", "n_cpu_moe", "gpus", "threads", "flash_attn", "file_bytes", "host")
 _MLX_CACHES = (None, "f16", "bf16", "q8_0", "q4_0")
 _INSTEAD = {
+    "flash_attention": "flash_attn",
     "tp": "gpus",
     "pp": "gpus",
     "dtype": "quantize",

@@ -146,7 +146,7 @@ def _each_setup(job: Job) -> Iterator[Job]:
         least = min(_LEAST_CONTEXT, model_of(job).max_context or _LEAST_CONTEXT)
         job = job.changed(ctx_size=max(context_of(job), least))
     yield job
-    if job.local.cache_type is None and job.local.flash_attention is not False:
+    if job.local.cache_type is None and job.local.flash_attn is not False:
         yield job.changed(cache_type=_NARROW_CACHE)
     if job.local.ubatch_size is None and start_local(job).is_split:
         yield job.changed(ubatch_size=_LARGE_UBATCH)

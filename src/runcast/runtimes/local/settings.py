@@ -45,7 +45,7 @@ class LocalSettings:
     ctx_size: Whole | None = option(None, "llama.cpp: the context of each sequence. Default: what the tokens need.")
     ubatch_size: Whole | None = option(None, "llama.cpp and MLX: tokens of a prompt in a step. Default: 512; 2,048.")
     cache_type: _CacheType | None = option(None, "llama.cpp and MLX: of keys and values. Default: f16.")
-    flash_attention: bool | None = option(None, "llama.cpp. Default: on.")
+    flash_attn: bool | None = option(None, "llama.cpp: flash attention. Default: on.")
     file_bytes: Bytes | None = option(
         None, "llama.cpp: the file's size, for a publisher's own mix of types: 17.3GB.", flag="--file-size"
     )
@@ -57,5 +57,5 @@ class LocalSettings:
         for name, most in limits.items():
             if (getattr(self, name) or 0) > most:
                 raise RuncastError(f"{name} is over the limit of {most:,}.")
-        if self.flash_attention is False and (self.cache_type or "f16") not in ("f16", "bf16", "f32"):
+        if self.flash_attn is False and (self.cache_type or "f16") not in ("f16", "bf16", "f32"):
             raise RuncastError(f"a {self.cache_type} cache needs flash attention. Turn that on, or keep f16.")
