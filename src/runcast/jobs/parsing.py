@@ -76,7 +76,9 @@ def _with_gpus_share(device: Device) -> Device:
     return replace(device, memory_bytes=device.gpu_memory_bytes, gpu_limit_bytes=device.gpu_memory_bytes)
 
 
-def find_machines(names: Devices, everyone: Callable[[], list[Device]]) -> list[Device]:
+def find_machines(
+    names: Devices, everyone: Callable[[], list[Device]], find: Callable[[str], Device] = find_device
+) -> list[Device]:
     """Names may be joined by commas, and "all" stands for `everyone`."""
     found: dict[str, Device] = {}
     for item in names if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
@@ -86,7 +88,7 @@ def find_machines(names: Devices, everyone: Callable[[], list[Device]]) -> list[
         if not isinstance(item, str):
             raise RuncastError(f'devices are given by name, such as "h100-sxm", not as {item!r}.')
         for name in filter(None, map(str.strip, item.split(","))):
-            named = everyone() if name.lower() == "all" else [find_device(name)]
+            named = everyone() if name.lower() == "all" else [find(name)]
             found.update({device.name: device for device in named})
     if not found:
         raise RuncastError("no device was named. Give one such as h100-sxm; `runcast devices` lists them all.")

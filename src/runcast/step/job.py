@@ -23,7 +23,6 @@ from runcast.runtimes.server_settings import ServerSettings
 from runcast.runtimes.serving_facts import Release
 from runcast.runtimes.serving_fit import ServingFit, default_serving_fit
 from runcast.step.costs.datasheet.parameters import Parameters
-from runcast.step.costs.local.parameters import LocalParameters
 from runcast.trace.source import OneTrace, Source
 from runcast.trace.stored_weights import WeightsFile
 from runcast.trace.trace import Trace
@@ -31,6 +30,7 @@ from runcast.trace.workload_options import FP8_FORMATS, SHORT_GENERATION, Option
 
 if TYPE_CHECKING:
     from runcast.sources.profiler.priced.carrying import Carrier
+    from runcast.step.costs.local.parameters import LocalParameters
 
 _FOR_TRAINING = ("accumulate", "shard", "virtual_stages")
 
@@ -121,7 +121,7 @@ class Job:
     # In place of the shipped numbers, as when a fit is scored.
     parameters: Parameters | None = field(default=None, hash=False)
     serving_fit: ServingFit | None = None
-    local_parameters: LocalParameters | None = None
+    local_parameters: "LocalParameters | None" = None
 
     def changed(self, **options: Any) -> "Job":
         """The same job with other options, under the names that users give them."""

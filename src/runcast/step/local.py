@@ -3,25 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import ceil
 
 from runcast.base.errors import RuncastError
 from runcast.hardware.device import Device
 from runcast.hardware.machines import cpu_of, usual_host
 from runcast.runtimes.local.building import local_model
+from runcast.runtimes.local.cache_sizes import padded_cells
 from runcast.runtimes.local.fitting_in import fitted_split, memory_uses
 from runcast.runtimes.local.generation import USUAL_NEW_TOKENS, USUAL_PROMPT_TOKENS, Generation, generation_shapes
 from runcast.runtimes.local.memory_use import MemoryUse
 from runcast.runtimes.local.model import LocalModel
 from runcast.runtimes.local.preset_outlines import preset_outline
+from runcast.runtimes.local.settings import FLOAT_TYPES
 from runcast.runtimes.local.setup import LocalSetup
 from runcast.runtimes.local_facts import LocalEngine
 from runcast.runtimes.step_shape import StepShape
 from runcast.step.costs.local.local_model import LocalCostModel
 from runcast.step.costs.local.parameters import default_local_parameters
 from runcast.step.job import Job, LocalWeights
-
-_CONTEXT_STEP = 256  # llama.cpp rounds a context up to a multiple of this
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +60,7 @@ class LocalStart:
                 yield f"Assumed for {device.name}: {', '.join(device.assumptions)}."
         if len(set(self.job.workload.lengths)) > 1:
             yield "The prompts are priced at their mean length."
-        if self.setup.cache_type not in ("f16", "bf16", "f32"):
+        if self.setup.cache_type not in FLOAT_TYPES:
             yield "No measured run had a quantised cache. Its time follows from its size."
 
 
@@ -84,7 +83,7 @@ def context_of(job: Job) -> int:
     needed = generation.context - generation.prompt_tokens + max(job.workload.lengths or (generation.prompt_tokens,))
     if job.local.ctx_size and job.local.ctx_size < needed:
         raise RuncastError(f"ctx_size is {job.local.ctx_size:,}, but each sequence has {needed:,} tokens.")
-    return ceil((job.local.ctx_size or needed) / _CONTEXT_STEP) * _CONTEXT_STEP
+    return padded_cells(job.local.ctx_size or needed)
 
 
 def start_local(job: Job) -> LocalStart:

@@ -24,8 +24,8 @@ class LocalLimits:
 
     @staticmethod
     def of(given: Mapping[str, Any], *, usual_speed: bool = True) -> "LocalLimits":
-        for name in given.keys() - set(LOCAL_LIMITS):
-            raise RuncastError(f"a plan for llama.cpp or MLX takes no {name}. Leave it out.")
+        if others := [name for name in given if name not in LOCAL_LIMITS]:
+            raise RuncastError(f"a plan for llama.cpp or MLX takes no {others[0]}. Leave it out.")
         asked = take(Limits, dict(given))
         has_speed = bool(asked.min_throughput or asked.max_decode_step_seconds or asked.max_latency_seconds)
         return LocalLimits(asked, usual_speed and not has_speed)
@@ -46,7 +46,7 @@ class LocalLimits:
             return ("does not run",)
         if not prediction.fits:
             return ("does not fit",)
-        return tuple(dict.fromkeys(self._misses(prediction)))
+        return tuple(self._misses(prediction))
 
     def _misses(self, prediction: LocalPrediction) -> Iterator[str]:
         asked, sequences = self.asked, prediction.batch or 1

@@ -67,9 +67,9 @@ class Corrections:
             if setting := _unpriced_setting(run):
                 raise RuncastError(f"a run in {entry} has {setting}, which runcast does not price. Measure without it.")
             as_run = _as_run(job, run)
+            situation, ratio = situation_of(start_local(as_run)), _ratio(as_run, run)
             for phase in _phases_of(run):
-                key = (situation_of(start_local(as_run)), phase)
-                ratios.setdefault(key, []).append(_ratio(as_run, run))
+                ratios.setdefault((situation, phase), []).append(ratio)
 
     def of(self, job: Job) -> Correction | None:
         """A run on the GPU alone says nothing of the CPU, and the other way round."""

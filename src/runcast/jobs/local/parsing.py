@@ -1,13 +1,13 @@
 """From what a user gives to the jobs of a local engine."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from runcast.base.errors import RuncastError
 from runcast.base.options import choose, options_of, refuse_unknown, take
-from runcast.hardware.catalogue import listed_devices
+from runcast.hardware.catalogue import find_device, listed_devices
 from runcast.hardware.device import Device
 from runcast.hardware.machines import this_cpu, this_machine
 from runcast.jobs.parsing import STEP_OPTIONS, Devices, find_machines
@@ -57,7 +57,7 @@ def parse_local_jobs(model: Any, on: Devices, options: Mapping[str, Any]) -> lis
         return None
     given["engine"] = engine
     _check_options(given)
-    devices, host = _machines(on), _host(given.pop("host", None))
+    devices, host = find_machines(on, listed_devices, _machine), _host(given.pop("host", None))
     if host and all(each.processor for each in devices):
         raise RuncastError(f"{devices[0].name} has a CPU of its own. A host is for a separate GPU, so leave it out.")
     quantize = quantize_name(engine, str(given.pop("quantize"))) if "quantize" in given else None
@@ -131,13 +131,9 @@ def _is_local(name: object) -> bool:
     return isinstance(name, str) and name.strip().lower() == "local"
 
 
-def _machines(on: Devices) -> list[Device]:
+def _machine(name: str) -> Device:
     """A calibration times PyTorch, so "local" is this machine as it describes itself."""
-    items = on if isinstance(on, Iterable) and not isinstance(on, str) else [on]
-    names = [name for item in items for name in (item.split(",") if isinstance(item, str) else [item])]
-    return find_machines(
-        [replace(this_machine(), name="local") if _is_local(name) else name for name in names], listed_devices
-    )
+    return replace(this_machine(), name="local") if _is_local(name) else find_device(name)
 
 
 def _host(given: str | Device | None) -> Device | None:

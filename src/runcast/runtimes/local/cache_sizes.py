@@ -12,6 +12,10 @@ _CELLS_STEP = 256  # llama.cpp pads its caches to this, and MLX grows its own by
 def cache_cells(window: int, setup: LocalSetup) -> int:
     """The tokens that one sequence has room for. A sliding cache also holds the tokens that are being read in."""
     tokens = min(setup.context, window + setup.ubatch_size) if window else setup.context
+    return padded_cells(tokens)
+
+
+def padded_cells(tokens: int) -> int:
     return -(-tokens // _CELLS_STEP) * _CELLS_STEP
 
 

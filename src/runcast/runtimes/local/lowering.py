@@ -10,6 +10,7 @@ import numpy as np
 
 from runcast.runtimes.kernels import Attention, Collective, Kernel, MemoryBoundKernel, Scan, StoredMatmul
 from runcast.runtimes.local.formats import stored_bytes
+from runcast.runtimes.local.layer_graph import OFFLOAD_TOKENS
 from runcast.runtimes.local.model import Layer, LayerAttention, LocalModel, is_routed
 from runcast.runtimes.local.placement import Placement, placement
 from runcast.runtimes.local.setup import LocalSetup
@@ -21,7 +22,6 @@ from runcast.trace.stored_weights import StoredTensor
 
 PARTS = ("dense", "experts", "attention", "scans", "head", "transfers")  # what a step's time is told by
 
-_OFFLOADED_TOKENS = 32  # from this many in a step, llama.cpp copies the host's weights to the GPU and multiplies there
 _ACTIVATION_BYTES = 4
 # The operators of a layer besides its products, norms and biases, as llama.cpp's graphs have them.
 _RESIDUAL_OPERATORS = 3  # two sums and the activation
@@ -102,7 +102,7 @@ class _Step:
             *((each.requests, each.tokens, each.computed + each.tokens) for each in shape.prefills),
         )
         self.sequences = sum(count for count, _, _ in self.requests)
-        self.offloads = setup.gpus > 0 and self.tokens >= _OFFLOADED_TOKENS
+        self.offloads = setup.gpus > 0 and self.tokens >= OFFLOAD_TOKENS
 
     def launches(self, layers: Counter[_PlacedLayer], placed: Placement) -> Counter[_Launch]:
         launches: Counter[_Launch] = Counter()
@@ -110,7 +110,7 @@ class _Step:
             for launch, runs in self._layer(layer):
                 launches[launch] += count * runs
         if "logits" in self.shape.parts:
-            head_on_host = placed.output is None and self.setup.gpus > 0 and self.sequences < _OFFLOADED_TOKENS
+            head_on_host = placed.output is None and self.setup.gpus > 0 and self.sequences < OFFLOAD_TOKENS
             for tensor in filter(_is_multiplied, self.model.outputs):
                 launches[_Launch(self._product(tensor, self.sequences), "head", head_on_host)] += 1
         launches[_Launch(MemoryBoundKernel("random", 0, 0, 0, name="step"), "head")] += 1

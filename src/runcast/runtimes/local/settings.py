@@ -6,7 +6,8 @@ from typing import Annotated
 from runcast.base.errors import RuncastError
 from runcast.base.options import Bytes, Typed, Whole, checked, declared, one_of, option
 
-CACHE_TYPES = ("f16", "bf16", "f32", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+FLOAT_TYPES = ("f16", "bf16", "f32")
+CACHE_TYPES = (*FLOAT_TYPES, "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 MAX_GPUS = 16  # llama.cpp's own limit
 MAX_SEQUENCES = 256  # likewise
 MAX_TOKENS = 2**24
@@ -57,5 +58,5 @@ class LocalSettings:
         for name, most in limits.items():
             if (getattr(self, name) or 0) > most:
                 raise RuncastError(f"{name} is over the limit of {most:,}.")
-        if self.flash_attn is False and (self.cache_type or "f16") not in ("f16", "bf16", "f32"):
+        if self.flash_attn is False and (self.cache_type or "f16") not in FLOAT_TYPES:
             raise RuncastError(f"a {self.cache_type} cache needs flash attention. Turn that on, or keep f16.")

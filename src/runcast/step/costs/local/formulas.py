@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runcast.step.costs.cost_model import Array
+from runcast.step.costs.datasheet.gpu import soft_max
 from runcast.step.costs.local.work import ATTENTION, CROSSING, PRODUCT, SCAN, SMALL, STEP, UPLOAD
 
 Columns = Any  # a `Work` or a `Rates` whose fields are arrays
@@ -75,7 +76,7 @@ def kernel_times(work: Columns, rates: Columns, numbers: Numbers) -> Times:
 
 def _slower(first: Array | float, second: Array) -> Array:
     """Two limits hide one another, but not wholly where they take about as long."""
-    return np.asarray(np.sqrt(np.hypot(first * first, second * second)))
+    return soft_max(first, second, 4)
 
 
 def _bandwidth(rates: Columns, numbers: Numbers) -> Array:
