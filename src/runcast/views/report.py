@@ -37,6 +37,7 @@ class Column:
     tree: bool = False  # its cells are indented names, which a terminal may cut short
     wide_only: bool = False  # a narrow terminal leaves it out
     splits: bool = False  # a terminal begins another table here, and repeats the first column
+    is_detail: bool = False  # the terminal has it only with --verbose
 
     @staticmethod
     def of(header: "str | Column") -> "Column":
@@ -64,6 +65,7 @@ class _Card:
     links: Sequence[Span] = ()  # only a page has these
     half_width: bool = False
     terse: bool = False  # it speaks for itself, so the terminal leaves out its title and caption
+    is_detail: bool = False  # the terminal has it only with --verbose, and a page has it below the answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,16 +113,21 @@ class Later:
 
     make: Callable[[], Iterable[Section]]
     page_only: bool = False
+    is_detail: bool = False  # so are all of its sections, and the terminal makes them only with --verbose
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """It is shown in this order: the verdict, one table, what to do next, the notes, and then every detail."""
+
     title: str = ""
     subtitle: str = ""
-    verdict: str = ""  # the answer in a sentence or two
+    verdict: str = ""  # the answer in one sentence: does it fit, how long, how much, how sure
     figures: Sequence[Figure] = ()
     sections: Sequence[Section | Later] = ()
-    notes: Sequence[str] = ()
+    next_steps: Sequence[str] = ()  # what the user can do now, a sentence each
+    notes: Sequence[str] = ()  # those that could change a decision
+    detail_notes: Sequence[str] = ()  # all others, which the terminal has only with --verbose
     document: Callable[[], Any] = dict  # makes what --json prints
     failure: str = ""  # why the answer is no, as when no plan meets the limits
     unchecked: str = ""  # why it is unknown whether the answer meets its limits
