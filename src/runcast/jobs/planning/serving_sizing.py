@@ -232,7 +232,8 @@ class _PoolSizing:
                 wanted = sqrt(counts[too_few] * counts[enough])
             else:
                 wanted = counts[at] / stride if passed else counts[at] * max(stride, min(run.ratio, 2))
-            at, stride = min(max(_place(counts, wanted), too_few + 1), enough - 1), stride**3
+                stride **= 3
+            at = min(max(_place(counts, wanted), too_few + 1), enough - 1)
 
     def _highest_rate(self, groups: int, *, is_exact: bool) -> float:
         """That holds at the slow end."""
