@@ -2,10 +2,13 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from runcast.base.errors import RuncastError
 
+DOLLARS = "USD"
+
+_DIGITS, _MOST_DIGITS = 3, 17
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _SECONDS |= dict.fromkeys(("hour", "hours"), 3600.0) | dict.fromkeys(("d", "day", "days"), 86400.0)
 _BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
@@ -52,31 +55,55 @@ def parse_share(text: str) -> float:
     return _parse(text, {"%": 0.01}, "a percentage", "5%")
 
 
-def _format(value: float, steps: tuple[tuple[float, str], ...]) -> str:
-    rounded = max(abs(value), float(f"{abs(value):.3g}"))
+def _format(value: float, steps: tuple[tuple[float, str], ...], digits: int) -> str:
+    rounded = max(abs(value), float(f"{abs(value):.{digits}g}"))
     scale, unit = next((step for step in steps if rounded >= step[0]), steps[-1])
     scaled = value / scale
-    return f"{scaled:,.0f} {unit}" if abs(scaled) >= 100 else f"{scaled:.3g} {unit}"
+    return f"{scaled:,.0f} {unit}" if abs(scaled) >= 10 ** (digits - 1) else f"{scaled:,.{digits}g} {unit}"
 
 
-def format_seconds(seconds: float) -> str:
+def format_seconds(seconds: float, digits: int = _DIGITS) -> str:
     if seconds == 0:
         return "0 s"
     if seconds >= 3 * 86400:
-        return _format(seconds, ((86400, "days"),))
-    return _format(seconds, ((3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")))
+        return _format(seconds, ((86400, "days"),), digits)
+    return _format(seconds, ((3600, "h"), (60, "min"), (1, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")), digits)
 
 
-def format_bytes(size: float) -> str:
+def format_bytes(size: float, digits: int = _DIGITS) -> str:
     """Binary units, in which accelerators report their memory."""
-    return _format(size, ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B")))
+    return _format(size, ((2**40, "TiB"), (2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB"), (1, "B")), digits)
 
 
-def format_count(count: float) -> str:
-    return _format(count, ((1e18, "E"), (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))).strip()
+def format_count(count: float, digits: int = _DIGITS) -> str:
+    steps = ((1e18, "E"), (1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""))
+    return _format(count, steps, digits).strip()
 
 
-def format_money(amount: float | None) -> str:
+def format_amount(amount: float | None, digits: int = _DIGITS) -> str:
+    """In full, with no prefix such as k."""
     if amount is None:
         return "-"
-    return f"{amount:,.0f}" if amount >= 1000 else f"{amount:.2f}" if amount >= 1 else f"{amount:.3g}"
+    if amount >= 1000:
+        return f"{amount:,.{digits - _DIGITS}f}"
+    return f"{amount:.{digits - 1}f}" if amount >= 1 else f"{amount:.{digits}g}"
+
+
+def format_money(amount: float | None, currency: str | None, digits: int = _DIGITS) -> str:
+    """Such as "$2.50" or "EUR 2.50". Money that names no currency is in US dollars."""
+    if amount is None:
+        return "-"
+    sign = "$" if currency in (None, DOLLARS) else f"{currency} "
+    return sign + format_amount(amount, digits)
+
+
+def format_apart(show: Callable[..., str], first: float, second: float) -> tuple[str, str]:
+    """Two figures that are compared, with as many digits as it takes to tell them apart.
+
+    `show` is one of the functions above.
+    """
+    for digits in range(_DIGITS, _MOST_DIGITS + 1):
+        texts = show(first, digits=digits), show(second, digits=digits)
+        if texts[0] != texts[1] or first == second:
+            break
+    return texts

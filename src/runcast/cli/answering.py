@@ -24,7 +24,13 @@ def check_outputs(paths: Mapping[str, Path | None], *, overwrite: bool) -> None:
 
 
 def answer(
-    make_report: Callable[[], Report], *, html: Path | None, overwrite: bool, as_json: bool, output: Path | None = None
+    make_report: Callable[[], Report],
+    *,
+    html: Path | None,
+    overwrite: bool,
+    as_json: bool,
+    verbose: bool,
+    output: Path | None = None,
 ) -> None:
     """Exits with 1 if the report is a failure, and with 2 if it is a refusal or could not be checked.
 
@@ -38,7 +44,7 @@ def answer(
         raise RuncastError(report.refusal)
     if html:
         write_html(report, html)
-    print_report(report, as_json=as_json)
+    print_report(report, as_json=as_json, verbose=verbose)
     if report.failure or report.unchecked:
         if as_json:  # the terminal's report says it already
             note(f"{report.failure} {report.unchecked}".strip())

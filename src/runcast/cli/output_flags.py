@@ -4,5 +4,6 @@ from typing import Annotated
 
 import typer
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the whole answer as JSON instead.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also print the details: every row, table and note.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an output file if it exists already.")]

@@ -12,6 +12,7 @@ from runcast.base.files.documents import read_lines
 from runcast.base.files.tables import MAX_LINE_CHARACTERS, Row, column_name, parse_number, read_table, write_table
 from runcast.base.files.writing import StrPath
 from runcast.base.options import amount
+from runcast.base.units import DOLLARS
 from runcast.hardware.catalogue import all_devices, find_device
 from runcast.hardware.price_list import Price, listed_prices
 
@@ -45,7 +46,6 @@ _CURRENCY = re.compile(
     re.IGNORECASE,
 )
 _AN_HOUR = re.compile(r"(?<![a-z])(h|hr|hrs|hours?|hourly)(?![a-z])", re.IGNORECASE)
-_DOLLARS = "USD"
 
 
 class OwnPrices(dict[str, float]):
@@ -58,7 +58,7 @@ class OwnPrices(dict[str, float]):
 
     @property
     def in_dollars(self) -> bool:
-        return self.currency in (None, _DOLLARS)
+        return self.currency in (None, DOLLARS)
 
     def hold_currency(self, *named: str) -> None:
         """Settles the currency. All prices are ranked against each other, so they must share one."""
@@ -81,7 +81,8 @@ def all_prices(own: Prices | None = None) -> dict[str, Price]:
     given = read_prices(own)
     listed = listed_prices() if given.in_dollars else {}
     for name, per_hour in given.items():
-        listed[name] = Price(device=name, per_hour=per_hour, node_sizes=tuple(sorted(given.node_sizes.get(name, ()))))
+        node_sizes = tuple(sorted(given.node_sizes.get(name, ())))
+        listed[name] = Price(device=name, per_hour=per_hour, node_sizes=node_sizes, currency=given.currency or DOLLARS)
     return listed
 
 
@@ -142,7 +143,7 @@ def _read_table(path: StrPath) -> OwnPrices:
                 above = " ".join(islice(read_lines(path, MAX_LINE_CHARACTERS), row.line - 1))
                 is_per_gpu = any(header in column_name(above) for header in _PER_GPU_HEADERS)
                 named = currencies_in(above)  # a title may also give a rate of exchange
-                prices.hold_currency(*([each for each in named if each != _DOLLARS] or named)[:1])
+                prices.hold_currency(*([each for each in named if each != DOLLARS] or named)[:1])
             if row.text("price_per_hour"):
                 _add_row(prices, row, names, is_per_gpu)
         except RuncastError as error:
@@ -163,7 +164,7 @@ def _add_row(prices: OwnPrices, row: Row, names: dict[str, str], is_per_gpu: boo
         raise RuncastError(f'the unit is "{unit[:40]}", and prices must be for an hour.')
     named = [*currencies_in(text), *currencies_in(unit)]
     if stated:  # it says whose dollar or yuan a sign in the price is
-        named = [each for each in currencies_in(text) if each not in (_DOLLARS, "JPY")]
+        named = [each for each in currencies_in(text) if each not in (DOLLARS, "JPY")]
         named += currencies_in(stated)[:1] or [stated[:40].upper()]
     prices.hold_currency(*named)
     gpus = _gpus_in(row)

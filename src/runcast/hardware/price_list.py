@@ -14,6 +14,7 @@ from runcast.base.errors import RuncastError
 from runcast.base.files.documents import check_format, read_json, validated
 from runcast.base.files.home import home
 from runcast.base.files.writing import write_text
+from runcast.base.units import DOLLARS
 
 FORMAT, VERSION = "runcast-prices", 1
 
@@ -33,6 +34,7 @@ class Price:
     lowest_per_hour: float | None = None
     highest_per_hour: float | None = None
     source: str | None = None
+    currency: str = DOLLARS
 
     @property
     def basis(self) -> str:

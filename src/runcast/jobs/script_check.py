@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from runcast.base.errors import RuncastError
 from runcast.base.options import Bytes, Duration, Money, Rate, Typed, checked, declared, option, options_of
-from runcast.base.units import format_bytes, parse_share
+from runcast.base.units import format_apart, format_bytes, parse_share
 from runcast.jobs.planning.limits import Limits
 from runcast.jobs.prediction.memory_outlook import why_memory_may_pass
 from runcast.jobs.prediction.predictor import PricedJob
@@ -100,8 +100,9 @@ def _missed(prediction: Prediction, limits: ScriptLimits) -> Iterator[str]:
     for miss in Limits(**shared).missed_by(replace(prediction, device_memory_bytes=None)):
         yield f"it misses {miss.limit}, at {miss.reached}"
     if limits.must_fit and prediction.fits is False:
-        needed = format_bytes((prediction.peak_memory_bytes or 0) + (prediction.headroom_bytes or 0))
-        yield f"it does not fit: it needs {needed} of {format_bytes(prediction.device_memory_bytes or 0)}"
+        needed_bytes = (prediction.peak_memory_bytes or 0) + (prediction.headroom_bytes or 0)
+        needed, available = format_apart(format_bytes, needed_bytes, prediction.device_memory_bytes or 0)
+        yield f"it does not fit: it needs {needed} of {available}"
 
 
 def _unchecked(result: PricedJob, limits: ScriptLimits) -> Iterator[str]:

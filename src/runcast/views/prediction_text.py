@@ -8,9 +8,11 @@ from runcast.jobs.prediction.result import Prediction
 from runcast.trace.counting import work_of
 from runcast.trace.describing import describe_options
 from runcast.trace.trace import Trace
-from runcast.views.wording import by_device, price_notes, time_text
+from runcast.views.notes import Notes, device_notes, joined, price_notes
+from runcast.views.wording import time_text
 
 _NAMED_SHARE = 0.1  # of the MACs
+_UNMEASURED = "Datasheet only"
 _MEMORY_PARTS = {
     "weights_bytes": "weights",
     "gradients_bytes": "gradients",
@@ -53,7 +55,16 @@ def unit_cost(prediction: Prediction) -> float | None:
 
 
 def unit_cost_text(prediction: Prediction) -> str:
-    return format_money(unit_cost(prediction))
+    return format_money(unit_cost(prediction), prediction.currency)
+
+
+def job_cost_text(prediction: Prediction) -> str:
+    return format_money(prediction.job_cost, prediction.currency)
+
+
+def needed_bytes(prediction: Prediction) -> int:
+    """What a device must have for it to fit."""
+    return (prediction.peak_memory_bytes or 0) + (prediction.headroom_bytes or 0)
 
 
 def job_text(prediction: Prediction) -> str:
@@ -65,10 +76,22 @@ def memory_text(prediction: Prediction) -> str:
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in sizes.items() if size) or "nothing"
 
 
-def footnotes(predictions: Sequence[Prediction]) -> list[str]:
-    """The prices that were used, what the times rest on, and what was assumed."""
-    return [
-        *by_device(predictions, price_notes),
-        *by_device(predictions, lambda each: [each.basis or ""]),
-        *by_device(predictions, lambda each: each.notes),
-    ]
+def footnotes(predictions: Sequence[Prediction], shown: Sequence[Prediction] | None = None) -> Notes:
+    """What was assumed, what the times rest on, and the prices. `shown` are the rows that a terminal prints."""
+    return joined(
+        device_notes(predictions, lambda each: each.notes, shown),
+        _basis_notes(predictions, predictions if shown is None else shown),
+        price_notes(each.rental for each in predictions),
+    )
+
+
+def _basis_notes(predictions: Sequence[Prediction], shown: Sequence[Prediction]) -> Notes:
+    """Devices that are known by their datasheets alone share one note."""
+    notes = device_notes(predictions, lambda each: [each.basis or ""], shown)
+    unmeasured = [note for note in notes.key if _UNMEASURED in note]
+    if len(unmeasured) < 2:
+        return notes
+    names = ", ".join(each.device for each in shown if _UNMEASURED in (each.basis or ""))
+    others = [note for note in notes.key if note not in unmeasured]
+    summary = f"{names}: Predicted from the datasheet, with no measurement of the device itself."
+    return Notes([*others, summary], [*unmeasured, *notes.details])

@@ -27,6 +27,7 @@ class Figure:
     value: str
     detail: str = ""
     is_repeated: bool = False  # a table or the verdict has it too, so the terminal leaves it out
+    is_detail: bool = False  # the terminal has it only with --verbose
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,7 @@ class Column:
 
 @dataclass(frozen=True, slots=True)
 class Excerpt:
-    """The rows of a long table that a terminal has room for, and a note about the others."""
+    """The rows of a long table that a terminal has room for, and a note about the others. --verbose has all."""
 
     rows: Sequence[int]
     note: str = ""
@@ -75,6 +76,7 @@ class Table(_Card):
     columns: Sequence[Column] = ()
     rows: Sequence[Sequence[str | Span]] = ()
     excerpt: Excerpt | None = None
+    in_words: Sequence[str] = ()  # a sentence for each row, which a terminal prints in its place unless --verbose
     folded: bool = False  # a page shows its title, which opens it
     kind: Literal["table"] = "table"
 
@@ -107,7 +109,7 @@ Section = Table | Chart | Code | Text
 class Later:
     """Sections that take a while to make, and are made only by a view that shows them.
 
-    A page has them in their place. The terminal prints them last, so that the answer does not wait for them, and
+    The terminal prints all that stands before them first, so that the answer does not wait for them, and
     never makes those that are `page_only`, as charts are.
     """
 

@@ -1,32 +1,13 @@
 """Figures and remarks in words, as several kinds of report share them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from runcast.base.units import format_bytes, format_count, format_money, format_seconds
-from runcast.views.report import Cells, Column
+from runcast.base.units import format_bytes, format_count, format_seconds
+from runcast.views.report import Cells, Column, Excerpt
 
 T = TypeVar("T")
-
-
-class OnDevice(Protocol):
-    """An answer for one kind of device, such as a prediction or a simulation."""
-
-    @property
-    def device(self) -> str: ...
-
-    @property
-    def error(self) -> str | None: ...
-
-    @property
-    def price_per_hour(self) -> float | None: ...
-
-    @property
-    def price_basis(self) -> str | None: ...
-
-
-A = TypeVar("A", bound=OnDevice)
 
 
 def time_text(seconds: float | None) -> str:
@@ -54,6 +35,18 @@ def interval_text(low_seconds: float | None, high_seconds: float | None) -> str:
     return f"{number}-{high}" if unit == high.split()[1] else f"{low}-{high}"
 
 
+def sure_time_text(seconds: float | None, low_seconds: float | None, high_seconds: float | None) -> str:
+    """Such as "about 13 ms (80% interval 12-15 ms)"."""
+    if low_seconds is None or high_seconds is None:
+        return f"about {time_text(seconds)}"
+    return f"about {time_text(seconds)} (80% interval {interval_text(low_seconds, high_seconds)})"
+
+
+def listed(clauses: Sequence[str]) -> str:
+    """Such as "this, that, and the other"."""
+    return ", and ".join(filter(None, [", ".join(clauses[:-1]), *clauses[-1:]]))
+
+
 def counted(count: int, singular: str, plural: str = "") -> str:
     """Such as "1 thread" or "2 threads"."""
     return f"{count} {singular}" if count == 1 else f"{count} {plural or singular + 's'}"
@@ -64,39 +57,23 @@ def about(device: str, text: str) -> str:
     return text if device in text else f"{device}: {text}"
 
 
-def by_device(answers: Sequence[A], texts: Callable[[A], Iterable[str]]) -> list[str]:
-    """Each distinct text once, with the devices that it is about unless that is all of them."""
-    devices: dict[str, dict[str, None]] = {}
-    for answer in answers:
-        for text in texts(answer):
-            devices.setdefault(text, {})[answer.device] = None
-    everyone = len({answer.device for answer in answers})
-    return [text if len(names) == everyone else f"{', '.join(names)}: {text}" for text, names in devices.items()]
-
-
-def price_notes(answer: OnDevice) -> list[str]:
-    if not answer.price_per_hour:
-        return []
-    return [f"Cost at {format_money(answer.price_per_hour)} a device-hour ({answer.price_basis})."]
-
-
-def error_notes(answers: Sequence[OnDevice]) -> list[str]:
-    return [about(answer.device, answer.error) for answer in answers if answer.error]
-
-
-def joined_errors(answers: Sequence[OnDevice]) -> str:
-    """Each distinct error once, as the refusal of a question that no device can answer."""
-    return " ".join(dict.fromkeys(answer.error for answer in answers if answer.error))
-
-
 def filled(cells: Cells[T], items: Sequence[T]) -> Cells[T]:
     """Those of the columns in which some item has more than a dash."""
     return {header: cell for header, cell in cells.items() if any(cell(item) != "-" for item in items)}
 
 
-def split_off(cells: Cells[T]) -> Cells[T]:
-    """The same columns, which a terminal prints as a table of their own under those before them."""
-    if not cells:
-        return {}
-    (first, cell), *rest = cells.items()
-    return {replace(Column.of(first), splits=True): cell, **dict(rest)}
+def as_detail(cells: Cells[T]) -> Cells[T]:
+    """The same columns, which a terminal prints only with --verbose, as a table of their own under the others."""
+    return {
+        replace(Column.of(header), is_detail=True, splits=number == 0): cell
+        for number, (header, cell) in enumerate(cells.items())
+    }
+
+
+def first_rows(items: Sequence[T], shown: Sequence[T], others: str) -> Excerpt | None:
+    """The rows of `shown`, in its order. `others` says what the remaining items are, as in "devices"."""
+    if len(shown) == len(items):
+        return None
+    numbers = {id(item): number for number, item in enumerate(items)}
+    note = f"These are {len(shown)} of {len(items)} {others}. --verbose lists them all."
+    return Excerpt([numbers[id(item)] for item in shown], note)

@@ -7,7 +7,7 @@ import typer
 
 from runcast.cli import running
 from runcast.cli.answering import answer
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.views.report import Report
 
 
@@ -26,6 +26,7 @@ def command(
     prices: running.PriceFile = None,
     html: running.Html = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Say where a real run's step went, from its torch.profiler trace.
@@ -55,4 +56,4 @@ def command(
         own_prices = running.prices_of(prices, price) if prices or price else None
         return explanation_report(explain(trace, on=on or None, dp=dp, traced_on=traced_on, prices=own_prices))
 
-    answer(report, html=html, overwrite=overwrite, as_json=as_json)
+    answer(report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)

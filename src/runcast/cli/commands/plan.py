@@ -9,7 +9,7 @@ from runcast.cli import running
 from runcast.cli.answering import answer
 from runcast.cli.commands.simulate import measured_runs
 from runcast.cli.flags import Guidance, Images, Loss, OptionalModel, Steps, flags_of, input_options, workload_options
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.jobs.local.planning import plan_local
 from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.plan import FOR_A_RATE, NOT_PLANNED, answer_plan, parse_plan
@@ -60,6 +60,7 @@ def command(
     ] = False,
     html: running.Html = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Find the cheapest device, batch and parallel layout within your limits.
@@ -97,4 +98,4 @@ def command(
         runs = {"measured": measured_runs(measured)} if measured else {}
         return plan_report(answer_plan(parse_plan(model, on or None, asked | runs)))
 
-    answer(report, html=html, overwrite=overwrite, as_json=as_json)
+    answer(report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)

@@ -10,7 +10,7 @@ from runcast.base.errors import RuncastError
 from runcast.cli import running
 from runcast.cli.answering import answer
 from runcast.cli.flags import Guidance, Images, Loss, Model, Steps, flags_of, input_options, workload_options
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.jobs.local.parsing import parse_local_jobs
 from runcast.jobs.measurements import NO_ADVICE, read_measurements
 from runcast.jobs.parsing import STEP_OPTIONS, parse_jobs
@@ -46,6 +46,7 @@ def command(
     prices: running.PriceFile = None,
     html: running.Html = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Predict a model's time and memory on devices you do not have.
@@ -74,7 +75,7 @@ def command(
         jobs = [measurements.applied_to(job) for job in parse_jobs(model, on, options)]
         return _report(jobs, options, advice, as_json)
 
-    answer(report, html=html, overwrite=overwrite, as_json=as_json)
+    answer(report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)
 
 
 def _local_report(jobs: Sequence[Job], measured: Sequence[str] | None, advice: bool | None) -> Report:

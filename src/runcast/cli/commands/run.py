@@ -8,7 +8,7 @@ import typer
 from runcast.cli import running
 from runcast.cli.answering import answer
 from runcast.cli.flags import flags_of
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.jobs.parsing import STEP_OPTIONS
 from runcast.jobs.run import SETTLED, run_script
 from runcast.jobs.script_check import ScriptLimits
@@ -46,6 +46,7 @@ def command(
     ] = None,
     html: running.Html = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Run an unchanged training script with no GPU, and predict its step.
@@ -75,7 +76,7 @@ def command(
             on or _DEFAULT_DEVICE,
             asked,
             module=module,
-            output_to_stderr=as_json,
+            output_to_stderr=True,
             advice=advice,
             measured=measured,
         )
@@ -85,7 +86,7 @@ def command(
             note(f"Wrote {output}")
         made = script_report(results, asked.get("against"))
         if not (as_json or made.refusal):
-            print()  # after the script's own output
+            note("")  # after the script's own output
         return made
 
-    answer(report, html=html, output=output, overwrite=overwrite, as_json=as_json)
+    answer(report, html=html, output=output, overwrite=overwrite, as_json=as_json, verbose=verbose)

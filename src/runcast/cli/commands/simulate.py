@@ -9,7 +9,7 @@ import typer
 from runcast.cli import running
 from runcast.cli.answering import answer
 from runcast.cli.flags import Model, flags_of, workload_options
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.traffic import Targets
 from runcast.jobs.simulate import NOT_SERVED, SERVING_OPTIONS, Measured, simulate
@@ -35,6 +35,7 @@ def command(
     prices: running.PriceFile = None,
     html: running.Html = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Predict a model's latency, throughput and cost under load.
@@ -55,7 +56,13 @@ def command(
 
     asked |= options | {"mode": mode}
     asked |= {"prices": running.prices_of(prices, price), "measured": measured_runs(measured or ())}
-    answer(lambda: simulation_report(simulate(model, on=on, **asked)), html=html, overwrite=overwrite, as_json=as_json)
+    answer(
+        lambda: simulation_report(simulate(model, on=on, **asked)),
+        html=html,
+        overwrite=overwrite,
+        as_json=as_json,
+        verbose=verbose,
+    )
 
 
 def measured_runs(values: Sequence[str]) -> Measured:

@@ -1,12 +1,12 @@
 """The limits of a plan for a local engine. Speeds are judged by the slow end of their interval."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from runcast.base.errors import RuncastError
 from runcast.base.options import take
-from runcast.base.units import format_bytes, format_count, format_seconds
+from runcast.base.units import format_apart, format_bytes, format_count, format_seconds
 from runcast.jobs.local.result import LocalPrediction
 from runcast.jobs.planning.limits import Limits
 
@@ -68,23 +68,31 @@ class LocalLimits:
         ran = [each for each in candidates if not each.error]
         if fitting := [each for each in ran if each.fits]:
             fastest = max(fitting, key=lambda each: each.output_tokens_per_second or 0)
+            rate = _against(format_count, fastest.low_output_tokens_per_second or 0, self.asked.min_throughput)
+            first_token = _against(format_seconds, _latest_first_token(fastest), self.asked.max_prefill_seconds)
+            memory = _against(format_bytes, fastest.peak_memory_bytes or 0, self.asked.max_memory_bytes)
             return (
-                f"Nothing meets the limits. The fastest that fits is {fastest.model} in {fastest.quantize} on "
-                f"{fastest.device}. It takes {format_bytes(fastest.peak_memory_bytes or 0)}, may generate as few as "
-                f"{format_count(fastest.low_output_tokens_per_second or 0)} tokens/s, and may need "
-                f"{format_seconds(_latest_first_token(fastest))} for the first."
+                f"Nothing meets the limits: the fastest that fits is {fastest.model} in {fastest.quantize} on "
+                f"{fastest.device}, which takes {memory}, may generate as few as {rate} tokens/s, and may need "
+                f"{first_token} for the first."
             )
         smallest = min(ran, key=lambda each: sum(use.total_bytes - use.available_bytes for use in each.buffers))
         full = next(use for use in smallest.buffers if not use.fits)
+        needed, free = format_apart(format_bytes, full.total_bytes, full.available_bytes)
         return (
-            f"Nothing fits. Even {smallest.model} in {smallest.quantize} needs {format_bytes(full.total_bytes)} of the "
-            f"{full.memory}'s memory on {smallest.device}, where {format_bytes(full.available_bytes)} is free."
+            f"Nothing fits: even {smallest.model} in {smallest.quantize} needs {needed} of the {full.memory}'s memory "
+            f"on {smallest.device}, where {free} is free."
         )
 
     def notes_on(self, choices: Sequence[LocalPrediction]) -> Iterator[str]:
         for choice in choices:
             if self.misses(choice):
                 yield f"On {choice.device}, no quantisation is sure to reach {READING_TOKENS_PER_SECOND} tokens/s."
+
+
+def _against(show: Callable[..., str], value: float, limit: float | None) -> str:
+    """The value, with enough digits to differ from its limit."""
+    return format_apart(show, value, limit or value)[0]
 
 
 def _latest_first_token(prediction: LocalPrediction) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 
 from runcast.base.errors import RuncastError
 from runcast.jobs.local.result import LocalPrediction
+from runcast.jobs.prediction.result import price_fields
 from runcast.runtimes.local.lowering import PARTS
 from runcast.runtimes.local.model import LocalModel
 from runcast.runtimes.local_facts import CommandModel
@@ -130,7 +131,7 @@ def _costs(start: LocalStart, tokens_per_second: float) -> dict[str, Any]:
         costs["job_hours"] = tokens / tokens_per_second / 3600
     if rental:
         per_token = rental.per_hour * max(start.setup.gpus, 1) / 3600 / tokens_per_second
-        costs |= {"price_per_hour": rental.per_hour, "price_basis": rental.basis}
+        costs |= price_fields(rental)
         costs |= {"cost_per_million_tokens": per_token * 1e6, "job_cost": tokens and per_token * tokens}
     return costs
 

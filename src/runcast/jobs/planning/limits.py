@@ -1,11 +1,12 @@
 """The limits that a plan must meet."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import inf
 
 from runcast.base.errors import RuncastError
 from runcast.base.options import Bytes, Duration, Money, Rate, Whole, declared, option
-from runcast.base.units import format_bytes, format_count, format_money, format_seconds
+from runcast.base.units import format_apart, format_bytes, format_count, format_money, format_seconds
 from runcast.jobs.planning.candidate import Miss, throughput, worst_first
 from runcast.jobs.prediction.result import Prediction
 from runcast.jobs.serving.traffic import Targets
@@ -45,7 +46,7 @@ class Limits(Targets):
         if (self.max_prefill_seconds or self.max_decode_step_seconds) and options.mode != "generate":
             raise RuncastError(f'a limit per token needs mode "generate", but the mode is "{options.mode}".')
 
-    def words(self) -> list[str]:
+    def words(self, currency: str | None = None) -> list[str]:
         """The limits in words such as ["latency at most 200 ms", "up to 8 devices"]."""
         stated = (
             ("latency at most", self.max_latency_seconds, format_seconds),
@@ -54,7 +55,7 @@ class Limits(Targets):
             ("throughput at least", self.min_throughput, format_count),
             ("memory at most", self.max_memory_bytes, format_bytes),
             ("done within", self.max_job_seconds, format_seconds),
-            ("a budget of", self.max_job_cost, format_money),
+            ("a budget of", self.max_job_cost, partial(format_money, currency=currency)),
             ("a global batch of", self.global_batch, "{:,}".format),
         )
         devices = f"up to {count_devices(self.max_devices)}"
@@ -75,8 +76,8 @@ class Limits(Targets):
         ):
             slowest = (seconds or 0) * slower
             if limit and slowest > limit:
-                reached = f"up to {format_seconds(slowest)}"
-                yield Miss(f"the {name} of {format_seconds(limit)}", reached, slowest / limit, final=True)
+                allowed, reached = format_apart(format_seconds, limit, slowest)
+                yield Miss(f"the {name} of {allowed}", f"up to {reached}", slowest / limit, final=True)
 
     def _memory_misses(self, prediction: Prediction) -> Iterator[Miss]:
         peak = prediction.peak_memory_bytes or 0
@@ -85,24 +86,27 @@ class Limits(Targets):
             ("the device's memory", prediction.device_memory_bytes, peak + (prediction.headroom_bytes or 0)),
         ):
             if limit and size > limit:
-                yield Miss(f"{name} of {format_bytes(limit)}", format_bytes(size), size / limit, final=True)
+                allowed, reached = format_apart(format_bytes, limit, size)
+                yield Miss(f"{name} of {allowed}", reached, size / limit, final=True)
 
     def _rate_misses(self, prediction: Prediction) -> Iterator[Miss]:
         """Of the deadline, the budget and the throughput, all of which a larger batch may still meet."""
-        slower = _slow_end_factor(prediction)
+        slower, money = _slow_end_factor(prediction), partial(format_money, currency=prediction.currency)
         for name, limit, value, show in (
             ("deadline", self.max_job_seconds, (prediction.job_hours or 0) * 3600, format_seconds),
-            ("budget", self.max_job_cost, prediction.job_cost or 0, format_money),
+            ("budget", self.max_job_cost, prediction.job_cost or 0, money),
         ):
             if limit and value * slower > limit:
-                yield Miss(f"the {name} of {show(limit)}", f"up to {show(value * slower)}", value * slower / limit)
+                allowed, reached = format_apart(show, limit, value * slower)
+                yield Miss(f"the {name} of {allowed}", f"up to {reached}", value * slower / limit)
         if self.max_job_cost and prediction.job_cost is None:
-            yield Miss(f"the budget of {format_money(self.max_job_cost)}", "no price", inf, final=True)
+            yield Miss("the budget", "no price", inf, final=True)
         rate = assured_throughput(prediction)
         if self.min_throughput and rate < self.min_throughput:
             unit = "tokens/s" if prediction.tokens_per_second else "samples/s"
-            wanted = f"the throughput limit of {format_count(self.min_throughput)} {unit}"
-            yield Miss(wanted, f"as few as {format_count(rate)} {unit}", self.min_throughput / rate)
+            wanted, reached = format_apart(format_count, self.min_throughput, rate)
+            ratio = self.min_throughput / rate
+            yield Miss(f"the throughput limit of {wanted} {unit}", f"as few as {reached} {unit}", ratio)
 
 
 def count_devices(count: int) -> str:

@@ -72,8 +72,8 @@ def make_plan(
     chosen = best[0] if best else missing[0]
     problem = None
     if not best:
-        problem = f"No plan with up to {count_devices(question.limits.max_devices)} meets every limit. "
-        problem += f"The closest is {_shortfall(chosen)}"
+        problem = f"No plan with up to {count_devices(question.limits.max_devices)} meets every limit: "
+        problem += f"the closest is {_shortfall(chosen)}"
 
     chosen_devices = [each.job.device.name for each in best]
     other_devices = [job.device.name for job in question.jobs if job.device.name not in chosen_devices]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
-from runcast.base.units import format_seconds
+from runcast.base.units import format_apart, format_seconds
 from runcast.jobs.planning.candidate import Miss, worst_first
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.traffic import Targets
@@ -29,16 +29,12 @@ class Tails(NamedTuple):
         return max(reached / limit for reached, limit in zip(self, limits, strict=True))
 
     def misses(self, limits: "Tails") -> tuple[Miss, ...]:
-        names = ("first-token", "per-token", "latency")
-        return worst_first(
-            [
-                Miss(
-                    f"the {name} limit of {format_seconds(limit)}", format_seconds(reached), reached / limit, final=True
-                )
-                for name, reached, limit in zip(names, self, limits, strict=True)
-                if reached > limit
-            ]
-        )
+        misses = []
+        for name, seconds, limit in zip(("first-token", "per-token", "latency"), self, limits, strict=True):
+            if seconds > limit:
+                allowed, reached = format_apart(format_seconds, limit, seconds)
+                misses.append(Miss(f"the {name} limit of {allowed}", reached, seconds / limit, final=True))
+        return worst_first(misses)
 
 
 def assumes_acceptance(replica: Replica) -> bool:

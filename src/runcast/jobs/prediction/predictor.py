@@ -9,7 +9,7 @@ import numpy as np
 
 from runcast.base.errors import RuncastError
 from runcast.jobs.prediction.memory_outlook import with_outlook
-from runcast.jobs.prediction.result import Prediction
+from runcast.jobs.prediction.result import Prediction, price_fields
 from runcast.jobs.prediction.scaling import OtherJobError, Scaling, scaling_of
 from runcast.runtimes import peak
 from runcast.runtimes.caching_allocator import ALLOCATOR, cache_causes
@@ -178,7 +178,7 @@ def _rates(job: Job, seconds: float, layout: Layout) -> dict[str, Any]:
     rates: dict[str, Any] = {}
     cost_per_second = 0.0
     if job.rental:
-        rates |= {"price_per_hour": job.rental.per_hour, "price_basis": job.rental.basis}
+        rates |= price_fields(job.rental)
         cost_per_second = job.rental.per_hour * layout.devices / 3600
     loop = job.trace.loop
     job_steps = loop.total_steps if loop and job.has_recorded_layout else None

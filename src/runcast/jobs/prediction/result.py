@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from runcast.hardware.price_list import Price
 from runcast.runtimes.layout import Layout
 from runcast.runtimes.peak import Memory
 from runcast.runtimes.recipe import Recipe
@@ -59,6 +60,7 @@ class Prediction:
 
     price_per_hour: float | None = None  # of one device; costs are in its currency
     price_basis: str | None = None  # the user's own, or a provider and a date
+    rental: Price | None = field(default=None, repr=False)  # all that is known of that price; it is not in the JSON
     cost_per_million_tokens: float | None = None
     cost_per_million_samples: float | None = None
     job_hours: float | None = None
@@ -67,6 +69,11 @@ class Prediction:
     differences: tuple[OperatorDifference, ...] = ()  # the largest, from the trace that corrected it; then the sums
     basis: str | None = None  # what the time rests on
     notes: tuple[str, ...] = ()  # what was assumed, and what no measurement backs
+
+    @property
+    def currency(self) -> str | None:
+        """Of its price and costs, such as "USD"."""
+        return self.rental.currency if self.rental else None
 
     @property
     def tp(self) -> int:
@@ -108,4 +115,11 @@ class Prediction:
         """JSON data, under the same names."""
         data = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
         layout: Any = data.pop("layout")
-        return {name: data[name] for name in ("device", "engine", "batch")} | layout | data
+        del data["rental"]
+        head = {name: data[name] for name in ("device", "engine", "batch")}
+        return head | layout | data | {"currency": self.currency}
+
+
+def price_fields(rental: Price) -> dict[str, Any]:
+    """Those of a `Prediction`."""
+    return {"price_per_hour": rental.per_hour, "price_basis": rental.basis, "rental": rental}

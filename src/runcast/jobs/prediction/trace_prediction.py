@@ -11,7 +11,7 @@ from runcast.hardware.cluster import Wiring
 from runcast.hardware.device import Device
 from runcast.hardware.own_prices import all_prices
 from runcast.hardware.price_list import Price
-from runcast.jobs.prediction.result import Prediction
+from runcast.jobs.prediction.result import Prediction, price_fields
 from runcast.runtimes.caching_allocator import ALLOCATOR, RUNTIME_BYTES
 from runcast.runtimes.layout import Layout
 from runcast.sources.profiler.priced.carrying import CarriedStep, Carrier, UnnamedGpuError, is_cpu
@@ -97,7 +97,7 @@ def predict_carried(
     )
     if rental:
         cost = rental.per_hour * layout.devices * (result.seconds or 0.0) * 1000 / 3600
-        result = replace(result, price_per_hour=rental.per_hour, price_basis=rental.basis, cost_per_thousand_steps=cost)
+        result = replace(result, **price_fields(rental), cost_per_thousand_steps=cost)
     notes = carrying_notes(carrier, step, times["bound_seconds"])
     return replace(result, notes=(*notes, *_memory_notes(carrier.trace, result)))
 
@@ -228,4 +228,4 @@ def _memory_notes(trace: ProfilerTrace, result: TracePrediction) -> Iterator[str
     elif trace.memory is None:
         yield "Memory is unknown: the trace has none. Record it with profile_memory=True."
     elif result.dp != traced_ranks(trace) > 1:
-        yield f"Memory is that of the traced {traced_ranks(trace)} ranks. Any state that they shard changes with dp."
+        yield f"Memory is that of the traced {traced_ranks(trace)} ranks. Any state that they shard changes with --dp."

@@ -209,7 +209,8 @@ class Traffic:
             lengths = f"{self.mean_output:,.0f} tokens out"
         if lengths and (len(self.listed) > 1 or self.turns > 1):
             lengths += " on average"
-        words = [f"{float(f'{self.offered_rate:.3g}'):,g} a second" if self.offered_rate else "all at once", lengths]
+        unit = "a second" if self.replays else "requests a second"
+        words = [f"{float(f'{self.offered_rate:.3g}'):,g} {unit}" if self.offered_rate else "all at once", lengths]
         if self.load.concurrency:
             words[0] = f"{self.load.concurrency:,} at a time"
         if self.replays:

@@ -13,7 +13,8 @@ from runcast.jobs.explaining.operator_times import OperatorTime
 from runcast.jobs.explaining.result import Explanation, RankStep
 from runcast.views import wording
 from runcast.views.explanation_text import PARTS, shapes_text, short_name, short_place
-from runcast.views.report import Cells, Column, Excerpt, Figure, Later, Report, Section, Table, table, table_of
+from runcast.views.notes import Notes, device_notes, error_notes, joined, joined_errors, price_notes
+from runcast.views.report import Cells, Column, Figure, Later, Report, Section, Table, table, table_of
 from runcast.views.wording import bytes_text, counted, share_text, time_text
 
 if TYPE_CHECKING:
@@ -26,10 +27,9 @@ _DOING = {
     "host": "waiting for the host",
 }
 _FITS = {True: "yes", False: "no", None: "-"}
-_OPERATORS_IN_TERMINAL = 8
-_OPERATORS_ON_PAGE = 20
+_MOST_DEVICES = 8
+_MOST_OPERATORS = 20
 _SHAPES_ON_PAGE = 100
-_RANKS_IN_TERMINAL = 8
 # An operator's few calls on shapes without a formula do not hide what is expected of the rest.
 _LEAST_EXPECTED_SHARE = 0.98
 
@@ -38,24 +38,36 @@ def explanation_report(explanation: Explanation) -> Report:
     predictions = explanation.predictions
     predicted = [each for each in predictions if not each.error]
     if predictions and not predicted:
-        return Report(document=explanation.to_dict, refusal=wording.joined_errors(predictions))
+        return Report(document=explanation.to_dict, refusal=joined_errors(predictions))
+    shown = sorted(predicted, key=_fitting_and_fast)[:_MOST_DEVICES] if len(predicted) > _MOST_DEVICES else predicted
+    notes = joined(
+        Notes(explanation.notes),
+        error_notes(predictions),
+        device_notes(predicted, lambda each: each.notes, shown),
+        price_notes(each.rental for each in predicted),
+    )
     return Report(
         title=Path(explanation.trace).name,
         subtitle=_subtitle(explanation),
-        verdict=_verdict(explanation),
+        verdict=_verdict(explanation, predicted),
         figures=_figures(explanation),
         sections=[
-            _breakdown_table(explanation),
+            *_predictions_table(predicted, shown),
+            _breakdown_table(explanation, is_detail=bool(predicted)),
             Later(lambda: _breakdown_chart(explanation), page_only=True),
-            *_ranks_table(explanation),
-            *_predictions_table(predicted),
             _findings_table(explanation),
+            *_ranks_table(explanation),
             _operators_table(explanation),
-            Later(lambda: _details(explanation), page_only=True),
+            Later(lambda: _details(explanation), page_only=True, is_detail=True),
         ],
-        notes=[*explanation.notes, *wording.error_notes(predictions)],
+        notes=notes.key,
+        detail_notes=notes.details,
         document=explanation.to_dict,
     )
+
+
+def _fitting_and_fast(prediction: TracePrediction) -> tuple[bool, float]:
+    return prediction.fits is False, prediction.seconds or 0.0
 
 
 def _subtitle(explanation: Explanation) -> str:
@@ -67,19 +79,29 @@ def _subtitle(explanation: Explanation) -> str:
     return ", ".join(words)
 
 
-def _verdict(explanation: Explanation) -> str:
+def _verdict(explanation: Explanation, predicted: Sequence[TracePrediction]) -> str:
     parts = explanation.breakdown_seconds
     largest = max(parts, key=parts.__getitem__)
     what = "A step takes" if explanation.steps_found_by else "The trace spans"
     device = "the CPU" if explanation.device == "cpu" else explanation.device or explanation.gpu or "its GPU"
     doing = "Python and other work between operators" if (device, largest) == ("the CPU", "host") else _DOING[largest]
-    sentence = (
+    clauses = [
         f"{what} {time_text(explanation.step_seconds)} on {device}, "
-        f"and {_share(parts[largest], explanation.step_seconds)} of that is {doing}."
-    )
+        f"and {_share(parts[largest], explanation.step_seconds)} of that is {doing}"
+    ]
     if explanation.awaited_rank is not None:
-        return f"{sentence} The others wait for rank {explanation.awaited_rank}."
-    return sentence
+        clauses.append(f"the others wait for rank {explanation.awaited_rank}")
+    if predicted:
+        clauses.append(_elsewhere(predicted))
+    return f"{'; '.join(clauses)}."
+
+
+def _elsewhere(predicted: Sequence[TracePrediction]) -> str:
+    best = min(predicted, key=_fitting_and_fast)
+    if best.fits is False:
+        return f"it does not fit on {best.device if len(predicted) == 1 else 'any of the other devices'}"
+    where = f"{best.device}, the fastest," if len(predicted) > 1 else best.device
+    return f"on {where} it would take {wording.sure_time_text(best.seconds, best.low_seconds, best.high_seconds)}"
 
 
 def _share(part: float, whole: float) -> str:
@@ -92,20 +114,24 @@ def _figures(explanation: Explanation) -> list[Figure]:
         Figure("Kernels", time_text(explanation.kernel_seconds), is_repeated=True),
     ]
     if explanation.collective_seconds:
-        figures.append(Figure("Collectives", time_text(explanation.collective_seconds), "hidden or not"))
+        figures.append(
+            Figure("Collectives", time_text(explanation.collective_seconds), "hidden or not", is_detail=True)
+        )
     if explanation.peak_memory_bytes is not None:
         reserved = f"{bytes_text(explanation.reserved_memory_bytes)} reserved"
-        figures.append(Figure("Peak memory", bytes_text(explanation.peak_memory_bytes), reserved))
+        figures.append(Figure("Peak memory", bytes_text(explanation.peak_memory_bytes), reserved, is_detail=True))
     return figures
 
 
-def _breakdown_table(explanation: Explanation) -> Table:
+def _breakdown_table(explanation: Explanation, *, is_detail: bool) -> Table:
     names = PARTS | ({"host": "Between operators"} if explanation.device == "cpu" else {})
     rows = [
         [names[part], time_text(seconds if seconds >= 1e-9 else 0), _share(seconds, explanation.step_seconds)]
         for part, seconds in explanation.breakdown_seconds.items()
     ]
-    return table(["Where it goes", ">Time", ">Share"], rows, title="Breakdown", terse=True, half_width=True)
+    return table(
+        ["Where it goes", ">Time", ">Share"], rows, title="Breakdown", terse=True, half_width=True, is_detail=is_detail
+    )
 
 
 def _breakdown_chart(explanation: Explanation) -> Iterator[Section]:
@@ -125,14 +151,10 @@ def _ranks_table(explanation: Explanation) -> Iterator[Table]:
         ">Data": lambda each: time_text(each.breakdown_seconds["loading"]),
         ">Host": lambda each: time_text(each.breakdown_seconds["host"]),
     }
-    ranks, excerpt = explanation.ranks, None
-    if len(ranks) > _RANKS_IN_TERMINAL:
-        last = sorted(range(len(ranks)), key=lambda at: ranks[at].collective_seconds)[:_RANKS_IN_TERMINAL]
-        excerpt = Excerpt(sorted(last), f"The {len(last)} ranks that wait least are shown. --json has all of them.")
-    yield table_of(ranks, cells, title="Ranks", terse=True, excerpt=excerpt)
+    yield table_of(explanation.ranks, cells, title="Ranks", terse=True, is_detail=True)
 
 
-def _predictions_table(predictions: Sequence[TracePrediction]) -> Iterator[Table]:
+def _predictions_table(predictions: Sequence[TracePrediction], shown: Sequence[TracePrediction]) -> Iterator[Table]:
     if not predictions:
         return
     always: Cells[TracePrediction] = {
@@ -144,14 +166,14 @@ def _predictions_table(predictions: Sequence[TracePrediction]) -> Iterator[Table
     where_known: Cells[TracePrediction] = {
         ">Memory": lambda each: bytes_text(each.peak_memory_bytes),
         "Fits": lambda each: _FITS[each.fits],
-        ">Cost/k steps": lambda each: format_money(each.cost_per_thousand_steps),
+        ">Cost/k steps": lambda each: format_money(each.cost_per_thousand_steps, each.currency),
     }
     replicas = predictions[0].dp
     yield table_of(
         predictions,
         always | wording.filled(where_known, predictions),
         title="Predicted" + (f", on {replicas} GPUs" if replicas > 1 else ""),
-        notes=wording.by_device(predictions, lambda each: [*each.notes, *wording.price_notes(each)]),
+        excerpt=wording.first_rows(predictions, shown, "devices"),
     )
 
 
@@ -164,7 +186,12 @@ def _findings_table(explanation: Explanation) -> Table:
         "Finding": _finding_text,
     }
     notes = ["The savings overlap, and do not add up."] if len(findings) > 1 else []
-    return table_of(findings, cells, title="Findings", terse=True, notes=notes)
+    in_words = [_saving_text(each) + _finding_text(each) for each in findings]
+    return table_of(findings, cells, title="What would make it faster", notes=notes, in_words=in_words)
+
+
+def _saving_text(finding: Finding) -> str:
+    return "" if finding.saved_seconds is None else f"Saves up to {time_text(finding.saved_seconds)}: "
 
 
 def _finding_text(finding: Finding) -> str:
@@ -176,7 +203,7 @@ def _operators_table(explanation: Explanation) -> Table:
     by_name: dict[str, list[OperatorTime]] = defaultdict(list)
     for each in explanation.operators:
         by_name[each.name].append(each)
-    groups = sorted(by_name.values(), key=_seconds, reverse=True)[:_OPERATORS_ON_PAGE]
+    groups = sorted(by_name.values(), key=_seconds, reverse=True)[:_MOST_OPERATORS]
     always: Cells[list[OperatorTime]] = {
         "Operator": lambda group: short_name(group[0].name),
         ">Calls": lambda group: _calls_text(sum(each.calls for each in group)),
@@ -187,7 +214,7 @@ def _operators_table(explanation: Explanation) -> Table:
         groups,
         always | wording.filled({">Expected": _expected_text}, groups),
         title=f"The slowest operators, of {time_text(explanation.kernel_seconds)} in kernels",
-        excerpt=Excerpt(range(min(len(groups), _OPERATORS_IN_TERMINAL))),
+        is_detail=True,
     )
 
 

@@ -3,13 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from runcast.base.units import format_bytes, format_money
+from runcast.base.units import format_apart, format_bytes
 from runcast.jobs.local.result import LocalPlan, LocalPrediction
 from runcast.views import wording
+from runcast.views.notes import Notes, error_notes, is_routine, joined, joined_errors, sorted_notes
+from runcast.views.prediction_text import footnotes, job_cost_text, job_text, unit_cost_text
 from runcast.views.report import Cells, Code, Column, Report, Section, Table, table, table_of
 from runcast.views.wording import bytes_text, counted, time_text
 
 _MOST_NAMED = 4
+_MOST_ROWS = 8
+_NEIGHBOURS = 4
+_TO_FIT = "`runcast plan MODEL --engine {engine}` looks for a quantisation and a split that fit."
 _DEVICE, _ON_CPU = Column("Device", unbroken=True), Column("On the CPU", unbroken=True)
 
 
@@ -19,8 +24,8 @@ def local_prediction_report(predictions: Sequence[LocalPrediction]) -> Report:
 
     ran = [each for each in predictions if not each.error]
     if not ran:
-        return Report(document=document, refusal=wording.joined_errors(predictions))
-    first = ran[0]
+        return Report(document=document, refusal=joined_errors(predictions))
+    first, shown = ran[0], _shown(ran)
     cells: Cells[LocalPrediction] = {
         _DEVICE: lambda each: each.device,
         "Fits": lambda each: "yes" if each.fits else "no",
@@ -31,48 +36,58 @@ def local_prediction_report(predictions: Sequence[LocalPrediction]) -> Report:
         _ON_CPU: _split_text,
     }
     costs: Cells[LocalPrediction] = {
-        ">Cost/M tokens": lambda each: format_money(each.cost_per_million_tokens if each.fits else None),
-        ">Job time": lambda each: time_text(each.job_hours and each.job_hours * 3600),
+        ">Cost/M tokens": lambda each: unit_cost_text(each) if each.fits else "-",
+        ">Job time": lambda each: job_text(each) if each.fits else "-",
     }
+    cells |= wording.as_detail(wording.filled(costs, ran))
+    notes = joined(error_notes(predictions), footnotes(ran, shown))
     return Report(
         title=first.model,
         subtitle=f"{first.engine}, {first.quantize} ({bytes_text(first.file_bytes)}), {_lengths_text(first)}",
-        verdict=_prediction_verdict(ran),
+        verdict=_prediction_verdict(ran, len(predictions)),
         sections=[
-            table_of(ran, cells | wording.split_off(wording.filled(costs, ran)), title="Speed", terse=True),
+            table_of(ran, cells, title="Speed", terse=True, excerpt=wording.first_rows(ran, shown, "devices")),
             _memory_table(ran),
         ],
-        notes=[*wording.error_notes(predictions), *_notes(ran)],
+        next_steps=[] if all(each.fits for each in ran) else [_TO_FIT.format(engine=first.engine)],
+        notes=notes.key,
+        detail_notes=notes.details,
         document=document,
     )
+
+
+def _shown(predictions: Sequence[LocalPrediction]) -> Sequence[LocalPrediction]:
+    if len(predictions) <= _MOST_ROWS:
+        return predictions
+    return sorted(predictions, key=lambda each: (not each.fits, -(each.output_tokens_per_second or 0)))[:_MOST_ROWS]
 
 
 def local_plan_report(plan: LocalPlan) -> Report:
     ran = [each for each in plan.candidates if not each.error]
     is_list = len({each.model for each in plan.candidates}) > 1
-    errors = list(dict.fromkeys(wording.error_notes(plan.candidates)))
+    notes = error_notes(plan.candidates)
     report = Report(
         title="Presets that run" if is_list else ran[0].model,
         subtitle=", ".join([ran[0].engine, _lengths_text(ran[0]), *plan.limits]),
-        notes=errors,
         document=plan.to_dict,
     )
     if plan.best is None:
         sections = [] if is_list else [_candidates_table(ran)]
-        return replace(report, verdict=plan.reason, failure=plan.reason, sections=sections)
-    if is_list:
-        return replace(
+        next_steps = ["Loosen a limit, shorten the prompt with --seq, or try another machine with --on."]
+        report = replace(report, verdict=plan.reason, failure=plan.reason, sections=sections, next_steps=next_steps)
+    elif is_list:
+        notes = joined(notes, _list_notes(plan.choices))
+        next_steps = [f"`runcast plan MODEL --engine {ran[0].engine}` finds the best setup for one of them."]
+        sections = [_presets_table(plan.choices)]
+        report = replace(report, verdict=_list_verdict(plan), sections=sections, next_steps=next_steps)
+    else:
+        notes = joined(notes, sorted_notes(plan.notes), footnotes(plan.choices, plan.choices[:_MOST_ROWS]))
+        report = replace(
             report,
-            verdict=_list_verdict(plan),
-            sections=[_presets_table(plan.choices)],
-            notes=[*errors, *_list_notes(plan.choices)],
+            verdict=_plan_verdict(plan.best),
+            sections=[_candidates_table(ran, plan.choices), *_commands(plan.choices), _memory_table(plan.choices)],
         )
-    return replace(
-        report,
-        verdict=_plan_verdict(plan.best),
-        sections=[*_commands(plan.choices), _candidates_table(ran, plan.choices), _memory_table(plan.choices)],
-        notes=[*errors, *plan.notes, *_notes(plan.choices)],
-    )
+    return replace(report, notes=notes.key, detail_notes=notes.details)
 
 
 def _rate_text(rate: float | None) -> str:
@@ -120,33 +135,39 @@ def _split_text(prediction: LocalPrediction) -> str:
 
 
 def _speed_words(prediction: LocalPrediction) -> str:
-    return (
-        f"about {_rate_text(prediction.output_tokens_per_second)} tokens/s ({_output_text(prediction)} in 80% of runs)"
-    )
+    return f"about {_rate_text(prediction.output_tokens_per_second)} tokens/s (80% interval {_output_text(prediction)})"
 
 
-def _prediction_verdict(predictions: Sequence[LocalPrediction]) -> str:
-    fitting = [each for each in predictions if each.fits]
+def _cost_words(prediction: LocalPrediction) -> str:
+    if prediction.job_hours:
+        cost = f" for {job_cost_text(prediction)}" if prediction.job_cost else ""
+        return f", and the job takes {job_text(prediction)}{cost}"
+    return f", for {unit_cost_text(prediction)} a million tokens" if prediction.cost_per_million_tokens else ""
+
+
+def _prediction_verdict(predictions: Sequence[LocalPrediction], num_devices: int) -> str:
+    model, fitting = predictions[0].model, [each for each in predictions if each.fits]
     if not fitting:
         first = predictions[0]
         full = next(use for use in first.buffers if not use.fits)
-        return (
-            f"It does not fit{' any of these' if len(predictions) > 1 else ''}: on {first.device} it needs "
-            f"{format_bytes(full.total_bytes)} of the {full.memory}'s memory, and {format_bytes(full.available_bytes)} "
-            "is free. `runcast plan` finds what does."
-        )
+        needed, free = format_apart(format_bytes, full.total_bytes, full.available_bytes)
+        where = f"{first.device}:" if num_devices == 1 else f"any of the {num_devices} devices: on {first.device}"
+        return f"{model} does not fit on {where} it needs {needed} of the {full.memory}'s memory, and {free} is free."
     fastest = max(fitting, key=lambda each: each.output_tokens_per_second or 0)
-    if len(predictions) == 1:
-        return f"It fits {fastest.device}, and generates {_speed_words(fastest)}."
-    return f"It fits {len(fitting)} of {len(predictions)}. {fastest.device} is fastest, at {_speed_words(fastest)}."
+    if num_devices == 1:
+        return f"{model} fits on {fastest.device}: it generates {_speed_words(fastest)}{_cost_words(fastest)}."
+    return (
+        f"{model} fits on {len(fitting)} of {num_devices} devices: it generates {_speed_words(fastest)} on "
+        f"{fastest.device}{', the fastest' if len(fitting) > 1 else ''}{_cost_words(fastest)}."
+    )
 
 
 def _plan_verdict(best: LocalPrediction) -> str:
     full = _rate_text(best.full_output_tokens_per_second)
     later = "" if full == _rate_text(best.output_tokens_per_second) else f", and {full} once the context is full"
     return (
-        f"Run {best.quantize} on {best.device} with a context of {best.ctx_size:,} tokens. "
-        f"It generates {_speed_words(best)}{later}."
+        f"Run {best.model} in {best.quantize} on {best.device}: it fits with a context of {best.ctx_size:,} tokens, "
+        f"and generates {_speed_words(best)}{later}."
     )
 
 
@@ -154,14 +175,16 @@ def _list_verdict(plan: LocalPlan) -> str:
     assert plan.best is not None
     running, tried = ({each.model for each in predictions} for predictions in (plan.choices, plan.candidates))
     return (
-        f"{len(running)} of {len(tried)} presets run. The largest is {plan.best.model}, which generates "
+        f"{len(running)} of {len(tried)} presets run: the largest is {plan.best.model}, which generates "
         f"{_speed_words(plan.best)} on {plan.best.device}."
     )
 
 
 def _commands(choices: Sequence[LocalPrediction]) -> Iterator[Section]:
+    """The first is that of the best."""
     for each in choices:
-        yield Code(title=f"To start it on {each.device}", text=each.command or "", notes=each.command_notes)
+        title, is_other = f"To start it on {each.device}", each is not choices[0]
+        yield Code(title=title, text=each.command or "", notes=each.command_notes, is_detail=is_other)
 
 
 def _device_cells(predictions: Sequence[LocalPrediction]) -> Cells[LocalPrediction]:
@@ -179,7 +202,21 @@ def _candidates_table(candidates: Sequence[LocalPrediction], choices: Sequence[L
         **_cache_cells(candidates),
         "Verdict": lambda each: "chosen" if (each.device, each.quantize) in chosen else ", ".join(each.misses),
     }
-    return table_of(candidates, cells, title="Quantisations, the most faithful first")
+    excerpt = wording.first_rows(candidates, _round_the_choices(candidates, chosen), "that were tried")
+    return table_of(candidates, cells, title="Quantisations, the most faithful first", excerpt=excerpt)
+
+
+def _round_the_choices(
+    candidates: Sequence[LocalPrediction], chosen: set[tuple[str, str | None]]
+) -> Sequence[LocalPrediction]:
+    """Each machine's choice, or one machine's with its neighbours. Without a choice, the smallest come closest."""
+    numbers = [number for number, each in enumerate(candidates) if (each.device, each.quantize) in chosen]
+    if len(numbers) > 1:
+        return [candidates[number] for number in numbers[:_MOST_ROWS]]
+    if not numbers:
+        return candidates[-_NEIGHBOURS:]
+    start = max(0, numbers[0] - 1)
+    return candidates[start : start + _NEIGHBOURS + 1]
 
 
 def _cache_cells(predictions: Sequence[LocalPrediction]) -> Cells[LocalPrediction]:
@@ -197,7 +234,13 @@ def _presets_table(choices: Sequence[LocalPrediction]) -> Table:
         _ON_CPU: _split_text,
         **_cache_cells(choices),
     }
-    return table_of(choices, cells, title="The largest first", terse=True)
+    return table_of(
+        choices,
+        cells,
+        title="The largest first",
+        terse=True,
+        excerpt=wording.first_rows(choices, choices[:_MOST_ROWS], "choices"),
+    )
 
 
 def _memory_table(predictions: Sequence[LocalPrediction]) -> Table:
@@ -209,23 +252,19 @@ def _memory_table(predictions: Sequence[LocalPrediction]) -> Table:
             rows.append([device, use.memory, *map(format_bytes, sizes)])
             device = ""  # only its first row names it
     headers: list[str | Column] = [_DEVICE, "Memory", ">Model", ">Cache", ">Compute", ">Total", ">Available"]
-    return table(headers, rows, title="Memory", terse=True)
+    return table(headers, rows, title="Memory", terse=True, is_detail=True)
 
 
-def _notes(predictions: Sequence[LocalPrediction]) -> list[str]:
-    return [
-        *wording.by_device(predictions, lambda each: each.notes),
-        *wording.by_device(predictions, wording.price_notes),
-        *wording.by_device(predictions, lambda each: [each.basis or ""]),
-    ]
-
-
-def _list_notes(choices: Sequence[LocalPrediction]) -> Iterator[str]:
-    """A note that only a few models have is led by their names."""
+def _list_notes(choices: Sequence[LocalPrediction]) -> Notes:
+    """A note that only a few models have is led by their names. It is a detail if none of them is printed."""
     models: dict[str, dict[str, None]] = {}
     for choice in choices:
         for note in (*choice.notes, choice.basis or ""):
             models.setdefault(note, {})[choice.model] = None
+    printed = {each.model for each in choices[:_MOST_ROWS]}
+    key: list[str] = []
+    details: list[str] = []
     for note, names in models.items():
-        yield f"{', '.join(names)}: {note}" if len(names) <= _MOST_NAMED else note
-    yield "`runcast plan MODEL --engine llama.cpp` finds the best setup for one of them."
+        text = f"{', '.join(names)}: {note}" if len(names) <= _MOST_NAMED else note
+        (key if printed & names.keys() and not is_routine(note) else details).append(text)
+    return Notes(key, details)

@@ -1,34 +1,46 @@
 """The report of `plan`. Its outline is the same for every plan; the words for a kind of choice are a `PlanWording`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from runcast.base.units import format_money
 from runcast.jobs.planning.result import Plan, ServingPlan
-from runcast.views.report import Chart, Excerpt, Later, Report, Section, Table, Text, table, table_of
+from runcast.views.notes import Notes, joined, sorted_notes
+from runcast.views.report import Chart, Later, Report, Table, table, table_of
 from runcast.views.reports.plan_wording import PlanWording, rate_wording, workload_wording
-from runcast.views.wording import about, split_off
+from runcast.views.wording import about, as_detail, first_rows
 
-_ROWS_PRINTED = 8
+_ROWS_PRINTED = 5
+_MOST_REASONS = 2  # for devices that were ruled out
+_WITHOUT_A_PLAN = "Loosen the limit that it misses, allow more devices with --max-devices, or try others with --on."
 
 
 def plan_report(plan: Plan[Any]) -> Report:
     words = rate_wording(plan) if isinstance(plan, ServingPlan) else workload_wording(plan)
-    problem, printed = plan.problem or "", plan.choices[:_ROWS_PRINTED] or [plan.best_or_closest]
+    problem, choices = plan.problem or "", plan.choices or [plan.best_or_closest]
+    notes = joined(
+        _ruled_out_notes(plan),
+        Notes(words.limit_notes),
+        sorted_notes(plan.notes),
+        words.notes_on(choices, choices[:_ROWS_PRINTED]),
+    )
     return Report(
         title=plan.model,
         subtitle=words.subtitle,
         verdict=words.verdict if plan.best else problem,
         figures=words.figures,
         sections=[
+            _choices_table(plan, words),
             *words.command,
             Later(lambda: _charts(plan), page_only=True),
-            *_choice_tables(plan, words),
+            *_pareto_table(plan, words),
             *words.sections,
             *_ruled_out_table(plan),
-            Later(lambda: _fine_print(plan, words), page_only=True),
+            Later(lambda: _prices_table(plan), page_only=True, is_detail=True),
         ],
-        notes=[*_ruled_out_notes(plan), *words.limit_notes, *plan.notes, *words.notes_on(printed)],
+        next_steps=[] if plan.best else [_WITHOUT_A_PLAN],
+        notes=notes.key,
+        detail_notes=notes.details,
         document=plan.to_dict,
         failure="" if plan.best else problem,
     )
@@ -41,46 +53,36 @@ def _charts(plan: Plan[Any]) -> Iterator[Chart]:
         yield tradeoff_chart(plan.tradeoff, [each.device for each in plan.choices])
 
 
-def _choice_tables(plan: Plan[Any], words: PlanWording) -> Iterator[Section]:
-    if plan.choices:
-        excerpt = _first_rows(len(plan.choices), "more devices meet the limits; --json and --html list them.")
-        yield table_of(plan.choices, words.costs | split_off(words.details), title=words.choices_title, excerpt=excerpt)
+def _choices_table(plan: Plan[Any], words: PlanWording) -> Table:
+    cells = words.main | as_detail(words.details)
+    if not plan.choices:
+        return table_of([plan.closest], cells, title="The closest")
+    excerpt = first_rows(plan.choices, plan.choices[:_ROWS_PRINTED], "devices that meet the limits")
+    return table_of(plan.choices, cells, title=words.choices_title, excerpt=excerpt)
+
+
+def _pareto_table(plan: Plan[Any], words: PlanWording) -> Iterator[Table]:
     if len(plan.pareto) > 1:
-        cheapest_first = plan.pareto[::-1]
-        yield table_of(cheapest_first, words.pareto, title="Faster for more money", excerpt=_spread(cheapest_first))
+        yield table_of(plan.pareto[::-1], words.pareto, title="Faster for more money", is_detail=True)
 
 
-def _first_rows(count: int, about_the_others: str) -> Excerpt | None:
-    if count <= _ROWS_PRINTED:
-        return None
-    return Excerpt(list(range(_ROWS_PRINTED)), f"{count - _ROWS_PRINTED} {about_the_others}")
-
-
-def _spread(rows: Sequence[object]) -> Excerpt | None:
-    """A screenful of evenly spaced rows, with both ends."""
-    if len(rows) <= _ROWS_PRINTED:
-        return None
-    return Excerpt([row * (len(rows) - 1) // (_ROWS_PRINTED - 1) for row in range(_ROWS_PRINTED)])
-
-
-def _ruled_out_notes(plan: Plan[Any]) -> list[str]:
+def _ruled_out_notes(plan: Plan[Any]) -> Notes:
     """A few devices get a note each, unless the verdict has that reason already."""
-    if len(plan.excluded) > _ROWS_PRINTED:
-        return []
+    if len(plan.excluded) > _MOST_REASONS:
+        return Notes([f"{len(plan.excluded)} devices were ruled out."])
     reasons = {device: reason for device, reason in plan.excluded.items() if not (plan.problem or "").endswith(reason)}
-    return [f"Ruled out: {about(device, reason)}" for device, reason in reasons.items()]
+    return Notes([f"Ruled out: {about(device, reason)}" for device, reason in reasons.items()])
 
 
 def _ruled_out_table(plan: Plan[Any]) -> Iterator[Table]:
-    if len(plan.excluded) > _ROWS_PRINTED:
-        excerpt = Excerpt([], f"{len(plan.excluded)} devices were ruled out; --json and --html say why.")
-        yield table(["Device", "Why"], plan.excluded.items(), title="Ruled out", excerpt=excerpt)
+    if len(plan.excluded) > _MOST_REASONS:
+        yield table(["Device", "Why"], plan.excluded.items(), title="Ruled out", is_detail=True)
 
 
-def _fine_print(plan: Plan[Any], words: PlanWording) -> Iterator[Section]:
-    """The notes on the choices that only a page lists, and every price."""
-    if others := plan.choices[_ROWS_PRINTED:]:
-        yield Text(title=f"Notes on {', '.join(each.device for each in others)}", lines=words.notes_on(others))
-    rows = [[price.device, f"{format_money(price.per_hour)} an hour ({price.basis})"] for price in plan.prices]
+def _prices_table(plan: Plan[Any]) -> Iterator[Table]:
+    rows = [
+        [price.device, f"{format_money(price.per_hour, price.currency)} an hour ({price.basis})"]
+        for price in plan.prices
+    ]
     if rows:
-        yield table(["Device", "Price"], rows, title="The prices that were used", folded=True)
+        yield table(["Device", "Price"], rows, title="The prices that were used", folded=True, is_detail=True)

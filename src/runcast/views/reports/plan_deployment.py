@@ -39,7 +39,7 @@ def _pools_table(pools: dict[str, Replica]) -> Table:
         for name, pool in pools.items()
     ]
     columns = ["Pool", ">Servers", ">GPUs each", "Layout of a server", ">Requests a replica", ">Tokens a step"]
-    return table(columns, rows, title="The two pools")
+    return table(columns, rows, title="The two pools", is_detail=True)
 
 
 def _server_layout(pool: Replica) -> str:

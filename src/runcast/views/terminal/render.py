@@ -19,19 +19,18 @@ _STYLES = {"good": "bold green", "bad": "bold red"}
 Block = list[RenderableType]  # printed with no empty line inside it
 
 
-def print_report(report: Report, *, as_json: bool = False) -> None:
+def print_report(report: Report, *, as_json: bool = False, verbose: bool = False) -> None:
     if as_json:
         console.show_json(report.document())
         return
-    console.show(*_spaced(_prompt_blocks(report)))
-    sys.stdout.flush()
-    for block in _later_blocks(report):
-        console.show("", *block)
+    for number, block in enumerate(_blocks(report, verbose)):
+        console.show(*([""] if number else []), *block)
+        sys.stdout.flush()  # the next block may take a while to make
 
 
-def report_text(report: Report) -> str:
-    """What `print_report` would print, without colour, for a `__str__`."""
-    return console.as_text(_spaced([*_prompt_blocks(report), *_later_blocks(report)]))
+def report_text(report: Report, *, verbose: bool = True) -> str:
+    """What `print_report` would print, without colour. It is whole by default, since a `__str__` takes no options."""
+    return console.as_text(_spaced(_blocks(report, verbose)))
 
 
 def _spaced(blocks: Iterable[Block]) -> Iterator[RenderableType]:
@@ -41,30 +40,57 @@ def _spaced(blocks: Iterable[Block]) -> Iterator[RenderableType]:
         yield from block
 
 
-def _prompt_blocks(report: Report) -> Iterator[Block]:
-    """All that is ready at once."""
-    if report.title:
-        yield [_bold(f"{report.title}: {report.subtitle}" if report.subtitle else report.title)]
-    if report.verdict:
-        yield [report.verdict]
-    if figures := [figure for figure in report.figures if not figure.is_repeated]:
+def _blocks(report: Report, verbose: bool) -> Iterator[Block]:
+    """The answer, its table, what to do next, the notes and then the details. Each is made when it is asked for."""
+    if opening := _opening(report):
+        yield opening
+    if figures := [each for each in report.figures if not each.is_repeated and (verbose or not each.is_detail)]:
         yield [_figures(figures)]
-    for section in report.sections:
-        if not isinstance(section, Later):
-            yield from _section_blocks(section)
-    excerpts = [each.excerpt for each in report.sections if isinstance(each, Table) and each.excerpt]
-    if notes := [*(each.note for each in excerpts if each.note), *report.notes]:
-        yield [_bullets(notes)]
+    details: list[Section | Later] = []
+    for section in _sections(report.sections, details):
+        yield from _section_blocks(section, verbose)
+    if report.next_steps:
+        yield list(report.next_steps)
+    notes: Block = [_bullets(report.notes)] if report.notes else []
+    if not verbose and (details or _has_details(report)):
+        notes.append(rich.text.Text("Add --verbose for the details.", "dim"))
+    if notes:
+        yield notes
+    if verbose:
+        for detail in details:
+            for section in detail.make() if isinstance(detail, Later) else [detail]:
+                yield from _section_blocks(section, verbose)
+        if report.detail_notes:
+            yield [_bullets(report.detail_notes)]
 
 
-def _later_blocks(report: Report) -> Iterator[Block]:
-    for later in report.sections:
-        if isinstance(later, Later) and not later.page_only:
-            for section in later.make():
-                yield from _section_blocks(section)
+def _opening(report: Report) -> Block:
+    heading = ": ".join(filter(None, (report.title, report.subtitle)))
+    if not report.verdict:
+        return [_bold(heading)] if heading else []
+    return [_bold(report.verdict), *([rich.text.Text(plain(heading), "dim")] if heading else [])]
 
 
-def _section_blocks(section: Section) -> Iterator[Block]:
+def _sections(sections: Iterable[Section | Later], details: list[Section | Later]) -> Iterator[Section]:
+    """Those that a terminal always prints. Details are added to `details`, and are not made."""
+    for section in sections:
+        if isinstance(section, Chart) or (isinstance(section, Later) and section.page_only):
+            continue
+        if section.is_detail:
+            details.append(section)
+        elif isinstance(section, Later):
+            yield from _sections(section.make(), details)
+        else:
+            yield section
+
+
+def _has_details(report: Report) -> bool:
+    columns = [column for each in report.sections if isinstance(each, Table) for column in each.columns]
+    marked: list[Column | Figure] = [*columns, *report.figures]
+    return bool(report.detail_notes) or any(each.is_detail for each in marked)
+
+
+def _section_blocks(section: Section, verbose: bool) -> Iterator[Block]:
     if isinstance(section, Chart):
         return
     heading: Block = []
@@ -73,34 +99,41 @@ def _section_blocks(section: Section) -> Iterator[Block]:
     if section.caption and not section.terse:
         heading.append(section.caption)
     if isinstance(section, Code):
-        yield [*heading, Segments([Segment(f"{plain(line)}\n") for line in section.text.splitlines()])]
+        blocks = [[*heading, Segments([Segment(f"{plain(line)}\n") for line in section.text.splitlines()])]]
     elif isinstance(section, Text):
-        yield [*heading, *map(_styled, section.lines)]
+        blocks = [[*heading, *map(_styled, section.lines)]]
     else:
-        yield from _table_blocks(section, heading)
+        blocks = list(_table_blocks(section, heading, verbose))
     if section.notes:
-        yield [_bullets(section.notes)]
+        blocks = blocks or [[]]
+        blocks[-1].extend(map(plain, section.notes))
+    yield from filter(None, blocks)
 
 
-def _table_blocks(table: Table, heading: Block) -> Iterator[Block]:
-    excerpt = table.excerpt
+def _table_blocks(table: Table, heading: Block, verbose: bool) -> Iterator[Block]:
+    excerpt = None if verbose else table.excerpt
     rows = table.rows if excerpt is None else [table.rows[number] for number in excerpt.rows]
-    if rows and not table.columns:
-        yield [_facts(table.title, rows)]
+    remark: Block = [rich.text.Text(plain(excerpt.note), "dim")] if excerpt and excerpt.note else []
+    if table.in_words and not verbose:
+        yield [*heading, _bullets(table.in_words)]
+    elif rows and not table.columns:
+        yield [_facts(table.title, rows), *remark]
     elif rows:
-        for numbers in _column_groups(table.columns):
+        for numbers in _column_groups(table.columns, verbose):
             columns = [table.columns[number] for number in numbers]
-            yield [*heading, _grid(columns, [[row[number] for number in numbers] for row in rows])]
-            heading = []
-    elif heading and excerpt is None:
-        yield heading
+            yield [*heading, _grid(columns, [[row[number] for number in numbers] for row in rows]), *remark]
+            heading, remark = [], []
+    else:
+        yield heading if excerpt is None else remark
 
 
-def _column_groups(columns: Sequence[Column]) -> list[list[int]]:
+def _column_groups(columns: Sequence[Column], verbose: bool) -> list[list[int]]:
     """The columns of each table that a wide one is printed as."""
     is_narrow = any(column.wide_only for column in columns) and Console().width < _WIDE_COLUMNS
     groups: list[list[int]] = [[]]
     for number, column in enumerate(columns):
+        if column.is_detail and not verbose:
+            continue
         if column.splits:
             groups.append([0])
         if not (is_narrow and column.wide_only):
