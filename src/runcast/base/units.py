@@ -86,7 +86,9 @@ def format_amount(amount: float | None, digits: int = _DIGITS) -> str:
         return "-"
     if amount >= 1000:
         return f"{amount:,.{digits - _DIGITS}f}"
-    return f"{amount:.{digits - 1}f}" if amount >= 1 else f"{amount:.{digits}g}"
+    if amount >= 1 or amount == round(amount, 2):
+        return f"{amount:.{digits - 1}f}"
+    return f"{amount:.{digits - 1 - math.floor(math.log10(amount))}f}"
 
 
 def format_money(amount: float | None, currency: str | None, digits: int = _DIGITS) -> str:

@@ -8,6 +8,8 @@ import typer
 
 from runcast.base.errors import RuncastError
 from runcast.base.files.writing import check_output, write_text
+from runcast.cli.own_flags import errors_naming_flags, flags_in
+from runcast.views.option_names import report_with_flags
 from runcast.views.report import Report
 from runcast.views.terminal.console import note
 from runcast.views.terminal.render import print_report
@@ -24,6 +26,7 @@ def check_outputs(paths: Mapping[str, Path | None], *, overwrite: bool) -> None:
 
 
 def answer(
+    context: typer.Context,
     make_report: Callable[[], Report],
     *,
     html: Path | None,
@@ -37,11 +40,12 @@ def answer(
     `output` is a file that `make_report` writes itself. No work starts before both files are known to be free.
     """
     check_outputs({"-o": output, "--html": html}, overwrite=overwrite)
-    report = make_report()
-    if report.refusal:
-        if as_json:
-            print_report(report, as_json=True)
-        raise RuncastError(report.refusal)
+    with errors_naming_flags(context):
+        report = report_with_flags(make_report(), flags_in(context))
+        if report.refusal:
+            if as_json:
+                print_report(report, as_json=True)
+            raise RuncastError(report.refusal)
     if html:
         write_html(report, html)
     print_report(report, as_json=as_json, verbose=verbose)

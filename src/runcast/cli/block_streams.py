@@ -39,9 +39,13 @@ def write(blocks: Iterator["Block"], destination: "Destination", tally: "Tally")
 
 
 def finish(
-    document: dict[str, Any], tally: "Tally", report: Callable[[Mapping[str, Any]], Report], as_json: bool
+    document: dict[str, Any],
+    tally: "Tally",
+    report: Callable[[Mapping[str, Any]], Report],
+    as_json: bool,
+    verbose: bool,
 ) -> None:
-    print_report(report(document | {"left_out": dict(tally.counts)}), as_json=as_json)
+    print_report(report(document | {"left_out": dict(tally.counts)}), as_json=as_json, verbose=verbose)
     note_tally(tally)
 
 

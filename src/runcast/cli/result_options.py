@@ -11,19 +11,26 @@ from runcast.cli.flags import Command, declare_flags
 Store = Annotated[
     str | None,
     typer.Option(
-        metavar="FILE|URL", help="An SQLite file or a postgresql:// URL. Default: RUNCAST_STORE, else your own."
+        metavar="FILE|URL",
+        help="The store of results: an SQLite file or a postgresql:// URL. Default: RUNCAST_STORE, or your own.",
     ),
 ]
 Label = Annotated[str | None, typer.Option(metavar="TEXT", help="Name these results, for filters and for compare.")]
 
 Processes = Annotated[
     int | None,
-    typer.Option(metavar="N", help="Fresh processes for each record. Default: 5, and up to 10 if they disagree."),
+    typer.Option(
+        metavar="N", help="How many fresh processes time each record. Default: 5, and up to 10 if they disagree."
+    ),
 ]
 SampleTime = Annotated[str, typer.Option("--time", metavar="TIME", help="How long each process takes samples.")]
 Timeout = Annotated[str, typer.Option(metavar="TIME", help="A process that takes longer counts as failed.")]
 TorchDevice = Annotated[
-    str | None, typer.Option(metavar="NAME", help="cpu, cuda, cuda:1, mps... Default: the accelerator, if any.")
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="torch's device to run on, such as cpu, cuda:1 or mps. Default: the accelerator, if there is one.",
+    ),
 ]
 
 _FILTERS = {

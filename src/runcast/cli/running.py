@@ -22,19 +22,36 @@ def devices_option(about: str) -> typer.models.OptionInfo:
 Host = Annotated[
     str | None,
     typer.Option(
-        metavar="DEVICE", help="llama.cpp: the CPU beside the GPU. Default: a usual one.", autocompletion=_device_names
+        metavar="DEVICE",
+        help="For llama.cpp: the CPU of the machine that holds the GPU. Default: a typical one.",
+        autocompletion=_device_names,
     ),
 ]
 Measured = Annotated[
     list[str] | None,
     typer.Option(
         metavar="TRACE|DEVICE=TIME",
-        help="Correct by a torch.profiler trace of this job, by the time of its step, or by llama-bench's JSON.",
+        help="Correct the prediction with a real run of this job: a torch.profiler trace, the time of a step "
+        "such as l4=212ms, or llama-bench's JSON.",
     ),
 ]
-PriceFile = Annotated[Path | None, typer.Option("--prices", metavar="FILE", help="A CSV of device and price_per_hour.")]
-Price = Annotated[list[str] | None, typer.Option(metavar="DEVICE=PRICE", help="The price of one device for an hour.")]
-Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report with charts.")]
+PriceFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--prices", metavar="FILE", help="Your own prices, as a CSV file with the columns device and price_per_hour."
+    ),
+]
+Price = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="DEVICE=PRICE",
+        help="Your own price for one device and hour, such as h100-sxm=2.50. It is in US dollars "
+        "unless it names a currency, as 2.30EUR does.",
+    ),
+]
+Html = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write the report to this HTML file, with charts.")
+]
 
 
 def prices_of(file: Path | None, flags: Sequence[str] | None) -> dict[str, float]:

@@ -18,12 +18,17 @@ _Link = Annotated[str, Typed("LINK")]
 class Wiring:
     interconnect: _Link | None = option(
         None,
-        "nvlink, pcie4, infiniband... or a rate such as 50GB/s. It joins all devices, or those of a node if "
-        "--gpus-per-node or --network is given. nvl72 and nvl36 are NVLink domains. Default: the device's own.",
+        "The link between the devices: a name such as nvlink, pcie4 or infiniband, or a rate such as 50GB/s. With "
+        "--gpus-per-node or --network, it is the link inside a node. nvl72 and nvl36 are NVLink domains. Default: "
+        "the device's own.",
     )
-    gpus_per_node: Whole | None = option(None, "Default: the usual for the device, mostly 8.")
+    gpus_per_node: Whole | None = option(
+        None, "How many GPUs one machine (a node) holds. Default: what is usual for the device, mostly 8."
+    )
     network: _Link | None = option(
-        None, "Between nodes: infiniband, ethernet, or a whole node's rate such as 400GB/s. Default: the usual."
+        None,
+        "The link between nodes: infiniband, ethernet, or the rate of a whole node, such as 400GB/s. Default: what "
+        "is usual for the device.",
     )
 
     def __post_init__(self) -> None:

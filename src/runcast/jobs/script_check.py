@@ -46,14 +46,28 @@ _Path = Annotated[str, checked(_path), Typed("FILE")]
 class ScriptLimits:
     """Those that `plan` has too mean the same there."""
 
-    max_latency_seconds: Duration | None = option(None, "Fail if a step may take longer: 500ms.", flag="--max-latency")
-    min_throughput: Rate | None = option(None, "Fail below this many tokens, or else samples, a second: 5k.")
-    max_memory_bytes: Bytes | None = option(None, "Fail if a device's peak is higher: 24GB.", flag="--max-memory")
-    max_job_seconds: Duration | None = option(None, "Fail if the job may take longer: 30d.", flag="--deadline")
-    max_job_cost: Money | None = option(None, "Fail if the job may cost more: 2k.", flag="--budget")
+    max_latency_seconds: Duration | None = option(
+        None, "Fail if a step may take longer than this, such as 500ms.", flag="--max-latency"
+    )
+    min_throughput: Rate | None = option(
+        None, "Fail below this many tokens a second, such as 5k. For a model without tokens, it counts samples."
+    )
+    max_memory_bytes: Bytes | None = option(
+        None, "Fail if the peak memory of a device is above this, such as 24GB.", flag="--max-memory"
+    )
+    max_job_seconds: Duration | None = option(
+        None, "Fail if the whole job may take longer than this, such as 30d.", flag="--deadline"
+    )
+    max_job_cost: Money | None = option(
+        None,
+        "Fail if the whole job may cost more than this, such as 2k, in the currency of the prices.",
+        flag="--budget",
+    )
     must_fit: bool = option(False, "Fail if the job does not fit, or if that is unknown.")
     against: _Path | None = option(None, "Compare time and memory with a run saved by -o or --json.")
-    max_increase: _Increase | None = option(None, "Fail if one of those grew by more. Default: 0%.")
+    max_increase: _Increase | None = option(
+        None, "With --against, fail if the time or the memory grew by more than this. Default: 0%."
+    )
 
     def __post_init__(self) -> None:
         if self.max_increase is not None and self.against is None:

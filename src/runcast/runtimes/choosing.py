@@ -16,9 +16,14 @@ _Version = Annotated[str, Typed("X.Y")]
 
 @declared
 class EngineChoice:
-    engine: Annotated[str, *one_of(*ENGINES)] = option("eager", "compiled is torch.compile, and serving is vllm.")
+    engine: Annotated[str, *one_of(*ENGINES)] = option(
+        "eager",
+        "The software that runs the model. eager is plain PyTorch, compiled is torch.compile, and serving means vllm.",
+    )
     engine_version: _Version | None = option(
-        None, "Of a serving engine, such as 0.11.0, or llama.cpp's build, such as b7941. Default: the newest known."
+        None,
+        "The serving engine's version, such as 0.11.0, or llama.cpp's build, such as b7941. Default: the newest "
+        "that runcast knows.",
     )
 
     def __post_init__(self) -> None:
@@ -36,9 +41,13 @@ class ServerChoice:
     """The same options, among the engines that take a load."""
 
     engine: Annotated[str, *one_of(*SERVERS, "eager", "compiled")] = option(
-        "vllm", "eager and compiled are for a model that does not generate, and one without text takes eager."
+        "vllm",
+        "The software that serves the model. eager and compiled are plain PyTorch, for a model that does not "
+        "generate. A model without text gets eager.",
     )
-    engine_version: _Version | None = option(None, "Such as 0.11.0. Default: the newest known.")
+    engine_version: _Version | None = option(
+        None, "The engine's version, such as 0.11.0. Default: the newest that runcast knows."
+    )
 
 
 @lru_cache(maxsize=256)

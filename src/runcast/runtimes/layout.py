@@ -22,15 +22,27 @@ MAX_DEVICES = 65536
 class Layout:
     """Each of `dp` replicas runs the trace's whole batch, `accumulate` times for each optimizer step."""
 
-    tp: Whole = option(1, "Tensor parallelism: devices that share each layer.")
-    cp: Whole = option(1, "Context parallelism: devices that share each sequence.")
-    dp: Whole = option(1, "Data parallelism: replicas that each run the batch, or that share a load.")
-    pp: Whole = option(1, "Pipeline parallelism: stages that each hold some of the layers.")
-    ep: Whole = option(1, "Expert parallelism: devices, among those of a stage, that share the experts.")
-    virtual_stages: Whole = option(1, "Interleave the pipeline: separate runs of layers on each stage.")
-    shard: Annotated[str, *one_of(*SHARDS)] = option("none", "How replicas divide the training state.")
-    shard_group: Whole | None = option(None, "Hybrid sharding: divide the state among this many, and repeat that.")
-    accumulate: Whole = option(1, "Passes for each optimizer step. In a pipeline, these are its micro-batches.")
+    tp: Whole = option(1, "Tensor parallelism: split each layer over this many devices.")
+    cp: Whole = option(1, "Context parallelism: split each sequence over this many devices.")
+    dp: Whole = option(
+        1, "Data parallelism: run this many copies of the model. Each takes a whole batch, or a share of the requests."
+    )
+    pp: Whole = option(1, "Pipeline parallelism: split the layers into this many stages, each on devices of its own.")
+    ep: Whole = option(
+        1,
+        "Expert parallelism: spread the experts of a mixture-of-experts model over this many of a stage's devices. "
+        "It adds no devices.",
+    )
+    virtual_stages: Whole = option(
+        1, "Interleave the pipeline: give each stage this many separate runs of layers, so that it waits less."
+    )
+    shard: Annotated[str, *one_of(*SHARDS)] = option(
+        "none", "Save memory by splitting the optimizer state, gradients or weights among the data-parallel copies."
+    )
+    shard_group: Whole | None = option(
+        None, "Hybrid sharding: shard within groups of this many copies, so that each group holds the whole state."
+    )
+    accumulate: Whole = option(1, "Gradient accumulation: how many micro-batches make one optimizer step.")
 
     def __post_init__(self) -> None:
         if self.devices > MAX_DEVICES:

@@ -24,40 +24,57 @@ _Modules = Annotated[tuple[str, ...], checked(_modules), Typed("NAME[,NAME...]")
 class Recipe:
     """None leaves the choice to the framework."""
 
-    framework: Annotated[str, *one_of(*FRAMEWORKS)] = option("pytorch", "Sets the training options left open.")
+    framework: Annotated[str, *one_of(*FRAMEWORKS)] = option(
+        "pytorch", "The training framework. It sets the training options that you leave out."
+    )
     master_weights: bool | None = option(None, "Keep an fp32 copy and fp32 optimizer state for 16-bit weights.")
     fp32_gradients: bool | None = option(None, "Accumulate and exchange gradients in fp32.")
     fused_kernels: bool | None = option(None, "Hand-written norms and activations, such as Liger's or Apex's.")
-    flash_attention: bool | None = option(None, "Its own kernels, which need no mask for a window or for padding.")
+    flash_attention: bool | None = option(
+        None, "Use flash attention's own kernels, which need no mask for padding or for a sliding window."
+    )
     attention_library: Annotated[str, *one_of("flash1", "flash2", "flash3", "cudnn", "sdpa")] | None = option(
-        None, "Whose flash attention it is. cudnn stands for any vendor's own, and sdpa for torch's choice."
+        None,
+        "Which library's flash attention to use. cudnn stands for the GPU vendor's own, and sdpa for torch's choice.",
     )
-    liger: bool = option(False, "Liger's kernels: fused layers and a chunked loss.")
+    liger: bool = option(False, "Use Liger's kernels, which fuse layers and compute the loss in chunks.")
     loss_kernel: Annotated[str, *one_of("plain", "fused", "chunked")] | None = option(
-        None, "A chunked loss never holds all the logits."
+        None, "How the loss is computed. A chunked loss saves memory, since it never holds all the logits."
     )
-    sequence_parallel: bool | None = option(None, "With --tp, divide the norms and residuals by tokens.")
-    sync_each_batch: bool | None = option(None, "With FSDP, reduce gradients after each pass, and keep no whole ones.")
+    sequence_parallel: bool | None = option(
+        None, "With --tp, also split the norms and residuals over the devices, by tokens."
+    )
+    sync_each_batch: bool | None = option(
+        None, "With FSDP, exchange the gradients after each micro-batch, so that no device holds all of them."
+    )
     recompute: Annotated[str, *one_of("none", "attention", "full")] = option(
-        "none", "What is run again in the backward pass instead of kept."
+        "none", "Save memory by running attention, or whole blocks, again in the backward pass."
     )
     recompute_modules: _Modules | None = option(None, f"Recompute only these parts: {', '.join(RECOMPUTABLE)}.")
     cuda_graphs: Annotated[str, *one_of("none", "layers", "full")] | None = option(
-        None, "Replay each block but its experts, or the whole of both passes, with no work for the host."
+        None,
+        "Replay training from CUDA graphs, so that the CPU launches no kernels: for each block except its experts "
+        "(layers), or for both whole passes (full).",
     )
     dispatcher: Annotated[str, *one_of("alltoall", "deepep", "hybridep")] | None = option(
-        None, "With --ep, what sends tokens to their experts."
+        None, "With --ep, the library that sends tokens to their experts."
     )
-    overlap_gradients: bool | None = option(None, "Exchange gradients behind the backward pass.")
-    overlap_tp: bool | None = option(None, "With --tp, gather and scatter behind each layer's product.")
-    overlap_experts: bool | None = option(None, "With --ep, send tokens behind another micro-batch's work.")
-    multi_token_prediction: bool | None = option(None, "Train a further block that predicts a second token.")
-    adapter_casts: bool | None = option(None, "LoRA's weights and dropout are in fp32, as in peft since 0.12.")
-    unpack_with_operators: bool | None = option(None, "Widen 4-bit weights with torch's operators, as AutoGPTQ does.")
+    overlap_gradients: bool | None = option(None, "Exchange gradients between devices while the backward pass runs.")
+    overlap_tp: bool | None = option(None, "With --tp, exchange activations while each layer's matrix product runs.")
+    overlap_experts: bool | None = option(
+        None, "With --ep, send tokens to their experts while another micro-batch computes."
+    )
+    multi_token_prediction: bool | None = option(
+        None, "Also train an extra block that predicts the token after the next."
+    )
+    adapter_casts: bool | None = option(None, "Keep LoRA's weights and dropout in fp32, as peft does since 0.12.")
+    unpack_with_operators: bool | None = option(
+        None, "Unpack 4-bit weights with plain torch operators, as AutoGPTQ does, and not with a fused kernel."
+    )
     offload: Annotated[str, *one_of("none", "optimizer", "activations", "both")] = option(
-        "none", "What is kept in the host's memory."
+        "none", "Keep the optimizer state, the activations or both in the CPU's memory."
     )
-    offload_parameters: bool = option(False, "With ZeRO 3 or FSDP, also keep the weights' shards on the host.")
+    offload_parameters: bool = option(False, "With ZeRO 3 or FSDP, also keep the sharded weights in the CPU's memory.")
     optimizer_in_backward: bool = option(False, "Update each weight as soon as it has its gradient.")
 
     def words(self) -> list[str]:

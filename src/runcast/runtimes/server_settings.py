@@ -18,36 +18,68 @@ PREFILL_POOL = (
 class ServerSettings:
     """None leaves a setting to the engine."""
 
-    prefill_replicas: Whole | None = option(None, "Further replicas that only prefill, and hand their caches over.")
-    prefill_tp: Whole | None = option(None, "Their tensor parallelism. Default: --tp.")
-    prefill_pp: Whole | None = option(None, "Their pipeline stages. Default: --pp.")
-    prefill_ep: Whole | None = option(None, "Their expert parallelism. Default: as much of --ep as they can take.")
-    prefill_max_num_seqs: Whole | None = option(None, "The most requests in their steps. Default: --max-num-seqs.")
+    prefill_replicas: Whole | None = option(
+        None, "Add this many replicas that only process prompts (prefill), and hand their KV caches to the others."
+    )
+    prefill_tp: Whole | None = option(None, "The tensor parallelism of the prefill replicas. Default: --tp.")
+    prefill_pp: Whole | None = option(None, "The pipeline stages of the prefill replicas. Default: --pp.")
+    prefill_ep: Whole | None = option(
+        None, "The expert parallelism of the prefill replicas. Default: as much of --ep as they can take."
+    )
+    prefill_max_num_seqs: Whole | None = option(
+        None, "The most requests in one step of a prefill replica. Default: --max-num-seqs."
+    )
     prefill_max_num_batched_tokens: Whole | None = option(
-        None, "The most tokens in their steps. Default: --max-num-batched-tokens."
+        None, "The most tokens in one step of a prefill replica. Default: --max-num-batched-tokens."
     )
     routing: Annotated[str, *one_of("random", "least-loaded", "prefix")] | None = option(
-        None, "How requests find a replica. Default: random, or least-loaded at a concurrency."
+        None, "How each request's replica is chosen. Default: random, or least-loaded for a fixed number of clients."
     )
-    cpu_cache: Bytes | None = option(None, "Of each replica, a second tier of prefixes in the host's memory: 200GB.")
+    cpu_cache: Bytes | None = option(
+        None, "Also cache prompts' prefixes in this much CPU memory for each replica, such as 200GB."
+    )
     max_queue_delay_seconds: Duration | None = option(
-        None, "For a model that does not generate: how long a batch may wait to fill.", flag="--max-queue-delay"
+        None,
+        "For a model that does not generate text: how long a request may wait for its batch to fill.",
+        flag="--max-queue-delay",
     )
-    max_num_seqs: Whole | None = option(None, "The most requests in a step. Default: the engine's.")
-    max_num_batched_tokens: Whole | None = option(None, "The most tokens in a step. Default: the engine's.")
-    gpu_memory_utilization: Share | None = option(None, "The engine's share of the memory. Default: the engine's.")
-    kv_cache_dtype: Annotated[str, *one_of("auto", "fp8", "fp8-e4m3", "fp8-e5m2", "bf16", "fp16")] = option("auto", "")
-    max_model_len: Whole | None = option(None, "The longest request, with its answer. Default: the model's limit.")
-    enable_chunked_prefill: bool | None = option(None, "Default: the engine's.")
-    enable_prefix_caching: bool | None = option(None, "Default: the engine's.")
-    async_scheduling: bool | None = option(None, "Schedule a step while the one before it runs. Default: the engine's.")
-    attention_backend: Annotated[str, *one_of("auto", "triton")] = option("auto", "Default: the engine's fastest.")
-    enforce_eager: bool = option(False, "Use no CUDA graphs.")
+    max_num_seqs: Whole | None = option(
+        None, "The most requests that the engine runs in one step. Default: the engine's own."
+    )
+    max_num_batched_tokens: Whole | None = option(
+        None, "The most tokens that the engine runs in one step. Default: the engine's own."
+    )
+    gpu_memory_utilization: Share | None = option(
+        None, "The share of the GPU's memory that the engine takes, such as 0.9. Default: the engine's own."
+    )
+    kv_cache_dtype: Annotated[str, *one_of("auto", "fp8", "fp8-e4m3", "fp8-e5m2", "bf16", "fp16")] = option(
+        "auto", "The number type of the KV cache."
+    )
+    max_model_len: Whole | None = option(
+        None, "The most tokens of a prompt and its answer together. Default: the model's limit."
+    )
+    enable_chunked_prefill: bool | None = option(
+        None, "Let the engine split a long prompt over several steps. Default: the engine's own."
+    )
+    enable_prefix_caching: bool | None = option(
+        None, "Let the engine reuse the KV cache of prompts that begin alike. Default: the engine's own."
+    )
+    async_scheduling: bool | None = option(
+        None, "Let the engine schedule a step while the one before it runs. Default: the engine's own."
+    )
+    attention_backend: Annotated[str, *one_of("auto", "triton")] = option(
+        "auto", "The attention kernels to use. auto is the engine's fastest."
+    )
+    enforce_eager: bool = option(False, "Run the engine without CUDA graphs.")
     max_cudagraph_capture_size: Whole | None = option(
-        None, "Tokens of the largest graphed step. Default: the engine's."
+        None, "The most tokens in a step that runs as a CUDA graph. Default: the engine's own."
     )
-    num_speculative_tokens: Whole | None = option(None, "Tokens that a one-layer draft model proposes in each step.")
-    acceptance_rate: Share | None = option(None, f"The chance that each is accepted. Default: {USUAL_ACCEPTANCE}.")
+    num_speculative_tokens: Whole | None = option(
+        None, "Speculative decoding: how many tokens a one-layer draft model proposes in each step."
+    )
+    acceptance_rate: Share | None = option(
+        None, f"The chance that each drafted token is accepted. Default: {USUAL_ACCEPTANCE}."
+    )
 
     def __post_init__(self) -> None:
         if not self.prefill_replicas and (given := [name for name in PREFILL_POOL if getattr(self, name)]):

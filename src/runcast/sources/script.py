@@ -28,10 +28,16 @@ class ScriptLaunch:
     python: Annotated[str, checked(_path_text), Typed("PATH")] | None = option(
         None, "The Python of the environment to run in. It needs no runcast. Default: runcast's own."
     )
-    gpus: Whole | None = option(None, "How many GPUs in all. Default: those that the command states, or 1.")
-    nodes: Whole | None = option(None, "How many machines hold them. Default: as few as the device usually needs.")
-    steps: Whole | None = option(None, "How many steps to record in a row, after the first. Default: 1 to 24.")
-    total_steps: Whole | None = option(None, "The job's optimizer steps. Default: the script's own, if it shows.")
+    gpus: Whole | None = option(
+        None, "How many GPUs the script runs on, in all. Default: as many as the command says, or 1."
+    )
+    nodes: Whole | None = option(None, "How many machines hold those GPUs. Default: as few as is usual for the device.")
+    steps: Whole | None = option(
+        None, "How many steps to record in a row, after the first. Default: 1 to 24, as the script needs."
+    )
+    total_steps: Whole | None = option(
+        None, "How many optimizer steps the whole job takes. Default: the script's own number, if runcast finds it."
+    )
     timeout: Duration = option(120, "How many seconds the script may go without a backward pass or other progress.")
     allow_network: bool = option(False, "Let the script reach any host. What it sends there is made up.")
     allow_weak_isolation: bool = option(False, "Run the script even where the kernel cannot isolate it.")

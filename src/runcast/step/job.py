@@ -50,9 +50,11 @@ def _mapping() -> Any:
 class Terms:
     """What the user knows beside the work itself: its size, the devices' clock and prices, and measured times."""
 
-    clock_mhz: Amount | None = option(None, "A locked or throttled clock, in MHz.")
-    tokens: Size | None = option(None, "Also give hours and cost for a job of this size: 300M.")
-    samples: Size | None = option(None, "The same for a job counted in samples: 1.2M.")
+    clock_mhz: Amount | None = option(None, "The GPU's clock in MHz, if it is locked or throttled.")
+    tokens: Size | None = option(None, "Also give the time and cost of a whole job of this many tokens, such as 300M.")
+    samples: Size | None = option(
+        None, "Also give the time and cost of a whole job of this many samples, such as 1.2M."
+    )
     # By device. None uses the profile's own measurements, if it has any.
     measured_seconds: Annotated[Mapping[str, float], checked(_times)] | None = _mapping()
     prices: Annotated[Mapping[str, float], checked(lambda _, value: read_prices(value))] | None = _mapping()

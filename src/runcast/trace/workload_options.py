@@ -81,24 +81,39 @@ _Lengths = Annotated[int | tuple[int, ...], checked(_lengths), Typed("N[,N...]",
 class Options:
     """None leaves the choice to the model or its inputs. `seq` may hold one prompt length per request."""
 
-    mode: Annotated[(str, *one_of("forward", "train", "generate"))] = option("forward", "")
-    batch: Whole | None = option(None, "Samples or requests per step. Default: 1.")
-    seq: _Lengths | None = option(None, "Tokens per sample, or each request's length. Default: 128.")
-    new_tokens: Whole | None = option(None, "Tokens to generate. Default: 32.")
-    image_size: Whole | None = option(None, "Height and width in pixels. Default: the model's own.")
-    dtype: Annotated[(str, *one_of(*PRECISIONS))] | None = option(None, "Default: the model's own.")
-    quantize: Annotated[(str, *one_of("none", *FP8_FORMATS, "int8", "int4", "mxfp4", "nvfp4"))] | None = option(
-        None, "How linear layers' weights are stored. Default: as in the checkpoint."
+    mode: Annotated[(str, *one_of("forward", "train", "generate"))] = option(
+        "forward", "What one step does: a forward pass, a training step, or generating text."
     )
-    lora_rank: Whole | None = option(None, "Train adapters of this rank on a frozen model.")
-    lora_targets: _Names | None = option(None, "The layers to adapt, such as q_proj,v_proj. Default: all linear ones.")
-    lora_dropout: _Share | None = option(None, "Dropout before each adapter, such as 0.05.")
-    attention: Annotated[(str, *one_of("sdpa", "eager"))] | None = option(None, "Default: the model's own.")
-    optimizer: Annotated[(str, *one_of(*OPTIMIZER_KINDS, "none"))] = option("adamw", "")
+    batch: Whole | None = option(None, "How many samples or requests one step takes. Default: 1.")
+    seq: _Lengths | None = option(
+        None,
+        "The tokens in each sample or prompt. A list such as 120,480,64 gives each request its own length. "
+        "Default: 128.",
+    )
+    new_tokens: Whole | None = option(None, "How many tokens to generate for each request. Default: 32.")
+    image_size: Whole | None = option(None, "The height and width of each image, in pixels. Default: the model's own.")
+    dtype: Annotated[(str, *one_of(*PRECISIONS))] | None = option(
+        None, "The number type to compute in. The amp types use autocast over fp32 weights. Default: the model's own."
+    )
+    quantize: Annotated[(str, *one_of("none", *FP8_FORMATS, "int8", "int4", "mxfp4", "nvfp4"))] | None = option(
+        None, "Store the weights of the linear layers in this format. Default: as in the checkpoint."
+    )
+    lora_rank: Whole | None = option(None, "Fine-tune with LoRA: freeze the model, and train adapters of this rank.")
+    lora_targets: _Names | None = option(
+        None, "The layers that get LoRA adapters, such as q_proj,v_proj. Default: all linear layers."
+    )
+    lora_dropout: _Share | None = option(None, "The dropout before each LoRA adapter, such as 0.05.")
+    attention: Annotated[(str, *one_of("sdpa", "eager"))] | None = option(
+        None,
+        "How attention is computed: by torch's fused kernel (sdpa) or step by step (eager). Default: the model's own.",
+    )
+    optimizer: Annotated[(str, *one_of(*OPTIMIZER_KINDS, "none"))] = option("adamw", "The optimizer to train with.")
     channels_last: bool = option(False, "Use the channels-last memory layout.")
-    checkpointing: bool = option(False, "Recompute activations in the backward pass.")
+    checkpointing: bool = option(
+        False, "Use gradient checkpointing, which saves memory by recomputing activations in the backward pass."
+    )
     task: Annotated[str, Typed("NAME")] | None = option(
-        None, "Another head than the config's: base, causal-lm, masked-lm..."
+        None, "Build the model with another head than its config names, such as base, causal-lm or masked-lm."
     )
     trust_remote_code: bool = option(False, "Run the code that comes with a Hugging Face model.")
 

@@ -119,11 +119,14 @@ def _source_of(prices: Sequence[Price]) -> str:
     if own:
         sources.append(f"your price of {_rate(own[0])}" if len(own) == 1 else "your prices")
     if listed:
-        dates = sorted({price.date or "" for price in listed})
-        when = dates[0] if len(dates) == 1 else f"{dates[0]} to {dates[-1]}"
         which = _rate(listed[0]) if len(prices) == 1 else "listed prices"
-        sources.append(f"{which}{' for the rest' if own else ''}: US dollars on demand, as of {when}")
+        sources.append(f"{which}{' for the rest' if own else ''}: US dollars on demand, as of {dates_text(listed)}")
     return f"Costs use {', and '.join(sources)}."
+
+
+def dates_text(listed: Sequence[Price]) -> str:
+    dates = sorted({price.date or "" for price in listed})
+    return dates[0] if len(dates) == 1 else f"{dates[0]} to {dates[-1]}"
 
 
 def _rate(price: Price) -> str:

@@ -7,15 +7,9 @@ from runcast.jobs.prediction.result import Prediction
 from runcast.views import prediction_text as text
 from runcast.views.wording import listed, sure_time_text, time_text
 
-_STEPS = {"train": "a training step", "forward": "a forward pass", "generate": "a whole generation"}
-
-
-def step_name(mode: str) -> str:
-    return _STEPS.get(mode, "a step")
-
 
 def prediction_verdict(name: str, step: str, predictions: Sequence[Prediction], params: int | None = None) -> str:
-    """`predictions` include those with an error, though not only those. `step` is what `step_name` gives."""
+    """`predictions` include those with an error, though not only those. `step` is such as "a forward pass"."""
     ran = [each for each in predictions if not each.error]
     subject = f"{name} ({format_count(params)} parameters)" if params else name
     fitting = [each for each in ran if each.fits] or [each for each in ran if each.fits is None]

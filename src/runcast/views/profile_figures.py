@@ -12,7 +12,7 @@ from runcast.trace.summary import Figures, Summary, total, trace_of
 from runcast.trace.trace import PHASES, Trace
 from runcast.views.module_tree import TreeNode, module_tree
 from runcast.views.report import Figure
-from runcast.views.wording import counted
+from runcast.views.wording import counted, listed, step_name
 
 ROLE_NAMES = {
     "weight": "weights",
@@ -46,6 +46,20 @@ def headline(summary: Summary) -> list[Figure]:
         Figure("Peak memory", format_bytes(memory.peak_bytes), at_the_peak),
         *_measured_figures(summary),
     ]
+
+
+def verdict(summary: Summary) -> str:
+    trace = trace_of(summary)
+    in_use = f" ({words})" if (words := _parameters_in_use(summary)) else ""
+    at_least = "at least " if summary.uncounted else ""
+    clauses = [
+        f"takes {at_least}{format_count(summary.macs)} MACs ({format_count(summary.flops)} FLOPs)",
+        f"needs {format_bytes(memory_of(trace).peak_bytes)} at its peak",
+    ]
+    if trace.measured and summary.measured_seconds:
+        clauses.append(f"ran in {format_seconds(summary.measured_seconds)} on {trace.measured.device}")
+    work = f"{step_name(trace.options.mode)} {' and '.join(clauses) if len(clauses) == 2 else listed(clauses)}"
+    return f"{summary.name} has {format_count(summary.params)} parameters{in_use}; {work}."
 
 
 def _parameters_in_use(summary: Summary) -> str:

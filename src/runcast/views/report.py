@@ -39,6 +39,7 @@ class Column:
     wide_only: bool = False  # a narrow terminal leaves it out
     splits: bool = False  # a terminal begins another table here, and repeats the first column
     is_detail: bool = False  # the terminal has it only with --verbose
+    has_messages: bool = False  # its cells are sentences, which may name options
 
     @staticmethod
     def of(header: "str | Column") -> "Column":

@@ -9,6 +9,8 @@ from runcast.views.report import Cells, Column, Excerpt
 
 T = TypeVar("T")
 
+_STEPS = {"train": "a training step", "forward": "a forward pass", "generate": "a whole generation"}
+
 
 def time_text(seconds: float | None) -> str:
     return "-" if seconds is None else format_seconds(seconds)
@@ -40,6 +42,10 @@ def sure_time_text(seconds: float | None, low_seconds: float | None, high_second
     if low_seconds is None or high_seconds is None:
         return f"about {time_text(seconds)}"
     return f"about {time_text(seconds)} (80% interval {interval_text(low_seconds, high_seconds)})"
+
+
+def step_name(mode: str) -> str:
+    return _STEPS.get(mode, "a step")
 
 
 def listed(clauses: Sequence[str]) -> str:

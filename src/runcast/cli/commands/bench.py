@@ -8,7 +8,8 @@ import typer
 from runcast.base.errors import RuncastError
 from runcast.base.units import parse_seconds
 from runcast.cli.flags import RunnableModel, workload_options
-from runcast.cli.output_flags import Json
+from runcast.cli.output_flags import Json, Verbose
+from runcast.cli.own_flags import errors_naming_flags
 from runcast.cli.result_options import Label, Processes, SampleTime, Store, Timeout, TorchDevice
 from runcast.views.terminal.console import note
 from runcast.views.terminal.render import print_report
@@ -27,17 +28,27 @@ def _values(flag: str, text: str | None) -> list[Any] | None:
 
 @workload_options(without=("batch", "dtype", "quantize"))
 def command(
+    context: typer.Context,
     model: RunnableModel,
     options: dict[str, Any],
-    batch: Annotated[str | None, typer.Option(metavar="N[,N...]", help="Batch sizes. Default: 1.")] = None,
-    dtype: Annotated[str | None, typer.Option(metavar="NAME[,NAME...]", help="Default: the model's own.")] = None,
-    threads: Annotated[str | None, typer.Option(metavar="N[,N...]", help="Default: one per physical core.")] = None,
+    batch: Annotated[str | None, typer.Option(metavar="N[,N...]", help="The batch sizes to time. Default: 1.")] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME[,NAME...]", help="The number types to time, such as fp32,bf16. Default: the model's own."
+        ),
+    ] = None,
+    threads: Annotated[
+        str | None,
+        typer.Option(metavar="N[,N...]", help="The numbers of threads to time. Default: one for each physical core."),
+    ] = None,
     device: TorchDevice = None,
     processes: Processes = None,
     time: SampleTime = "1s",
     timeout: Timeout = "10min",
     label: Label = None,
     store: Store = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Really run a model on this machine, and store a record of each combination of batch, dtype and threads.
@@ -53,24 +64,26 @@ def command(
     from runcast.base.timing.noise import busy_warning
     from runcast.measure.bench.benching import bench
     from runcast.views.record_text import workload_text
+    from runcast.views.record_verdicts import bench_verdict, opened_with
     from runcast.views.reports.records import records_report
 
     if warning := busy_warning():
         note(warning)
-    records = bench(
-        model,
-        batch=_values("batch", batch),
-        dtype=_values("dtype", dtype),
-        threads=_values("threads", threads),
-        device=device,
-        processes=processes,
-        seconds=parse_seconds(time),
-        timeout_seconds=parse_seconds(timeout),
-        label=label,
-        store=store,
-        **options,
-    )
-    print_report(records_report(records), as_json=as_json)
+    with errors_naming_flags(context):
+        records = bench(
+            model,
+            batch=_values("batch", batch),
+            dtype=_values("dtype", dtype),
+            threads=_values("threads", threads),
+            device=device,
+            processes=processes,
+            seconds=parse_seconds(time),
+            timeout_seconds=parse_seconds(timeout),
+            label=label,
+            store=store,
+            **options,
+        )
+    print_report(opened_with(bench_verdict(records), records_report(records)), as_json=as_json, verbose=verbose)
     for remark in dict.fromkeys(remark for record in records for remark in record.notes):
         note(remark)
     failures = [f"{workload_text(record)}: {record.error}" for record in records if record.status == "failed"]

@@ -19,7 +19,7 @@ from runcast.cli.block_options import (
     Symbols,
 )
 from runcast.cli.block_streams import begin, finish, note_doubts, read, write
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.views.reports.blocks import measured_report, written_report
 
 
@@ -31,6 +31,7 @@ def extract(
     symbols: Symbols = None,
     limit: Limit = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Write the distinct basic blocks of x86-64 binaries.
@@ -54,7 +55,7 @@ def extract(
     destination = Destination(output)
     destination.check(inputs, overwrite=overwrite)
     document = write(read(inputs, tally, limit, symbols=symbols or ()), destination, tally)
-    finish(document, tally, written_report, as_json)
+    finish(document, tally, written_report, as_json, verbose)
 
 
 def measure(
@@ -64,7 +65,9 @@ def measure(
     limit: Limit = None,
     shards: Shards = None,
     cpu: Annotated[str | None, typer.Option(metavar="NAME", help="A name for this CPU in the records.")] = None,
-    workers: Annotated[int | None, typer.Option(help="Processes, one to a core. Default: every core.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="How many processes time blocks, each on a core of its own. Default: every core.")
+    ] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     patience: Annotated[
         str, typer.Option(metavar="TIME", help="How long 200 blocks may wait for a quiet core.")
@@ -72,6 +75,7 @@ def measure(
     runs: Runs = 1,
     skip_invalid: SkipInvalid = False,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Time blocks in a sandbox, and write a training set.
@@ -102,7 +106,7 @@ def measure(
         workers=workers,
         scheduler=scheduler,
     )
-    finish(document, tally, measured_report, as_json)
+    finish(document, tally, measured_report, as_json, verbose)
     note_doubts(document)
     if not document["measured"]:
         raise RuncastError(f"no block could be measured. {document['failures_file']} gives the reason for each.")
@@ -115,6 +119,7 @@ def annotate(
     limit: Limit = None,
     skip_invalid: SkipInvalid = False,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Write the registers and memory that each block needs, for Gematria's own benchmarking.
@@ -133,14 +138,18 @@ def annotate(
     destination = Destination(output)
     destination.check(inputs, overwrite=overwrite)
     blocks = annotating.annotate(read(inputs, tally, limit, symbols=symbols or ()), tally)
-    finish(write(blocks, destination, tally), tally, written_report, as_json)
+    finish(write(blocks, destination, tally), tally, written_report, as_json, verbose)
 
 
 def convert(
     inputs: Inputs,
     output: Output,
     cpu: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Whose timings a CSV holds, or is to get from the records.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The CPU that the timings in a CSV are from, or whose timings are to be written to one.",
+        ),
     ] = None,
     from_per_100: FromPer100 = None,
     to_per_100: Annotated[
@@ -150,6 +159,7 @@ def convert(
     vocabulary: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write Gematria's tokens.")] = None,
     skip_invalid: SkipInvalid = False,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Convert between TFRecord, text proto and BHive CSV.
@@ -167,4 +177,4 @@ def convert(
     destination = Destination(output, shards, vocabulary, cpu, to_per_100)
     destination.check(inputs, overwrite=overwrite)
     document = write(read(inputs, tally, cpu=cpu, per_100=from_per_100), destination, tally)
-    finish(document, tally, written_report, as_json)
+    finish(document, tally, written_report, as_json, verbose)

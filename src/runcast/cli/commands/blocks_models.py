@@ -18,7 +18,7 @@ from runcast.cli.block_options import (
     Symbols,
 )
 from runcast.cli.block_streams import begin, finish, note_doubts, note_tally, read, write
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.views.reports.blocks import trained_report, written_report
 from runcast.views.terminal.block_listing import print_predictions
 from runcast.views.terminal.console import note, show_json
@@ -35,8 +35,8 @@ class Architecture(StrEnum):
     sequence = "sequence"
 
 
-def _finish_training(document: dict[str, Any], tally: "Tally", as_json: bool) -> None:
-    finish(document, tally, trained_report, as_json)
+def _finish_training(document: dict[str, Any], tally: "Tally", as_json: bool, verbose: bool) -> None:
+    finish(document, tally, trained_report, as_json, verbose)
     if faults := document["x87_faults"]:
         note(f"Not learned: {faults:,} timings of x87 blocks are so long that their register stack must have faulted.")
 
@@ -47,18 +47,31 @@ def train(
     architecture: Annotated[
         Architecture | None, typer.Option(help="graph (the default) is like GRANITE, sequence like Ithemal.")
     ] = None,
-    cpu: Annotated[str | None, typer.Option(metavar="NAME", help="Train one head, for this CPU.")] = None,
+    cpu: Annotated[str | None, typer.Option(metavar="NAME", help="Train only for this CPU.")] = None,
     fine_tune: Annotated[bool, typer.Option("--fine-tune", help="Start from the shipped model, or --model.")] = False,
     model: Annotated[Path | None, typer.Option(metavar="FILE", help="Fine-tune this model.")] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, help="Default: 16 (sequence: 6), more on small sets.")] = None,
-    held_out: Annotated[str, typer.Option(metavar="SHARE", help="The share of blocks kept for the report.")] = "10%",
+    epochs: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Passes over the blocks. Default: 16, or 6 for a sequence model, and more for a small set."
+        ),
+    ] = None,
+    held_out: Annotated[
+        str,
+        typer.Option(
+            metavar="SHARE", help="The share of blocks that is left out of training, to measure the error on."
+        ),
+    ] = "10%",
     test: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Hold out this file's blocks instead.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="For the first weights and the order of the blocks.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, help="The seed for the first weights and for the order of the blocks.")
+    ] = 0,
     from_per_100: FromPer100 = None,
     skip_invalid: SkipInvalid = False,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Train a throughput model, with a head for each CPU.
@@ -93,7 +106,7 @@ def train(
     kind = str(architecture or Architecture.graph)
     trained = training.train(examples, held_out=chosen, architecture=kind, base=base, epochs=epochs, seed=seed)
     save_model(trained, output)
-    _finish_training(trained.report | {"output": str(output)}, tally, as_json)
+    _finish_training(trained.report | {"output": str(output)}, tally, as_json, verbose)
 
 
 def learn(
@@ -105,6 +118,7 @@ def learn(
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the blocks.")] = 48,
     runs: Runs = 3,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Extract, measure and fine-tune in one step, for a model of this machine.
@@ -138,14 +152,20 @@ def learn(
     examples, kept_back = collect(read([timings.path], tally), tally), filter(learning.is_held_out, blocks)
     trained = training.train(examples, held_out=training.among(kept_back), base=load_model(SHIPPED), epochs=epochs)
     save_model(trained, output)
-    _finish_training(trained.report | {"output": str(output), "timings": str(timings.path)}, tally, as_json)
+    _finish_training(trained.report | {"output": str(output), "timings": str(timings.path)}, tally, as_json, verbose)
 
 
 def predict(
     inputs: Annotated[
         list[str], typer.Argument(metavar="INPUT...", help=f"A block in hex, an ELF binary, or {FORMATS}.")
     ],
-    cpu: Annotated[str | None, typer.Option(metavar="NAME", help="hsw, skl or ivb; or a CPU of --model.")] = None,
+    cpu: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The CPU to predict for: hsw (Haswell), skl (Skylake), ivb (Ivy Bridge), or one that --model knows.",
+        ),
+    ] = None,
     model: Annotated[Path | None, typer.Option(metavar="FILE", help="A model from `runcast blocks train`.")] = None,
     symbols: Symbols = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help=f"Write the predictions to {FORMATS}.")] = None,
@@ -154,6 +174,7 @@ def predict(
     ] = None,
     skip_invalid: SkipInvalid = False,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Predict the cycles that each block takes per iteration.
@@ -184,7 +205,7 @@ def predict(
     if as_json:
         show_json([one.to_dict(listing=listed) for one in predictions])
     elif output:
-        print_report(written_report(written))
+        print_report(written_report(written), verbose=verbose)
     else:
         print_predictions(one.to_dict(listing=listed) for one in predictions)
     note_tally(tally)

@@ -1,24 +1,31 @@
 """`runcast calibrate`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from runcast.base.units import parse_seconds
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.cli.result_options import TorchDevice
 from runcast.cli.resuming import resumable
-from runcast.views.terminal.console import note, show, show_json
+from runcast.views.terminal.console import note, show_json
 from runcast.views.terminal.render import print_report
 
 
 def command(
-    threads: Annotated[int | None, typer.Option(metavar="N", help="Default: one per physical core.")] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="How many threads to time with. Default: one for each physical core."),
+    ] = None,
     device: TorchDevice = None,
     dtype: Annotated[
         str | None,
-        typer.Option(metavar="NAME[,NAME...]", help="The main one first. Default: fp32,bf16, and fp16 on a GPU."),
+        typer.Option(
+            metavar="NAME[,NAME...]",
+            help="The number types to time, the main one first. Default: fp32,bf16, and also fp16 on a GPU.",
+        ),
     ] = None,
     time: Annotated[str, typer.Option("--time", metavar="TIME", help="Stop measuring after this long.")] = "4min",
     name: Annotated[str, typer.Option("--name", metavar="NAME", help="Save the device under this name.")] = "local",
@@ -27,6 +34,7 @@ def command(
     ] = None,
     data: Annotated[Path | None, typer.Option(help="Also keep the raw measurements, as .parquet or .csv.")] = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Time operators on this machine for a few minutes, and save it as the device "local".
@@ -60,9 +68,9 @@ def command(
         errors = {"operator_error": result.operator_error, "network_error": result.network_error}
         show_json({**report.document(), **errors, **files, "notes": result.notes})
         return
-    print_report(report)
-    show("", f"Saved. Try: runcast predict gpt2 --on {result.name}")
+    next_steps = [f"Saved. Try: runcast predict gpt2 --on {result.name}"]
     if output is not None:
-        show(f"Elsewhere, `runcast devices add {output.name}` adds it as {result.shared_name}.")
+        next_steps.append(f"Elsewhere, `runcast devices add {output.name}` adds it as {result.shared_name}.")
+    print_report(replace(report, next_steps=next_steps), verbose=verbose)
     for each in result.notes:
         note(each)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from runcast.cli.output_flags import Json
+from runcast.cli.output_flags import Json, Verbose
 from runcast.hardware.catalogue import find_device, listed_devices, load_device, save_device
 from runcast.hardware.datasheet import read_datasheet
 from runcast.hardware.device import Device
@@ -27,8 +27,13 @@ def _list(
     context: typer.Context,
     kind: Annotated[
         _Kind | None,
-        typer.Option("--kind", case_sensitive=False, help="Only separate GPUs, machines with unified memory, or CPUs."),
+        typer.Option(
+            "--kind",
+            case_sensitive=False,
+            help="List only separate GPUs, only machines whose GPU and CPU share their memory, or only CPUs.",
+        ),
     ] = None,
+    verbose: Verbose = False,
     json: Json = False,
 ) -> None:
     """List the devices that runcast can predict for.
@@ -36,7 +41,7 @@ def _list(
     \b
     Examples:
       runcast devices
-      runcast devices --kind unified
+      runcast devices --kind unified --verbose
       runcast devices show m4-pro-48gb
       runcast devices add my-gpu.toml
     """
@@ -45,18 +50,21 @@ def _list(
         from runcast.views.reports.devices import devices_report
 
         devices = [device for device in listed_devices() if kind in (None, device.kind)]
-        print_report(devices_report(devices), as_json=json)
+        print_report(devices_report(devices), as_json=json, verbose=verbose)
 
 
-def _print(device: Device, json: bool) -> None:
+def _print(device: Device, json: bool, verbose: bool) -> None:
     from runcast.views.reports.devices import device_report
 
-    print_report(device_report(device), as_json=json)
+    print_report(device_report(device), as_json=json, verbose=verbose)
 
 
 @command.command("show")
 def _show(
-    context: typer.Context, name: Annotated[str, typer.Argument(help="In any case or spacing.")], json: Json = False
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="The device's name, in any letter case or spacing.")],
+    verbose: Verbose = False,
+    json: Json = False,
 ) -> None:
     """Show a device's figures, their sources, and what was measured on it.
 
@@ -64,7 +72,7 @@ def _show(
     Example:
       runcast devices show "RTX 4090"
     """
-    _print(find_device(name), json or context.obj)
+    _print(find_device(name), json or context.obj, verbose)
 
 
 @command.command("add")
@@ -72,9 +80,12 @@ def _add(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A datasheet in TOML, or a device's JSON file from another machine.")],
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace your device of the same name.")] = False,
+    verbose: Verbose = False,
     json: Json = False,
 ) -> None:
-    """Add a GPU, a CPU or a machine with unified memory from its datasheet. Peaks are dense, without sparsity.
+    """Add a GPU, a CPU or a machine with unified memory from its datasheet.
+
+    Give the peak TFLOPS without sparsity.
 
     \b
     A GPU's file needs the first four keys. What else is missing is assumed:
@@ -108,4 +119,4 @@ def _add(
 
         measured_on(device)  # refuses a damaged calibration before it is saved
     note(f"Added {device.name} in {save_device(device, overwrite=overwrite)}.")
-    _print(device, json or context.obj)
+    _print(device, json or context.obj, verbose)

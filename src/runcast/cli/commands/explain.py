@@ -12,12 +12,14 @@ from runcast.views.report import Report
 
 
 def command(
+    context: typer.Context,
     trace: Annotated[
         Path, typer.Argument(metavar="TRACE", help="A .json or .json.gz file, or a folder with one for each rank.")
     ],
     on: Annotated[list[str] | None, running.devices_option('Predict the step on these devices, or on "all".')] = None,
     dp: Annotated[
-        int | None, typer.Option(metavar="N", help="Predict it with this many replicas, which each run the batch.")
+        int | None,
+        typer.Option(metavar="N", help="Predict the step on this many data-parallel GPUs, each with the traced batch."),
     ] = None,
     traced_on: Annotated[
         str | None, typer.Option(metavar="DEVICE", help="The device that it ran on, if the trace does not say.")
@@ -56,4 +58,4 @@ def command(
         own_prices = running.prices_of(prices, price) if prices or price else None
         return explanation_report(explain(trace, on=on or None, dp=dp, traced_on=traced_on, prices=own_prices))
 
-    answer(report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)
+    answer(context, report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)

@@ -9,7 +9,8 @@ import typer
 from runcast.base.errors import RuncastError
 from runcast.base.files.writing import check_output
 from runcast.cli.flags import RunnableModel, workload_options
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
+from runcast.cli.own_flags import errors_naming_flags
 from runcast.views.terminal.console import note
 from runcast.views.terminal.render import print_report
 
@@ -50,12 +51,13 @@ def _bounds(flag: str, text: str | None) -> tuple[int, int] | None:
     )
 )
 def command(
+    context: typer.Context,
     model: RunnableModel,
     options: dict[str, Any],
     batches: Annotated[str | None, typer.Option(metavar="MIN-MAX", help="Plan for all these batch sizes.")] = None,
     lengths: Annotated[str | None, typer.Option(metavar="MIN-MAX", help="Plan for all these sequence lengths.")] = None,
     precision: Annotated[
-        str | None, typer.Option(metavar="bf16|int8", help="Also race this precision. Loosen --tolerance to match.")
+        str | None, typer.Option(metavar="bf16|int8", help="Also try this precision. Loosen --tolerance to match.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the module for runcast.load_placed().")
@@ -65,24 +67,26 @@ def command(
         str | None,
         typer.Option(
             metavar="NAME[,NAME...]",
-            help="From channels-last, cuda, onnxruntime, openvino, opencl and plug-ins. Eager always takes part. "
-            "Default: all.",
+            help="The backends to try, of channels-last, cuda, onnxruntime, openvino, opencl and plug-ins. "
+            "Eager PyTorch is always tried. Default: all.",
         ),
     ] = None,
     no_opencl: Annotated[bool, typer.Option("--no-opencl", help="Never import pyopencl.")] = False,
     pin: Annotated[
         list[str] | None,
-        typer.Option(metavar="LAYER=BACKEND", help="Fix the backend of a layer, a class or an operator. Takes *."),
+        typer.Option(
+            metavar="LAYER=BACKEND", help="Fix the backend of a layer, a class or an operator. * matches any text."
+        ),
     ] = None,
     bypass: Annotated[
         list[str] | None, typer.Option(metavar="LAYER", help="Keep a layer, a class or an operator on eager.")
     ] = None,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="Default: torch's own.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="How many threads to run with. Default: torch's own choice.")
+    ] = None,
     tolerance: Annotated[float, typer.Option(metavar="X", help="The largest relative error to accept.")] = 1e-4,
     replan: Annotated[bool, typer.Option("--replan", help="Measure again, even if there is a saved plan.")] = False,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", help="Also list each layer's operators, and why a backend cannot run it.")
-    ] = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Find the fastest backend for each part of a model on this machine, and save the plan for runcast.place().
@@ -107,7 +111,7 @@ def command(
 
     if warning := busy_warning():
         note(warning)
-    with torch_threads(threads):
+    with errors_naming_flags(context), torch_threads(threads):
         placed = place(
             model,
             batches=batch_bounds,
@@ -123,4 +127,4 @@ def command(
         )
         if output:
             placed.save(output)
-    print_report(placement_report(placed.report.to_dict() | {"model": model}, verbose=verbose), as_json=as_json)
+    print_report(placement_report(placed.report.to_dict() | {"model": model}), as_json=as_json, verbose=verbose)

@@ -33,13 +33,17 @@ def _print_template(asked: bool) -> None:
 @flags_of("asked", Limits, *STEP_OPTIONS, LocalSettings, without=(*NOT_PLANNED, "engine"))
 @flags_of("served", *SERVING_OPTIONS, ServingSearch, without=options_of(*SERVING_OPTIONS).keys() - FOR_A_RATE)
 def command(
+    context: typer.Context,
     model: OptionalModel = None,
     *,
     options: dict[str, Any],
     asked: dict[str, Any],
     engine: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help=f"{', '.join(ENGINES)}. Default: eager, or vllm with --rate."),
+        typer.Option(
+            metavar="NAME",
+            help=f"{', '.join(ENGINES)}. The software that runs it. Default: eager, or vllm with --rate.",
+        ),
     ] = None,
     served: dict[str, Any],
     host: running.Host = None,
@@ -49,14 +53,24 @@ def command(
     images: Images = None,
     measured: Annotated[
         list[str] | None,
-        typer.Option(metavar="[DEVICE=]FILE", help="Correct by a result of `vllm bench serve` or of llama-bench."),
+        typer.Option(
+            metavar="[DEVICE=]FILE", help="Correct the plan with a result of `vllm bench serve` or of llama-bench."
+        ),
     ] = None,
-    on: Annotated[list[str] | None, running.devices_option("Default: all with a price, yours or a listed one.")] = None,
+    on: Annotated[
+        list[str] | None,
+        running.devices_option("The devices to choose from. Default: all that have a price, your own or a listed one."),
+    ] = None,
     price: running.Price = None,
     prices: running.PriceFile = None,
     prices_template: Annotated[
         bool,
-        typer.Option("--prices-template", callback=_print_template, is_eager=True, help="Print a CSV to fill in."),
+        typer.Option(
+            "--prices-template",
+            callback=_print_template,
+            is_eager=True,
+            help="Print a CSV file to fill in for --prices, and stop.",
+        ),
     ] = False,
     html: running.Html = None,
     overwrite: Overwrite = False,
@@ -66,8 +80,10 @@ def command(
     """Find the cheapest device, batch and parallel layout within your limits.
 
     Your own prices win over the listed ones. --batch fixes the batch. Exits with 1 if nothing meets the limits.
-    With --rate, it finds the servers for that many requests a second.
-    With only --requests, it finds those for the file's peak, and for each hour.
+
+    With --rate, it finds the servers for that many requests a second. With --requests and no rate, it finds the
+    servers for the file's busiest minutes, and for each of its hours.
+
     For llama.cpp or MLX, it finds the quantisation, split and context, on this machine unless --on names another.
     With no model, it lists the presets that run there.
 
@@ -98,4 +114,4 @@ def command(
         runs = {"measured": measured_runs(measured)} if measured else {}
         return plan_report(answer_plan(parse_plan(model, on or None, asked | runs)))
 
-    answer(report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)
+    answer(context, report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)

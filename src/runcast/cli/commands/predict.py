@@ -23,8 +23,9 @@ from runcast.views.terminal.console import note
 @workload_options()
 @flags_of("asked", *STEP_OPTIONS, LocalSettings)
 def command(
+    context: typer.Context,
     model: Model,
-    on: Annotated[list[str], running.devices_option('Devices from `runcast devices`, or "all".')],
+    on: Annotated[list[str], running.devices_option('The devices to predict for, from `runcast devices`, or "all".')],
     options: dict[str, Any],
     asked: dict[str, Any],
     host: running.Host = None,
@@ -33,12 +34,15 @@ def command(
     guidance: Guidance = None,
     images: Images = None,
     measured: running.Measured = None,
-    unscaled: Annotated[bool, typer.Option("--unscaled", help="Ignore the times in a measured profile.")] = False,
+    unscaled: Annotated[
+        bool, typer.Option("--unscaled", help="Ignore the times that `runcast profile --measure` saved in a profile.")
+    ] = False,
     advice: Annotated[
         bool | None,
         typer.Option(
             "--advice/--no-advice",
-            help="Try every change on every device, or none. Default: the quick ones, on one device.",
+            help="Try every change that could make it fit or run faster, on every device, or try none. "
+            "Default: only the quick ones, on one device.",
             show_default=False,
         ),
     ] = None,
@@ -75,7 +79,7 @@ def command(
         jobs = [measurements.applied_to(job) for job in parse_jobs(model, on, options)]
         return _report(jobs, options, advice, as_json)
 
-    answer(report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)
+    answer(context, report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)
 
 
 def _local_report(jobs: Sequence[Job], measured: Sequence[str] | None, advice: bool | None) -> Report:

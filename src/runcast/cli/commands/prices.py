@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import typer
 
 from runcast.cli import running
-from runcast.cli.output_flags import Json
+from runcast.cli.output_flags import Json, Verbose
 from runcast.hardware.own_prices import all_prices
 from runcast.hardware.price_list import Price, updated_path
 from runcast.views.terminal.console import note
@@ -16,7 +16,11 @@ command = typer.Typer(rich_markup_mode=None)
 
 @command.callback(invoke_without_command=True)
 def _list(
-    context: typer.Context, price: running.Price = None, prices: running.PriceFile = None, json: Json = False
+    context: typer.Context,
+    price: running.Price = None,
+    prices: running.PriceFile = None,
+    verbose: Verbose = False,
+    json: Json = False,
 ) -> None:
     """Show what each GPU costs for an hour, or update the prices.
 
@@ -28,11 +32,11 @@ def _list(
     """
     context.obj = (running.prices_of(prices, price), json)
     if context.invoked_subcommand is None:
-        _print(all_prices(context.obj[0]), json)
+        _print(all_prices(context.obj[0]), json, verbose)
 
 
 @command.command("update")
-def _update(context: typer.Context, json: Json = False) -> None:
+def _update(context: typer.Context, verbose: Verbose = False, json: Json = False) -> None:
     """Fetch today's on-demand prices through gpuhunt, and use them from now on.
 
     \b
@@ -47,10 +51,10 @@ def _update(context: typer.Context, json: Json = False) -> None:
         note(f"Not reached: {', '.join(update.unreached)}.")
     if update.unknown:
         note(f"Left out, as not in the catalogue: {', '.join(update.unknown)}.")
-    _print(all_prices(context.obj[0]), json or context.obj[1])
+    _print(all_prices(context.obj[0]), json or context.obj[1], verbose)
 
 
-def _print(prices: Mapping[str, Price], json: bool) -> None:
+def _print(prices: Mapping[str, Price], json: bool, verbose: bool) -> None:
     from runcast.views.reports.prices import prices_report
 
-    print_report(prices_report(prices.values()), as_json=json)
+    print_report(prices_report(prices.values()), as_json=json, verbose=verbose)

@@ -9,7 +9,7 @@ import typer
 from runcast.base.errors import RuncastError
 from runcast.base.options import options_of, typed
 from runcast.base.units import parse_seconds
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.cli.result_options import TorchDevice
 from runcast.cli.resuming import resumable
 from runcast.trace.workload_options import Options
@@ -37,23 +37,37 @@ def command(
     ] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Join the named recordings, and time nothing.")] = False,
     passes: Annotated[
-        str | None, typer.Option("--pass", metavar="NAME", help="forward or backward. Default: both.")
+        str | None,
+        typer.Option("--pass", metavar="NAME", help="Which pass to time: forward or backward. Default: both."),
     ] = None,
     samples: Annotated[
         int | None, typer.Option(metavar="N", help="Draw this many configurations instead of the whole grid.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Of the draw. Default: 0.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="The seed for drawing --samples. Default: 0.")] = None,
     device: TorchDevice = None,
     threads: Annotated[
-        int | None, typer.Option(metavar="N", help="Per worker. Default: 1, or with --model those of `local`.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Threads for each worker. Default: 1, or with --model as many as `runcast calibrate` used.",
+        ),
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(metavar="N", help="Default: enough for every core or GPU, or with --model 1.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="How many processes time side by side. Default: enough for every core or GPU, or 1 with --model.",
+        ),
     ] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
-    time: Annotated[str, typer.Option("--time", metavar="TIME", help="Sample each configuration this long.")] = "100ms",
-    timeout: Annotated[str, typer.Option(metavar="TIME", help="Record a slower configuration as failed.")] = "2min",
+    time: Annotated[
+        str, typer.Option("--time", metavar="TIME", help="How long to time each configuration for.")
+    ] = "100ms",
+    timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="A configuration that takes longer than this is recorded as failed.")
+    ] = "2min",
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Time operators over a sweep of shapes, for `runcast fit` or your own use.
@@ -100,7 +114,9 @@ def command(
                 result = recording.record_sweeps(subjects[0], entries, output, where, seconds=seconds)
             else:
                 result = recording.record_model(model, _model_options(entries), output, where, seconds=seconds)
-    print_report(recording_report(result.measurements, output, result.resumed, result.notes), as_json=as_json)
+    print_report(
+        recording_report(result.measurements, output, result.resumed, result.notes), as_json=as_json, verbose=verbose
+    )
     if not as_json:
         for each in result.notes:
             note(each)

@@ -12,7 +12,7 @@ from runcast.base.errors import RuncastError
 from runcast.base.files.writing import atomic_text, check_output
 from runcast.base.progress import progress
 from runcast.cli.commands import results_checks, results_sharing
-from runcast.cli.output_flags import Json, Overwrite
+from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.cli.result_options import Label, Store, with_filters
 from runcast.views.terminal.console import note, show, show_json
 from runcast.views.terminal.render import print_report
@@ -35,9 +35,11 @@ command = typer.Typer(
 def list_results(
     wanted: "Filter",
     limit: Annotated[
-        int | None, typer.Option(min=1, max=10**9, metavar="N", help="Default: 30; all with --json.")
+        int | None,
+        typer.Option(min=1, max=10**9, metavar="N", help="How many records to list. Default: 30, or all with --json."),
     ] = None,
     store: Store = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """List records, the most recently added first.
@@ -48,6 +50,7 @@ def list_results(
       runcast results list --source mlperf --device orin --json
     """
     from runcast.results.choosing import stored
+    from runcast.views.record_verdicts import list_verdict, opened_with
     from runcast.views.reports.records import records_report
 
     if as_json:
@@ -56,7 +59,8 @@ def list_results(
     shown = limit or _ROWS_SHOWN
     records = [entry.record for entry in islice(stored(store, wanted), shown + 1)]
     if records:
-        print_report(records_report(records[:shown]))
+        verdict = list_verdict(len(records[:shown]), has_more=len(records) > shown)
+        print_report(opened_with(verdict, records_report(records[:shown])), verbose=verbose)
     else:
         show("No results. `runcast bench` and `runcast results import` add some.")
     if len(records) > shown:
@@ -67,9 +71,10 @@ def list_results(
 def show_result(
     id: Annotated[str, typer.Argument(metavar="ID", help="A record's id, or the start of it.")],
     store: Store = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Show a record: its times, what was timed, the workload and the host. --json adds the raw samples.
+    """Show a record: its times and what was timed. --verbose adds the host, and --json the raw samples.
 
     \b
     Example:
@@ -77,6 +82,7 @@ def show_result(
     """
     from runcast.results.store.database import Database
     from runcast.results.store.queries import find
+    from runcast.views.record_verdicts import opened_with, record_verdict
     from runcast.views.reports.records import record_report
 
     with Database(store) as database:
@@ -84,7 +90,8 @@ def show_result(
     if as_json:
         show_json(entry.to_dict())
     else:
-        print_report(record_report(entry.record, entry.labels))
+        report = record_report(entry.record, entry.labels)
+        print_report(opened_with(record_verdict(entry.record), report), verbose=verbose)
 
 
 @command.command("export")

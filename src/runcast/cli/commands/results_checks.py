@@ -6,7 +6,7 @@ import typer
 
 from runcast.base.errors import RuncastError
 from runcast.base.units import parse_seconds, parse_share
-from runcast.cli.output_flags import Json
+from runcast.cli.output_flags import Json, Verbose
 from runcast.cli.result_options import Label, Processes, SampleTime, Store, Timeout, TorchDevice
 from runcast.views.terminal.console import note
 from runcast.views.terminal.render import print_report
@@ -17,9 +17,12 @@ _SIDE = "A label, a file of results, or ids joined by commas."
 def compare(
     baseline: Annotated[str, typer.Argument(metavar="BASELINE", help=_SIDE)],
     new: Annotated[str, typer.Argument(metavar="NEW", help=_SIDE)],
-    threshold: Annotated[str, typer.Option(metavar="PERCENT", help="Smaller changes do not count.")] = "10%",
+    threshold: Annotated[
+        str, typer.Option(metavar="PERCENT", help="A smaller change than this counts as none.")
+    ] = "10%",
     allow_new: Annotated[bool, typer.Option("--allow-new", help="Pass over workloads that BASELINE lacks.")] = False,
     store: Store = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Test whether NEW is slower than BASELINE. The exit status is 1 if a workload is slower, or now fails.
@@ -33,6 +36,7 @@ def compare(
     """
     from runcast.results import comparison
     from runcast.results.choosing import named_results
+    from runcast.views.record_verdicts import comparisons_verdict, opened_with
     from runcast.views.reports.records import comparisons_report
 
     share = parse_share(threshold)
@@ -42,7 +46,9 @@ def compare(
         raise RuncastError(
             "the two sides have no timed workload in common. `runcast results list` shows what is stored."
         )
-    print_report(comparisons_report(comparisons), as_json=as_json)
+    # What else differs between the two sides may explain a change, so that table stays.
+    report = opened_with(comparisons_verdict(comparisons), comparisons_report(comparisons), num_tables=2)
+    print_report(report, as_json=as_json, verbose=verbose)
     if set(verdicts) & set(comparison.FAILING):
         raise typer.Exit(1)
     if skipped := [c for c in comparisons if c.verdict in ("untested", "unmatched") and (c.baseline or not allow_new)]:
@@ -58,7 +64,12 @@ def replay(
     model: Annotated[
         str | None, typer.Option("--model", metavar="MODEL", help="Run this model, where the record's is not at hand.")
     ] = None,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="Default: the record's, if it fits here.")] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="How many threads to run with. Default: the record's, if this machine has as many."
+        ),
+    ] = None,
     device: TorchDevice = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the code that comes with a Hugging Face model.")
@@ -68,6 +79,7 @@ def replay(
     timeout: Timeout = "10min",
     label: Label = None,
     store: Store = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Run a record's workload on this machine, store the result, and show what differs in time and environment.
@@ -83,6 +95,7 @@ def replay(
     from runcast.results import comparison
     from runcast.results.store.database import Database
     from runcast.results.store.queries import find
+    from runcast.views.record_verdicts import opened_with, replay_verdict
     from runcast.views.reports.records import replay_report
 
     with Database(store) as database:
@@ -100,7 +113,8 @@ def replay(
         store=store,
     )
     (compared,) = comparison.judge([([original], [rerun])])
-    print_report(replay_report(original, rerun, compared), as_json=as_json)
+    report = opened_with(replay_verdict(compared), replay_report(original, rerun, compared))
+    print_report(report, as_json=as_json, verbose=verbose)
     for remark in rerun.notes:
         note(remark)
     if rerun.status == "failed":

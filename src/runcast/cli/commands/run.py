@@ -23,26 +23,33 @@ _DEFAULT_DEVICE = "h100-sxm"
 
 @flags_of("asked", ScriptLaunch, ScriptLimits, *STEP_OPTIONS, without=SETTLED)
 def command(
+    context: typer.Context,
     words: Annotated[
         list[str],
         typer.Argument(metavar="COMMAND [ARGS...]", help="A script, a notebook or any command, with its arguments."),
     ],
     asked: dict[str, Any],
     on: Annotated[
-        list[str] | None, running.devices_option(f"Devices from `runcast devices`. Default: {_DEFAULT_DEVICE}.")
+        list[str] | None,
+        running.devices_option(f"The devices to predict for, from `runcast devices`. Default: {_DEFAULT_DEVICE}."),
     ] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="COMMAND is a module, as for python -m.")] = False,
     advice: Annotated[
         bool | None,
         typer.Option(
-            "--advice/--no-advice", help="Advice for every device, or none. Default: one.", show_default=False
+            "--advice/--no-advice",
+            help="Suggest changes to the script for every device, or for none. Default: for one device.",
+            show_default=False,
         ),
     ] = None,
     measured: running.Measured = None,
     price: running.Price = None,
     prices: running.PriceFile = None,
     output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="FILE", help="Save the step as a profile.")
+        Path | None,
+        typer.Option(
+            "-o", "--output", metavar="FILE", help="Save the recorded step, for `runcast predict FILE` or --against."
+        ),
     ] = None,
     html: running.Html = None,
     overwrite: Overwrite = False,
@@ -51,8 +58,9 @@ def command(
 ) -> None:
     """Run an unchanged training script with no GPU, and predict its step.
 
-    The script believes that it has the GPUs. No weights are loaded, and most of its steps are skipped. What it
-    writes is thrown away, and of the network it can only read the Hugging Face hub. Options go before the command.
+    The script believes that it has the GPUs. No weights are loaded, and most of its steps are skipped. Files that
+    it writes are thrown away, and it cannot reach the network except to read the Hugging Face hub. What it prints
+    goes to stderr. Put runcast's options before the command.
 
     \b
     Examples:
@@ -89,4 +97,4 @@ def command(
             note("")  # after the script's own output
         return made
 
-    answer(report, html=html, output=output, overwrite=overwrite, as_json=as_json, verbose=verbose)
+    answer(context, report, html=html, output=output, overwrite=overwrite, as_json=as_json, verbose=verbose)

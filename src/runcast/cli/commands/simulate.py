@@ -13,18 +13,22 @@ from runcast.cli.output_flags import Json, Overwrite, Verbose
 from runcast.jobs.serving.deployment import NOT_DEPLOYED
 from runcast.jobs.serving.traffic import Targets
 from runcast.jobs.simulate import NOT_SERVED, SERVING_OPTIONS, Measured, simulate
+from runcast.views.report import Report
 
 MeasuredRuns = Annotated[
     list[str] | None,
-    typer.Option(metavar="[DEVICE=]FILE", help="Correct by a result of `vllm bench serve` for this model."),
+    typer.Option(
+        metavar="[DEVICE=]FILE", help="Correct the prediction with a result of `vllm bench serve` for this model."
+    ),
 ]
 
 
 @workload_options(without=(*NOT_SERVED, "seq", "new_tokens", "mode"))
 @flags_of("asked", *SERVING_OPTIONS, Targets, without=NOT_DEPLOYED)
 def command(
+    context: typer.Context,
     model: Model,
-    on: Annotated[list[str], running.devices_option('Devices from `runcast devices`, or "all".')],
+    on: Annotated[list[str], running.devices_option('The devices to predict for, from `runcast devices`, or "all".')],
     asked: dict[str, Any],
     options: dict[str, Any],
     mode: Annotated[
@@ -40,7 +44,7 @@ def command(
 ) -> None:
     """Predict a model's latency, throughput and cost under load.
 
-    The load is --rate, --concurrency or --requests. Exits with 2 only if none of the devices can serve it.
+    Give the load with --rate, --concurrency or --requests. Exits with 2 only if none of the devices can serve it.
 
     \b
     Examples:
@@ -56,13 +60,11 @@ def command(
 
     asked |= options | {"mode": mode}
     asked |= {"prices": running.prices_of(prices, price), "measured": measured_runs(measured or ())}
-    answer(
-        lambda: simulation_report(simulate(model, on=on, **asked)),
-        html=html,
-        overwrite=overwrite,
-        as_json=as_json,
-        verbose=verbose,
-    )
+
+    def report() -> Report:
+        return simulation_report(simulate(model, on=on, **asked))
+
+    answer(context, report, html=html, overwrite=overwrite, as_json=as_json, verbose=verbose)
 
 
 def measured_runs(values: Sequence[str]) -> Measured:

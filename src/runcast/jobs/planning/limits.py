@@ -16,15 +16,36 @@ from runcast.step.job import Job
 
 @declared
 class Limits(Targets):
-    max_latency_seconds: Duration | None = option(None, "Of a step or a whole generation.", flag="--max-latency")
-    max_prefill_seconds: Duration | None = option(None, "When generating.", flag="--max-first-token")
-    max_decode_step_seconds: Duration | None = option(None, "For each later token.", flag="--max-per-token")
-    min_throughput: Rate | None = option(None, "Tokens per second, or samples for a model without tokens: 5k.")
-    max_memory_bytes: Bytes | None = option(None, "Peak memory on each device: 24GB.", flag="--max-memory")
-    max_job_seconds: Duration | None = option(None, "For the job of --tokens or --samples: 30d.", flag="--deadline")
-    max_job_cost: Money | None = option(None, "For the same job. With no deadline, it buys speed: 2M.", flag="--budget")
-    global_batch: Whole | None = option(None, "Samples in each optimizer step. Searches every kind of parallelism.")
-    max_devices: Whole = option(8, "The most devices to use together; with --rate, 1,024 if not given.")
+    max_latency_seconds: Duration | None = option(
+        None, "The longest that a step, or a whole request, may take, such as 200ms.", flag="--max-latency"
+    )
+    max_prefill_seconds: Duration | None = option(
+        None, "The longest that a request may wait for its first token, such as 1s.", flag="--max-first-token"
+    )
+    max_decode_step_seconds: Duration | None = option(
+        None, "The longest that each later token may take, such as 30ms.", flag="--max-per-token"
+    )
+    min_throughput: Rate | None = option(
+        None, "The fewest tokens a second, such as 5k. For a model without tokens, it counts samples."
+    )
+    max_memory_bytes: Bytes | None = option(
+        None, "The most memory to use on each device, such as 24GB.", flag="--max-memory"
+    )
+    max_job_seconds: Duration | None = option(
+        None, "The longest that the job of --tokens or --samples may take, such as 30d.", flag="--deadline"
+    )
+    max_job_cost: Money | None = option(
+        None,
+        "The most that the job of --tokens or --samples may cost, such as 2M, in the currency of the prices. "
+        "Without --deadline, the fastest plan within it is chosen.",
+        flag="--budget",
+    )
+    global_batch: Whole | None = option(
+        None,
+        "How many samples one optimizer step takes over all devices. With it, the plan tries every kind of "
+        "parallelism and prints the framework's settings.",
+    )
+    max_devices: Whole = option(8, "The most devices to use together. With --rate, the default is 1,024.")
 
     def __post_init__(self) -> None:
         if self.max_devices > MAX_DEVICES:

@@ -10,10 +10,14 @@ from runcast.base.options import Share, declared, option, options_of, take
 @declared
 class ServingSearch:
     separate_prefill: bool | None = option(
-        None, "Only, or never, separate pools for prefill and decode. Default: where they save a tenth."
+        None,
+        "Always, or never, give prompts (prefill) and later tokens (decode) servers of their own. Default: only "
+        "where that saves a tenth of the cost.",
     )
     try_speculation: bool | None = option(
-        None, "Default: where the checkpoint has layers that draft, or --acceptance-rate is given."
+        None,
+        "Try speculative decoding. Default: if the checkpoint has layers that draft tokens, or --acceptance-rate is "
+        "given.",
     )
     try_fp8_cache: bool = option(False, "Also try an fp8 cache, which changes the model's answers a little.")
     # The user's `acceptance_rate`, where the number of draft tokens is left to the search.

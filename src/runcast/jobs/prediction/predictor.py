@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runcast.base.errors import RuncastError
+from runcast.jobs.prediction.fixed_workload import without_workload_flags
 from runcast.jobs.prediction.memory_outlook import with_outlook
 from runcast.jobs.prediction.result import Prediction, price_fields
 from runcast.jobs.prediction.scaling import OtherJobError, Scaling, scaling_of
@@ -67,7 +68,8 @@ def predict_step(job: Job) -> PricedJob:
     except OtherJobError:
         raise
     except RuncastError as error:
-        return PricedJob(job, None, replace(blank, error=str(error)))
+        message = without_workload_flags(str(error)) if job.source.is_fixed else str(error)
+        return PricedJob(job, None, replace(blank, error=message))
     prediction = replace(
         blank,
         **_times(step, scaling),

@@ -11,6 +11,7 @@ from runcast.hardware.cluster import Wiring
 from runcast.hardware.device import Device
 from runcast.hardware.own_prices import all_prices
 from runcast.hardware.price_list import Price
+from runcast.jobs.prediction.fixed_workload import without_workload_flags
 from runcast.jobs.prediction.result import Prediction, price_fields
 from runcast.runtimes.caching_allocator import ALLOCATOR, RUNTIME_BYTES
 from runcast.runtimes.layout import Layout
@@ -82,7 +83,7 @@ def predict_carried(
     try:
         step = carrier.carry(device, dp, wiring)
     except RuncastError as error:
-        return replace(blank, error=str(error).removesuffix(" Try --dtype fp16."))
+        return replace(blank, error=without_workload_flags(str(error)))
     named_share, unknown_share = doubted_shares(carrier)
     is_as_traced = layout.dp == traced_ranks(carrier.trace) and wiring in (None, Wiring())
     times = carried_times(carrier, step, is_as_traced)

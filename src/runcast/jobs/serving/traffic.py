@@ -40,24 +40,40 @@ def _pause(name: str, value: Any) -> float:
 
 @declared
 class Load:
-    rate: Rate | None = option(None, "Requests per second.")
-    concurrency: Whole | None = option(None, "Clients, that each send a request as soon as their last has ended.")
-    requests: Annotated[Any, Typed("FILE")] = option(
-        None, "CSV or JSON Lines, replayed. With --rate or --concurrency, it gives only the lengths."
+    rate: Rate | None = option(None, "How many requests arrive each second.")
+    concurrency: Whole | None = option(
+        None, "How many clients there are. Each sends a request as soon as its last one has ended."
     )
-    seq: Whole | None = option(None, "Tokens of a prompt. Default: 1024.")
-    new_tokens: Whole | None = option(None, "Tokens of an answer. Default: 128.")
-    length_spread: Share | None = option(None, "Lengths vary evenly by this share either way, such as 0.2.")
-    prefix_tokens: Whole | None = option(None, "Tokens at the start of every prompt that are the same.")
-    images: Whole | None = option(None, "In each prompt of a vision-language model. --seq counts their tokens too.")
-    turns: Whole | None = option(None, "Requests of a conversation. Each prompt holds the last prompt and answer.")
-    turn_tokens: Whole | None = option(None, "Tokens that a later turn adds. Default: --seq less --prefix-tokens.")
+    requests: Annotated[Any, Typed("FILE")] = option(
+        None,
+        "Replay the requests in this CSV or JSON Lines file. With --rate or --concurrency, only their lengths are "
+        "used.",
+    )
+    seq: Whole | None = option(None, "The tokens in each prompt. Default: 1024.")
+    new_tokens: Whole | None = option(None, "The tokens in each answer. Default: 128.")
+    length_spread: Share | None = option(
+        None, "Vary the lengths of prompts and answers at random by up to this share either way, such as 0.2."
+    )
+    prefix_tokens: Whole | None = option(
+        None, "How many tokens at the start are the same in every prompt, as a system prompt is."
+    )
+    images: Whole | None = option(
+        None, "How many images each prompt of a vision-language model has. --seq counts their tokens too."
+    )
+    turns: Whole | None = option(
+        None, "How many requests one conversation has. Each prompt repeats the earlier prompts and answers."
+    )
+    turn_tokens: Whole | None = option(
+        None, "How many new tokens the prompt of each later turn adds. Default: --seq minus --prefix-tokens."
+    )
     pause_seconds: Annotated[float, checked(_pause), Typed("TIME", parse_seconds)] | None = option(
         None, f"The mean time from an answer to the next turn. Default: {USUAL_PAUSE_SECONDS:g}s.", flag="--pause"
     )
-    burstiness: Amount = option(1.0, "1 is a Poisson process, and less is burstier.")
-    num_requests: Whole | None = option(None, "How many to send. Default: enough for a steady state.")
-    seed: Annotated[int, checked(_seed), Typed("N", int)] = option(0, "")
+    burstiness: Amount = option(
+        1.0, "How evenly requests arrive. 1 is at random (a Poisson process), and less than 1 is burstier."
+    )
+    num_requests: Whole | None = option(None, "How many requests to send. Default: enough to reach a steady state.")
+    seed: Annotated[int, checked(_seed), Typed("N", int)] = option(0, "The seed for drawing the requests.")
 
     def __post_init__(self) -> None:
         if self.rate and self.concurrency:
@@ -88,9 +104,19 @@ class Load:
 class Targets:
     """Limits on each request's latency."""
 
-    max_latency_seconds: Duration | None = option(None, "Of a whole request.", flag="--max-latency")
-    max_prefill_seconds: Duration | None = option(None, "Counts towards goodput.", flag="--max-first-token")
-    max_decode_step_seconds: Duration | None = option(None, "For each later token.", flag="--max-per-token")
+    max_latency_seconds: Duration | None = option(
+        None,
+        "Count a request as good only if it ends within this time. Goodput is the rate of good requests.",
+        flag="--max-latency",
+    )
+    max_prefill_seconds: Duration | None = option(
+        None, "Count a request as good only if its first token comes within this time.", flag="--max-first-token"
+    )
+    max_decode_step_seconds: Duration | None = option(
+        None,
+        "Count a request as good only if its later tokens each take at most this long, on average.",
+        flag="--max-per-token",
+    )
 
     @property
     def any(self) -> bool:

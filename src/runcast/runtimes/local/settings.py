@@ -35,20 +35,37 @@ _CacheType = Annotated[str, checked(_cache_type), Typed("TYPE", str, CACHE_TYPES
 class LocalSettings:
     """None leaves a setting to the engine."""
 
-    n_gpu_layers: _Count | None = option(None, "llama.cpp: layers on the GPU. Default: as many as fit.")
-    n_cpu_moe: _Count | None = option(None, "llama.cpp: layers whose experts stay on the host. Default: as needed.")
-    gpus: Whole | None = option(None, "llama.cpp: GPUs that divide the layers. Default: 1.")
-    threads: Whole | None = option(None, "llama.cpp: threads on the CPU. Default: its performance cores.")
-    backend: Annotated[str, *one_of("cpu", "cuda", "metal", "rocm", "sycl", "vulkan")] | None = option(
-        None, "Of llama.cpp. Default: the GPU's usual one."
+    n_gpu_layers: _Count | None = option(None, "For llama.cpp: how many layers go on the GPU. Default: as many as fit.")
+    n_cpu_moe: _Count | None = option(
+        None, "For llama.cpp: how many layers keep their experts on the CPU. Default: as many as it takes to fit."
     )
-    depth: _Count | None = option(None, "llama.cpp and MLX: tokens in the cache before the prompt. Default: 0.")
-    ctx_size: Whole | None = option(None, "llama.cpp: the context of each sequence. Default: what the tokens need.")
-    ubatch_size: Whole | None = option(None, "llama.cpp and MLX: tokens of a prompt in a step. Default: 512; 2,048.")
-    cache_type: _CacheType | None = option(None, "llama.cpp and MLX: of keys and values. Default: f16.")
-    flash_attn: bool | None = option(None, "llama.cpp: flash attention. Default: on.")
+    gpus: Whole | None = option(None, "For llama.cpp: how many GPUs share the layers. Default: 1.")
+    threads: Whole | None = option(
+        None, "For llama.cpp: how many threads run on the CPU. Default: one for each performance core."
+    )
+    backend: Annotated[str, *one_of("cpu", "cuda", "metal", "rocm", "sycl", "vulkan")] | None = option(
+        None, "For llama.cpp: the backend that it is built with. Default: the usual one for the GPU."
+    )
+    depth: _Count | None = option(
+        None, "For llama.cpp and MLX: how many tokens are in the cache already, before the prompt. Default: 0."
+    )
+    ctx_size: Whole | None = option(
+        None, "For llama.cpp: the context to reserve for each sequence, in tokens. Default: just enough."
+    )
+    ubatch_size: Whole | None = option(
+        None,
+        "For llama.cpp and MLX: how many of a prompt's tokens run in one step. Default: 512 for llama.cpp, and "
+        "2,048 for MLX.",
+    )
+    cache_type: _CacheType | None = option(
+        None, "For llama.cpp and MLX: the number type of the KV cache. Default: f16."
+    )
+    flash_attn: bool | None = option(None, "For llama.cpp: use flash attention. Default: on.")
     file_bytes: Bytes | None = option(
-        None, "llama.cpp: the file's size, for a publisher's own mix of types: 17.3GB.", flag="--file-size"
+        None,
+        "For llama.cpp: the size of the GGUF file, such as 17.3GB, if its publisher mixed the types in a way of "
+        "their own.",
+        flag="--file-size",
     )
 
     def __post_init__(self) -> None:

@@ -28,7 +28,7 @@ def cost_model_for(
     if is_only_for_local_engines(device):
         raise RuncastError(
             f"runcast has no timings of PyTorch on Apple's GPUs (MPS). Use --on {device.name}-cpu for its CPU, "
-            "or --engine llama.cpp or mlx for a language model."
+            "or `runcast predict --engine llama.cpp` for a language model."
         )
     if device.calibration is None:
         return DatasheetModel(cluster_of(device, wiring), parameters or default_parameters(), clock_mhz, traits)

@@ -41,8 +41,9 @@ def trained_report(document: Document) -> Report:
         ">Kendall's tau": lambda cpu: _figure(cpu["kendall_tau"], "{:.3f}"),
     }
     verb = "Fine-tuned" if document["fine_tuned"] else "Trained"
+    trained = f"{verb} a {document['architecture']} model for {document['epochs']} epochs"
     return Report(
-        verdict=f"{verb} a {document['architecture']} model for {document['epochs']} epochs: {document['output']}",
+        verdict=f"{trained}, and saved it as {document['output']}.",
         sections=[table_of(document["cpus"], cells)],
         document=lambda: document,
     )

@@ -10,6 +10,7 @@ from runcast.hardware.device import Device
 from runcast.measure.recordings import Measurement
 from runcast.step.costs.calibrated.stored import calibration_of
 from runcast.views.report import Report, Section, Text, table
+from runcast.views.wording import listed
 
 
 def _document(device: Device) -> dict[str, Any]:
@@ -31,10 +32,18 @@ def _document(device: Device) -> dict[str, Any]:
 def calibration_report(device: Device) -> Report:
     rates = [f"{format_count(rate)}FLOP/s in {dtype}" for dtype, rate in device.flops_per_second.items()]
     rates.append(f"{format_count(device.memory_bytes_per_second)}B/s")
+    calibration = calibration_of(device)
+    errors = calibration.networks or calibration.operators
+    what = "small networks" if calibration.networks else "single operators"
+    error = (
+        f"{what} that were left out of the fit are off by {errors.mean_error:.0%} on average"
+        if errors
+        else "its error is unknown"
+    )
     return Report(
         title=device.name,
         subtitle=device.title,
-        verdict=f"Reaches {', '.join(rates)}.",
+        verdict=f"{device.name} is calibrated: it reaches {listed(rates)}; {error}.",
         sections=[_errors(device)],
         document=lambda: _document(device),
     )
@@ -72,9 +81,7 @@ def recording_report(measurements: Sequence[Measurement], output: Path, resumed:
         "notes": notes,
     }
     return Report(
-        sections=[
-            table(["Operator", "Pass", ">Rows", ">Failed", ">Fastest", ">Slowest"], rows),
-            Text(lines=[f"Wrote {len(measurements):,} rows to {output}{earlier}."]),
-        ],
+        verdict=f"Wrote {len(measurements):,} rows to {output}{earlier}.",
+        sections=[table(["Operator", "Pass", ">Rows", ">Failed", ">Fastest", ">Slowest"], rows)],
         document=lambda: document,
     )

@@ -1,5 +1,6 @@
 """The reports of `runcast devices`: the list, and one device."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -9,7 +10,10 @@ from runcast.hardware.device import Device
 from runcast.hardware.processor import Processor
 from runcast.step.costs.choosing import cost_model_for, is_only_for_local_engines
 from runcast.step.costs.datasheet.parameters import default_parameters
-from runcast.views.report import Column, Report, Table, Text, table
+from runcast.views.report import Column, Report, Table, table
+from runcast.views.wording import listed
+
+_KINDS = {"gpu": "GPUs", "unified": "machines with unified memory", "cpu": "CPUs"}
 
 
 def _document(device: Device) -> dict[str, Any]:
@@ -96,19 +100,23 @@ def _group_table(title: str, devices: Sequence[Device]) -> Table:
         }
         for device in devices
     ]
-    return table(rows[0], (row.values() for row in rows), title=title)
+    return table(rows[0], (row.values() for row in rows), title=title, is_detail=True)
 
 
 def devices_report(devices: Sequence[Device]) -> Report:
     groups: dict[str, list[Device]] = {}
     for device in sorted(devices, key=lambda device: ("gpu", "unified", "cpu").index(device.kind)):
         groups.setdefault(_group_of(device), []).append(device)
-    hints = [
-        "Peaks are dense TFLOPS. `runcast devices show NAME` gives a device's sources.",
-        "m4-pro-48gb has another size of memory, m4-pro-cpu is the CPU alone, and local is this machine.",
-    ]
+    kinds = Counter(device.kind for device in devices)
+    counts = listed([f"{kinds[kind]} {name}" for kind, name in _KINDS.items() if kinds[kind]])
+    tables = [_group_table(title, members) for title, members in groups.items()]
+    names = [[title, ", ".join(device.name for device in members)] for title, members in groups.items()]
     return Report(
-        sections=[*(_group_table(title, members) for title, members in groups.items()), Text(lines=hints)],
+        verdict=f"runcast predicts for {counts}.",
+        sections=[table(["Kind", "Names for --on"], names), *tables],
+        next_steps=["`runcast devices show NAME` gives a device's figures and their sources."],
+        notes=["m4-pro-48gb is m4-pro with 48 GB, m4-pro-cpu is its CPU alone, and local is this machine."],
+        detail_notes=["The columns fp32, fp16, bf16 and fp8 are peak TFLOPS, without sparsity."],
         document=lambda: [_document(device) for device in devices],
     )
 
@@ -156,9 +164,17 @@ def device_report(device: Device) -> Report:
     }
     rows = [[name, text] for name, text in facts.items() if text]
     return Report(
+        verdict=_device_verdict(device),
         sections=[table([Column("device", unbroken=True), Column(device.name)], rows)],
         document=lambda: _document(device),
     )
+
+
+def _device_verdict(device: Device) -> str:
+    rests_on = "measurements of it" if _is_fitted(device) else "its datasheet"
+    bandwidth = f" at {_figure(device.memory_bytes_per_second, 1e9)} GB/s" if device.memory_bytes_per_second else ""
+    memory = format_bytes(device.memory_bytes)
+    return f"{device.name} has {memory} of memory{bandwidth}, and predictions for it rest on {rests_on}."
 
 
 def _basis(device: Device) -> str:

@@ -5,7 +5,8 @@ import numpy as np
 from runcast.fit.observations import evaluate
 from runcast.fit.operator_tables import Tables
 from runcast.step.costs.datasheet.parameters import Parameters
-from runcast.views.report import Report, Text, table
+from runcast.views.report import Report, table
+from runcast.views.wording import counted
 
 
 def fit_report(tables: Tables, parameters: Parameters, output: str | None) -> Report:
@@ -23,13 +24,18 @@ def fit_report(tables: Tables, parameters: Parameters, output: str | None) -> Re
         ],
     }
     rows = [[name, f"{len(errors[name]):,}", f"{median:.1%}"] for name, median in medians.items()]
-    lines = [f"Sampled from {tables.rows:,} rows."]
-    lines += [f"Left out {count:,} rows: {reason}." for reason, count in tables.left_out.items()]
     if output:
-        lines.append(f"To predict with them, set RUNCAST_PARAMETERS={output}")
+        next_step = f"To predict with them, set RUNCAST_PARAMETERS={output}"
     else:
-        lines.append("Nothing was saved. Pass -o parameters.json to keep the result.")
+        next_step = "Nothing was saved. Pass -o parameters.json to keep the result."
+    median = np.median([error for own in errors.values() for error in own])
     return Report(
-        sections=[table(["device", ">timings fitted", ">median error on them"], rows), Text(lines=lines)],
+        verdict=(
+            f"Fitted {counted(len(medians), 'device')} on a sample of {tables.rows:,} rows, "
+            f"with a median error of {median:.1%} on the fitted timings themselves."
+        ),
+        sections=[table(["device", ">timings fitted", ">median error on them"], rows)],
+        next_steps=[next_step],
+        notes=[f"Left out {count:,} rows: {reason}." for reason, count in tables.left_out.items()],
         document=lambda: document,
     )

@@ -1,12 +1,12 @@
 """A profile's report, with its comparison to an earlier profile."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from runcast.base.units import format_bytes, format_count
+from runcast.base.units import format_apart, format_bytes, format_count
 from runcast.results.increase import Growth
 from runcast.views.growth import GrowthCheck
-from runcast.views.report import Later, Report, Section, Span, Text, table
+from runcast.views.report import Later, Report, Span, Table, table
 
 _NAMES = {
     "macs": "MACs",
@@ -17,53 +17,77 @@ _NAMES = {
     "weights_bytes": "Stored weights",
 }
 _MODULES_SHOWN = 20
+_MODULES_NAMED = 5  # without --verbose
 
 
 def with_growth(report: Report, check: GrowthCheck, baseline: str, top: int | None) -> Report:
-    """The comparison ends the terminal's output, where a log is read first, and begins a page."""
+    """The comparison is then the answer, and the profile's own tables are details."""
+    details = [
+        section if isinstance(section, Later) else replace(section, is_detail=True) for section in report.sections
+    ]
     return replace(
         report,
-        sections=[Later(lambda: _sections(check, baseline, top or _MODULES_SHOWN)), *report.sections],
+        verdict=_verdict(check, baseline),
+        sections=[*_tables(check, baseline, top or _MODULES_SHOWN), *details],
+        notes=[*check.notes, *report.notes],
         document=lambda: report.document() | {"against": check.to_dict()},
     )
 
 
-def _sections(check: GrowthCheck, baseline: str, top: int) -> Iterator[Section]:
+def _tables(check: GrowthCheck, baseline: str, top: int) -> Iterator[Table]:
     totals = [_cells(change, check) for change in check.totals]
     yield table(["Total", ">Before", ">After", ">Change"], totals, title=f"Against {baseline}")
     largest: dict[str, Growth] = {}
     for change in check.grown:
         largest.setdefault(change.module, change)
-    if largest:
-        rows = [[name or "(the model itself)", *_cells(change, check)] for name, change in largest.items()]
-        yield table(["Module that grew", "Most in", ">Before", ">After", ">Change"], rows[:top])
-    remarks = [f"Note: {note}" for note in check.notes]
-    if len(largest) > top:
-        remarks.insert(0, f"{len(largest) - top} more modules grew; --top shows them.")
-    yield Text(lines=[*remarks, _verdict(check)])
+    if not largest:
+        return
+    rows = [[name or "(the model itself)", *_cells(change, check)] for name, change in largest.items()][:top]
+    in_words = [
+        f"{module}: {figure} went from {old} to {new}." for module, figure, old, new, _ in rows[:_MODULES_NAMED]
+    ]
+    if len(largest) > len(in_words):
+        in_words.append(f"{len(largest) - len(in_words)} more modules grew.")
+    notes = [f"--top shows more than {top} of them."] if len(largest) > top else []
+    headers = ["Module that grew", "Most in", ">Before", ">After", ">Change"]
+    yield table(headers, rows, title="Where it grew", in_words=in_words, notes=notes)
 
 
 def _cells(change: Growth, check: GrowthCheck) -> list[str | Span]:
     show = format_bytes if "bytes" in change.figure else format_count
-    return [_NAMES[change.figure], show(change.old), show(change.new), change_cell(change, check.max_increase)]
+    return [
+        _NAMES[change.figure],
+        *before_and_after(show, change, check.max_increase),
+        change_cell(change, check.max_increase),
+    ]
+
+
+def before_and_after(show: Callable[..., str], change: Growth, max_increase: float) -> tuple[str, str]:
+    """Figures that fail a check never read the same."""
+    if change.exceeds(max_increase):
+        return format_apart(show, change.old, change.new)
+    return show(change.old), show(change.new)
 
 
 def change_cell(change: Growth, max_increase: float) -> str | Span:
-    growth = _growth_text(change)
+    if not change.old:
+        growth = "new" if change.new else "-"
+    elif change.exceeds(max_increase):
+        growth, _ = format_apart(_percentage, change.new / change.old - 1, max_increase)
+    else:
+        growth = _percentage(change.new / change.old - 1)
     return Span(growth, style="bad") if change.exceeds(max_increase) else growth
 
 
-def _growth_text(change: Growth) -> str:
-    if change.old:
-        return f"{change.new / change.old - 1:+.1%}"
-    return "new" if change.new else "-"
+def _percentage(share: float, digits: int = 3) -> str:
+    return f"{share:+.{digits - 2}%}"
 
 
-def _verdict(check: GrowthCheck) -> Span:
+def _verdict(check: GrowthCheck, baseline: str) -> str:
     limit = f"more than {check.max_increase * 100:g}%"
     if check.passed:
-        return Span(f"Passed: no total grew by {limit}.", style="good")
+        return f"Passed: no total grew by {limit} since {baseline}."
     failures = list(check.unchecked)
     if over := [_NAMES[change.figure] for change in check.totals if change.exceeds(check.max_increase)]:
-        failures.insert(0, f"{', '.join(over)} grew by {limit}")
-    return Span(f"Failed: {'; '.join(failures)}.", style="bad")
+        failures.insert(0, f"{', '.join(over)} grew by {limit} since {baseline}")
+    return f"Failed: {'; '.join(failures)}."

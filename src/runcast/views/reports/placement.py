@@ -1,6 +1,7 @@
 """The report of a placement. It takes a dict, since `placement` stands above this package."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from runcast.base.units import format_seconds
@@ -10,24 +11,31 @@ from runcast.views.wording import counted, time_text
 Document = Mapping[str, Any]
 
 
-def placement_report(placed: Document, *, verbose: bool = False) -> Report:
-    origin = "Reloaded a saved plan" if placed["reused"] else "Planned"
+def placement_report(placed: Document) -> Report:
+    origin = "reloaded a saved plan" if placed["reused"] else "planned"
     machine = f"{placed['cpu']}, {counted(placed['threads'], 'thread')}"
     return Report(
         title=placed["model"],
-        subtitle=(
-            f"{format_seconds(placed['seconds'])} on {placed['winner']}, "
-            f"{placed['speedup']:.2f}x eager, relative error {placed['relative_error']:.1e}"
+        subtitle=f"{machine}, {origin} in {format_seconds(placed['planning_seconds'])}",
+        verdict=(
+            f"{placed['model']} runs fastest on {placed['winner']}: it takes {format_seconds(placed['seconds'])}, at "
+            f"{placed['speedup']:.2f}x eager's speed, with a relative error of {placed['relative_error']:.1e}."
         ),
-        verdict=f"{machine}. {origin} in {format_seconds(placed['planning_seconds'])}.",
-        sections=list(_sections(placed, verbose)),
-        notes=placed["notes"],
+        sections=[_race(placed), *(replace(section, is_detail=True) for section in _details(placed))],
+        notes=[*_unused_notes(placed), *placed["notes"]],
         document=lambda: placed,
     )
 
 
-def _sections(placed: Document, verbose: bool) -> Iterator[Section]:
-    yield _race(placed)
+def _unused_notes(placed: Document) -> Iterator[str]:
+    for backend in placed["backends"]:
+        if backend["status"] == "dropped":
+            yield f"{backend['name']} was dropped: {backend['reason'].rstrip('.')}."
+    if absent := [backend["name"] for backend in placed["backends"] if backend["status"] == "absent"]:
+        yield f"Not available here, so not tried: {', '.join(absent)}."
+
+
+def _details(placed: Document) -> Iterator[Section]:
     for shapes in placed["ranges"]:
         title = f"As one graph, for {shapes['shapes']}:"
         if shapes["probes"]:
@@ -36,8 +44,7 @@ def _sections(placed: Document, verbose: bool) -> Iterator[Section]:
     if placed["layers"]:
         yield _layers(placed)
         yield _alternatives(placed)
-        if verbose:
-            yield Text(lines=list(_details(placed)))
+        yield Text(lines=list(_operator_lines(placed)))
     yield _backends(placed)
 
 
@@ -98,7 +105,7 @@ def _alternatives(placed: Document) -> Table:
     )
 
 
-def _details(placed: Document) -> Iterator[str]:
+def _operator_lines(placed: Document) -> Iterator[str]:
     for layer in placed["layers"]:
         yield f"{layer['name']}: {', '.join(layer['operators'])}"
         yield from (f"  not on {name}: {why}" for name, why in layer["obstacles"].items())

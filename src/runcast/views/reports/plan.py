@@ -6,7 +6,7 @@ from typing import Any
 from runcast.base.units import format_money
 from runcast.jobs.planning.result import Plan, ServingPlan
 from runcast.views.notes import Notes, joined, sorted_notes
-from runcast.views.report import Chart, Later, Report, Table, table, table_of
+from runcast.views.report import Chart, Column, Later, Report, Table, table, table_of
 from runcast.views.reports.plan_wording import PlanWording, rate_wording, workload_wording
 from runcast.views.wording import about, as_detail, first_rows
 
@@ -76,7 +76,9 @@ def _ruled_out_notes(plan: Plan[Any]) -> Notes:
 
 def _ruled_out_table(plan: Plan[Any]) -> Iterator[Table]:
     if len(plan.excluded) > _MOST_REASONS:
-        yield table(["Device", "Why"], plan.excluded.items(), title="Ruled out", is_detail=True)
+        yield table(
+            ["Device", Column("Why", has_messages=True)], plan.excluded.items(), title="Ruled out", is_detail=True
+        )
 
 
 def _prices_table(plan: Plan[Any]) -> Iterator[Table]:

@@ -9,13 +9,21 @@ from runcast.jobs.planning.framework_settings import trainer_of
 from runcast.jobs.planning.result import Choice, Plan, ServingChoice, ServingPlan
 from runcast.views import prediction_text as text
 from runcast.views.notes import Notes
-from runcast.views.prediction_verdict import step_name
 from runcast.views.report import Cells, Code, Figure, Later, Section
 from runcast.views.reports.plan_deployment import deployment_sections
 from runcast.views.reports.plan_hours import hourly_sections, hourly_verdict
 from runcast.views.reports.simulation import describe_load, load_charts, serving_figures, serving_notes, tail_cells
 from runcast.views.simulation_text import latency_text, money_text
-from runcast.views.wording import bytes_text, count_text, filled, interval_text, share_text, sure_time_text, time_text
+from runcast.views.wording import (
+    bytes_text,
+    count_text,
+    filled,
+    interval_text,
+    share_text,
+    step_name,
+    sure_time_text,
+    time_text,
+)
 
 
 @dataclass(frozen=True, kw_only=True)

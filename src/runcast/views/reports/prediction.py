@@ -13,10 +13,10 @@ from runcast.sources.kinds.profiler_trace import ProfiledRun
 from runcast.views import prediction_text as text
 from runcast.views import wording
 from runcast.views.notes import Notes, as_details, device_notes, error_notes, joined, joined_errors
-from runcast.views.prediction_verdict import prediction_verdict, step_name
+from runcast.views.prediction_verdict import prediction_verdict
 from runcast.views.report import Cells, Chart, Figure, Later, Report, Section, Table, table, table_of
 from runcast.views.reports.advice import AdviceLink, advice_sections
-from runcast.views.wording import bytes_text, share_text, time_text
+from runcast.views.wording import bytes_text, share_text, step_name, time_text
 
 _MODULES_SHOWN = 3
 _MOST_DEVICES_BY_MODULE = 8

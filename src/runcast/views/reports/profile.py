@@ -1,11 +1,13 @@
 """The report of a profile."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from runcast.base.units import format_bytes, format_count, format_seconds
 from runcast.trace.describing import describe_options
 from runcast.trace.summary import Figures, Summary, trace_of
 from runcast.views import profile_figures as figures
+from runcast.views.notes import sorted_notes
 from runcast.views.report import Cells, Chart, Column, Later, Report, Table, table
 
 _DEPTH, _TOP = 4, 8
@@ -18,12 +20,15 @@ def profile_report(
     """`depth` limits the levels of modules, and `top` the rows under each. A page has room for more by default."""
     default_depth, default_top = (_PAGE_DEPTH, _PAGE_TOP) if for_page else (_DEPTH, _TOP)
     tables = _tables(summary, default_depth if depth is None else depth, top or default_top)
+    notes = sorted_notes(figures.notes_of(summary))
     return Report(
         title=summary.name,
         subtitle=describe_options(trace_of(summary)),
-        figures=figures.headline(summary),
+        verdict=figures.verdict(summary),
+        figures=[replace(figure, is_detail=True) for figure in figures.headline(summary)],
         sections=[Later(lambda: _charts(summary), page_only=True), *tables],
-        notes=figures.notes_of(summary),
+        notes=notes.key,
+        detail_notes=notes.details,
         document=lambda: figures.profile_document(summary, depth, top),
     )
 
@@ -36,15 +41,16 @@ def _charts(summary: Summary) -> Iterator[Chart]:
 
 def _tables(summary: Summary, depth: int, top: int) -> Iterator[Table]:
     groups = {
-        "Phase": figures.phase_rows(summary),
         "Module": figures.module_rows(summary, depth, top),
+        "Phase": figures.phase_rows(summary),
         "Operator": figures.operator_rows(summary, top),
     }
     for header, rows in groups.items():
         if rows:
             cells = _cells(summary, of_modules=header == "Module")
             texts = ([name, *(cell(row) for cell in cells.values())] for name, row in rows)
-            yield table([Column(header, tree=True), *cells], texts, title=f"By {header.lower()}", terse=True)
+            columns = [Column(header, tree=True), *cells]
+            yield table(columns, texts, title=f"By {header.lower()}", terse=True, is_detail=header != "Module")
 
 
 def _cells(summary: Summary, *, of_modules: bool) -> Cells[Figures]:

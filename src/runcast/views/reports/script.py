@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from runcast.base.units import format_apart, format_bytes, format_seconds
+from runcast.base.units import format_bytes, format_seconds
 from runcast.jobs.planning.advice import ScriptAdvice, ScriptSuggestion
 from runcast.jobs.planning.advice_wording import ScriptEdit
 from runcast.jobs.prediction.largest_tensors import HeldTensors
@@ -13,7 +13,7 @@ from runcast.jobs.script_check import FIGURE_NAMES
 from runcast.views.prediction_text import rate_unit, unit_cost_text
 from runcast.views.report import Cells, Column, Report, Section, Span, Table, Text, table, table_of
 from runcast.views.reports.advice import advice_title, effect_text, moved_prices
-from runcast.views.reports.growth import change_cell
+from runcast.views.reports.growth import before_and_after, change_cell
 from runcast.views.reports.prediction import prediction_report
 from runcast.views.wording import bytes_text, filled, time_text
 
@@ -145,7 +145,8 @@ def _check_sections(predictions: Sequence[ScriptPrediction], against: str | None
     for prediction in predictions:
         for change in prediction.check.against if prediction.check else ():
             show = format_bytes if "bytes" in change.figure else format_seconds
-            figures = [*format_apart(show, change.old, change.new), change_cell(change, prediction.check.max_increase)]
+            limit = prediction.check.max_increase
+            figures = [*before_and_after(show, change, limit), change_cell(change, limit)]
             rows.append([prediction.device, FIGURE_NAMES[change.figure], *figures])
     if rows:
         in_words = [f"{name} on {device}: from {old} to {new}." for device, name, old, new, _ in rows]

@@ -61,7 +61,7 @@ class CpuDatasheetModel:
         if team.design.startswith("apple"):
             yield "Apple's matrix unit is not counted, so a model of large products may be several times faster."
         if slow := sorted(dtype for dtype in dtypes if not has_instructions_for(dtype, team)):
-            yield f"PyTorch has no fast {' or '.join(slow)} kernels for {name}. --dtype fp32 may well be faster."
+            yield f"PyTorch has no fast {' or '.join(slow)} kernels for {name}. fp32 may well be faster."
         if "int8" in dtypes or any(getattr(kernel, "weight_dtype", None) for kernel in kernels):
             yield "No measurement backs quantised products on a CPU: they are priced by their bytes and arithmetic."
         if rough := sorted({type(each).__name__.lower() for each in kernels if not isinstance(each, _WITH_FORMULAS)}):
