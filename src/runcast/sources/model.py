@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from cachetools import LRUCache
 
 from runcast.base.errors import RuncastError
+from runcast.sources.families.built_in import built_in_document, has_built_in_family
+from runcast.sources.families.kept import keep_family, kept_document
 from runcast.sources.inputs import ModelInputs
 from runcast.sources.what_if import with_weights_as
 from runcast.sources.workloads.naming import Published, find_published, is_factory
-from runcast.sources.workloads.trace_cache import entry_for, read_entry, write_entry
+from runcast.sources.workloads.trace_cache import entry_for, may_reuse_traces, read_entry, write_entry
+from runcast.trace.families.span import without_size
 from runcast.trace.looping import with_loop
 from runcast.trace.trace import Trace
+from runcast.trace.trace_reading import own_trace_from
 from runcast.trace.workload_options import Options
 
 if TYPE_CHECKING:
@@ -22,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class ModelSource:
-    """It asks the trace cache first, and then runs the model."""
+    """It looks for a trace that is built in or was kept, and then runs the model."""
 
     is_fixed: ClassVar[bool] = False
 
@@ -32,6 +36,7 @@ class ModelSource:
             self.model = find_published(name)
         self.inputs = inputs
         self._traces: LRUCache[Options, Trace] = LRUCache(maxsize=32)
+        self._classes: set[type] = set()  # of the modules that were traced
 
     @property
     def runs_user_code(self) -> bool:
@@ -84,19 +89,52 @@ class ModelSource:
         plain = self.at_hand(replace(workload, quantize=None))
         return plain and with_weights_as(plain, workload.quantize)
 
-    def _cache_entry(self, workload: Options) -> Path | None:
+    def _cache_entry(self, workload: Options, kind: str = "traces") -> Path | None:
         if self.runs_user_code or self._needs_weights:
             return None
         told = {"args": self.inputs.args, "kwargs": self.inputs.kwargs or {}, "loss": self.inputs.loss}
-        return entry_for(self.model, workload, told)
+        return entry_for(self.model, workload, told, kind)
+
+    @property
+    def _has_families(self) -> bool:
+        """Whether its traces follow from the workload's options alone."""
+        inputs = self.inputs
+        if self.runs_user_code or self._needs_weights or self.model.is_pipeline:
+            return False
+        return inputs.args is None and not inputs.kwargs and inputs.loss is None
+
+    def _family_entry(self, workload: Options) -> Path | None:
+        return self._cache_entry(without_size(workload), "families") if self._has_families else None
 
     def _cached(self, workload: Options) -> Trace | None:
-        entry = self._cache_entry(workload)
-        return read_entry(entry) if entry else None
+        if self._has_families and may_reuse_traces() and (document := built_in_document(self.model, workload)):
+            return own_trace_from(document)
+        if (entry := self._cache_entry(workload)) and (trace := read_entry(entry)):
+            return trace
+        if (entry := self._family_entry(workload)) and (document := kept_document(entry, workload)):
+            return own_trace_from(document)
+        return None
 
     def _traced(self, workload: Options) -> Trace:
-        entry = self._cache_entry(workload)  # before torch is loaded, since a program may patch a loaded torch
+        # Before torch is loaded, since a program may patch a loaded torch.
+        entry, family_entry = self._cache_entry(workload), self._family_entry(workload)
+        is_built_in = family_entry is not None and has_built_in_family(self.model, workload)
+        trace = self.traced(workload)
+        if entry:
+            write_entry(entry, trace, self._classes)
+        if family_entry and not is_built_in:
+            keep_family(
+                family_entry,
+                workload,
+                trace,
+                trace=self.traced,
+                default=lambda: self.load(without_size(workload), weights=False).options,
+                classes=self._classes,
+            )
+        return trace
 
+    def traced(self, workload: Options) -> Trace:
+        """Runs the model, whatever is kept or built in."""
         from runcast.sources.tracing.equal_layers import trace_equal_layers
         from runcast.sources.tracing.workload_trace import trace_workload, with_probe
 
@@ -104,8 +142,5 @@ class ModelSource:
         loaded = self.load(workload, weights=self._needs_weights)
         trace = None if self._needs_weights else trace_equal_layers(loaded)
         trace = with_probe(loaded, trace or trace_workload(loaded, weight_free=weight_free), weight_free)
-        if loaded.repeat:
-            trace = with_loop(trace, *loaded.repeat)
-        if entry:
-            write_entry(entry, trace, map(type, loaded.module.modules()))
-        return trace
+        self._classes.update(map(type, loaded.module.modules()))
+        return with_loop(trace, *loaded.repeat) if loaded.repeat else trace

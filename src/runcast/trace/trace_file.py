@@ -4,7 +4,7 @@ Ops, storages and parameters are stored as named columns, and a column that hold
 A reader passes over keys and columns that it does not know, so an optional one can be added without a new version.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, Literal
@@ -27,16 +27,14 @@ from runcast.trace.trace import (
     Checkpoint,
     Loop,
     Measured,
-    Op,
-    Parameter,
     Segment,
-    Storage,
     Tensor,
     Trace,
     Window,
 )
-from runcast.trace.trace_writing import FORMAT, VERSION, Row
-from runcast.trace.workload_options import FP8_FORMATS, Options
+from runcast.trace.trace_reading import call_of, trace_of_parts
+from runcast.trace.trace_writing import FORMAT, VERSION
+from runcast.trace.workload_options import FP8_FORMATS
 
 _Index = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -137,82 +135,32 @@ def _expect(condition: bool, what: str) -> None:
         raise ValueError(f"invalid {what}")
 
 
-def _decoded(value: Any) -> Any:
-    if isinstance(value, dict):
-        tensor = _adapter(Tensor).validate_python(value)
-        _expect(tensor.dtype in ITEM_BYTES and tensor.layout in LAYOUTS and _are_sizes(tensor.shape), "tensor")
-        return tensor
-    return tuple(map(_decoded, value)) if isinstance(value, list) else value
+def _tensor(document: Mapping[str, Any]) -> Tensor:
+    tensor: Tensor = _adapter(Tensor).validate_python(document)
+    _expect(tensor.dtype in ITEM_BYTES and tensor.layout in LAYOUTS and _are_sizes(tensor.shape), "tensor")
+    return tensor
 
 
 def _are_sizes(shape: tuple[int, ...]) -> bool:
     return all(0 <= size < 2**63 for size in shape)
 
 
-def call_from(document: dict[str, Any]) -> Call:
-    call = Call(
-        name=str(document["name"]),
-        args={name: _decoded(value) for name, value in document["args"].items()},
-        outputs=_decoded(document["outputs"]),
-        mutated=tuple(document.get("mutated", ())),
-        overload=document.get("overload", ""),
-        tag=document.get("tag", ""),
-        declared=_decoded(document.get("declared")),
-    )
+def call_from(document: Mapping[str, Any]) -> Call:
+    call = call_of(document, _tensor)
     _expect(work_of(call).flops >= 0, "call")
     return call
 
 
 def _trace(document: _Document) -> Trace:
-    calls = [
-        call_from(call | {"args": {name: call["args"][name] for name in order.split()}})
-        for call, order in zip(document.calls, document.argument_order, strict=True)
-    ]
+    def segments(stored: list[_StoredSegment]) -> list[dict[str, Any]]:
+        return [vars(each) | {"ops": vars(each.ops), "storages": vars(each.storages)} for each in stored]
 
-    def segments(stored: list[_StoredSegment]) -> tuple[Segment, ...]:
-        return tuple(_segment(each, document, calls) for each in stored)
-
-    return Trace(
-        name=document.name,
-        options=Options.from_dict(document.options),
-        segments=segments(document.segments),
-        modules=dict(document.modules),
-        parameters=_rows(Parameter, vars(document.parameters)),
-        notes=document.notes,
-        measured=document.measured,
-        versions=document.versions,
-        max_context=document.max_context,
-        windows=document.windows,
-        loop=document.loop,
-        probe=None if document.probe is None else segments(document.probe),
-        checkpoint=document.checkpoint,
-        other_optimizers=document.other_optimizers,
-        cuda_graphs=document.cuda_graphs,
-        job_options=document.job_options,
-        unpriced_bytes=document.unpriced_bytes,
-    )
-
-
-def _segment(stored: _StoredSegment, document: _Document, calls: list[Call]) -> Segment:
-    ops, paths = stored.ops, [path for path, _ in document.modules]
-    columns: dict[str, Any] = vars(ops) | {
-        "call": [calls[index] for index in ops.call],
-        "module": [paths[index] for index in ops.module],
+    tables = {
+        "parameters": vars(document.parameters),
+        "segments": segments(document.segments),
+        "probe": None if document.probe is None else segments(document.probe),
     }
-    if ops.first_call:
-        columns["first_call"] = [None if index is None else calls[index] for index in ops.first_call]
-    if ops.line:
-        columns["line"] = [document.lines[index] for index in ops.line]
-    return Segment(_rows(Op, columns), _rows(Storage, vars(stored.storages)), stored.steps, stored.aside)
-
-
-def _rows(kind: type[Row], columns: Mapping[str, Sequence[Any] | None]) -> tuple[Row, ...]:
-    length = len(columns[kind._fields[0]] or ())
-    filled = []
-    for name in kind._fields:
-        column = columns[name]
-        filled.append([kind._field_defaults[name]] * length if column is None else column)
-    return tuple(map(kind._make, zip(*filled, strict=True)))
+    return trace_of_parts(vars(document) | tables, call_from)
 
 
 def _check(trace: Trace) -> None:

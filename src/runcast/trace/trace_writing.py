@@ -20,6 +20,10 @@ def write_trace(trace: Trace, path: StrPath, totals: Mapping[str, Any]) -> None:
 
 def trace_text(trace: Trace, totals: Mapping[str, Any]) -> str:
     """`totals` head the file for scripts to read. runcast works them out again, so that corrections apply."""
+    return json.dumps(trace_document(trace, **totals), separators=(",", ":"), allow_nan=False)
+
+
+def trace_document(trace: Trace, **totals: Any) -> dict[str, Any]:
     calls: dict[Call, int] = {}
     lines: dict[str, int] = {}
     modules = {path: index for index, path in enumerate(trace.modules)}
@@ -37,7 +41,7 @@ def trace_text(trace: Trace, totals: Mapping[str, Any]) -> str:
 
     segments = [stored(segment) for segment in trace.segments]
     probe = None if trace.probe is None else [stored(segment) for segment in trace.probe]
-    document = {
+    return {
         "format": FORMAT,
         "version": VERSION,
         "name": trace.name,
@@ -62,7 +66,6 @@ def trace_text(trace: Trace, totals: Mapping[str, Any]) -> str:
         "segments": segments,
         "probe": probe,
     }
-    return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
 def _columns(kind: type[Row], rows: Sequence[Row]) -> dict[str, Sequence[Any]]:

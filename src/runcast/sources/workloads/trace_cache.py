@@ -21,8 +21,8 @@ from runcast.base.files.writing import write_text
 from runcast.sources.workloads.naming import Published
 from runcast.sources.workloads.ownership import own_process
 from runcast.trace.trace import Trace
-from runcast.trace.trace_file import trace_from
-from runcast.trace.trace_writing import trace_text
+from runcast.trace.trace_reading import own_trace_from
+from runcast.trace.trace_writing import trace_document
 from runcast.trace.workload_options import Options
 
 MAX_BYTES = 256 * 2**20
@@ -32,6 +32,7 @@ _OWN_SOURCES = (
     "base/options.py",
     "trace/**/*.py",
     "sources/*.py",
+    "sources/families/*.py",
     "sources/gguf/source.py",
     "sources/tracing/**/*.py",
     "sources/workloads/**/*.py",
@@ -44,43 +45,58 @@ _VARIABLE_PREFIXES = (
 )
 
 
-def entry_for(model: Published, options: Options, settings: Mapping[str, Any]) -> Path | None:
+def may_reuse_traces() -> bool:
+    """A program that has torch loaded may have patched it."""
+    return (own_process.get() or "torch" not in sys.modules) and not os.environ.get("RUNCAST_NO_CACHE")
+
+
+def entry_for(model: Published, options: Options, settings: Mapping[str, Any], kind: str = "traces") -> Path | None:
     """Where this trace is kept, or None if it may not be. `settings` are whatever else the tracer is told."""
-    # A program that has torch loaded may have patched it, and has little to gain.
-    unpatched = own_process.get() or "torch" not in sys.modules
-    if not unpatched or options.trust_remote_code or os.environ.get("RUNCAST_NO_CACHE") or not _installation():
+    if not may_reuse_traces() or options.trust_remote_code or not _installation():
         return None
     try:
         key = json.dumps([_installation(), _library_variables(), *model, options.to_dict(), settings])
     except TypeError:  # a tensor or a function
         return None
-    return home() / "cache" / "traces" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    return home() / "cache" / kind / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
 
 
 def read_entry(path: Path) -> Trace | None:
+    document = read_document(path)
+    return None if document is None else own_trace_from(document)
+
+
+def write_entry(path: Path, trace: Trace, classes: Iterable[type]) -> None:
+    write_document(path, trace_document(trace), classes)
+
+
+def read_document(path: Path) -> dict[str, Any] | None:
     try:
         content = path.read_text(encoding="utf-8")
         text = content[len(_sealed(path, "")) - 1 : -1]
         if content != _sealed(path, text):
             return None
-        document = json.loads(text)
+        document: dict[str, Any] = json.loads(text)
         if _stamps(document["sources"]) != document["sources"]:
             return None
-        trace = trace_from(document, path)
-    except (OSError, ValueError, LookupError, TypeError):  # absent, evicted just now, or damaged
+    except (OSError, ValueError):  # absent, evicted just now, or damaged
         return None
     with suppress(OSError):
         path.touch()
-    return trace
+    return document
 
 
-def write_entry(path: Path, trace: Trace, classes: Iterable[type]) -> None:
+def write_document(path: Path, document: Mapping[str, Any], classes: Iterable[type]) -> bool:
     """`classes` are those of the model's modules. People edit a library's model files where they are installed."""
     modules = {sys.modules.get(base.__module__) for kind in set(classes) for base in kind.__mro__}
     files = filter(None, (getattr(module, "__file__", None) for module in modules))
-    with suppress(RuncastError, OSError):  # a full or read-only disk costs only time
-        write_text(path, _sealed(path, trace_text(trace, {"sources": _stamps(files)})))
+    try:
+        text = json.dumps({**document, "sources": _stamps(files)}, separators=(",", ":"), allow_nan=False)
+        write_text(path, _sealed(path, text))
         _evict(path.parent)
+    except (RuncastError, OSError):  # a full or read-only disk costs only time
+        return False
+    return True
 
 
 def _sealed(path: Path, text: str) -> str:
