@@ -20,8 +20,8 @@ print(fast.report)
 image = torch.randn(3, 3, 64, 64)
 torch.testing.assert_close(fast(image), model(image), rtol=1e-4, atol=1e-4)
 
-# The placed module follows new weights, on eager at first. refresh() compiles them at once.
+# The placed module follows new weights by itself. It runs them on eager for ten calls, and then compiles again.
 nn.init.normal_(model[-1].weight)
-fast.refresh()
-torch.testing.assert_close(fast(image), model(image), rtol=1e-4, atol=1e-4)
-print(f"\nAfter refresh: {fast.report.speedup:.1f}x eager, plan reused: {fast.report.reused}")
+for _ in range(12):
+    torch.testing.assert_close(fast(image), model(image), rtol=1e-4, atol=1e-4)
+print(f"\nWith the new weights: {fast.report.speedup:.1f}x eager, plan reused: {fast.report.reused}")

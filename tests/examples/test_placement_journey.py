@@ -15,7 +15,7 @@ def test_speed_up_a_cpu_model(capsys, monkeypatch):
     monkeypatch.setattr(Contender, "__call__", lambda self, tensors: served.append(self.name) or call(self, tensors))
     images = torch.randn(5, 3, 64, 64)
     torch.testing.assert_close(fast(images), model(images), rtol=1e-4, atol=1e-4)
-    assert len(served) == 1
+    assert len(served) == 1  # so it has compiled the new weights, unasked
     contenders = {each.name: each for each in fast.report.ranges[0].contenders}
     assert contenders[served[0]].status == "used"
     for name in ("onnxruntime", "openvino"):  # each of them ran the whole model, and was right
@@ -31,4 +31,4 @@ def test_speed_up_a_cpu_model(capsys, monkeypatch):
     printed = capsys.readouterr().out
     assert "As one graph, for batch 1 to 1024" in printed
     seconds = fast.report.race_seconds
-    assert f"After refresh: {seconds['eager'] / seconds[fast.report.winner]:.1f}x eager" in printed
+    assert f"With the new weights: {seconds['eager'] / seconds[fast.report.winner]:.1f}x eager" in printed

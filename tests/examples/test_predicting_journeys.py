@@ -22,6 +22,6 @@ def test_size_llm_deployment(tmp_path):
     command = ["sh", EXAMPLES / "size_llm_deployment.sh", "llama-3.2-1b"]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "Best: " in result.stdout
+    assert "The best plan" in result.stdout
     assert "a100-sxm-80gb: With no fp8 arithmetic" in result.stdout
     assert "Pareto front" in (tmp_path / "plan.html").read_text()
