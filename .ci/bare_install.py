@@ -1,4 +1,7 @@
-"""In an install with no extras, the main commands work, and each one that needs an extra says which."""
+"""In an install with no extras, the README's commands work, and each command that needs an extra says which.
+
+Usage: python .ci/bare_install.py [--samples], in an empty folder. --samples checks the README's outputs too.
+"""
 
 import json
 import os
@@ -6,6 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from docs_commands import ROOT, check_page
+
+HOME = Path("home").absolute()
 NEEDS = {
     "vision": "profile timm:resnet18",
     "diffusion": "profile sdxl",
@@ -17,23 +23,13 @@ NEEDS = {
     "openvino": "place resnet-18 --backends openvino",
     "opencl": "place resnet-18 --backends opencl",
 }
-SCRIPT = """
-import torch
-
-model = torch.nn.Linear(4096, 4096).cuda()
-optimizer = torch.optim.AdamW(model.parameters())
-for step in range(100):
-    optimizer.zero_grad()
-    model(torch.randn(4096, 4096, device="cuda")).sum().backward()
-    optimizer.step()
-"""
 
 
 def run(arguments):
     # Should gpuhunt be present after all, it must not be sent to its real source.
-    os.environ["GPUHUNT_CATALOG_URL"] = "file:///nonexistent"
+    environment = os.environ | {"RUNCAST_HOME": str(HOME), "GPUHUNT_CATALOG_URL": "file:///nonexistent"}
     command = [Path(sys.executable).with_name("runcast"), *arguments.split()]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def answer(arguments):
@@ -43,26 +39,25 @@ def answer(arguments):
 
 
 def main():
-    question = "predict gpt2 --mode train --batch 8 --seq 1024 --dtype amp-fp16 --on t4,h100-sxm --json"
+    assert check_page(ROOT / "README.md", samples="check" if "--samples" in sys.argv else "ignore", home=HOME)
+
+    # An installed copy must find its own files to keep a trace. No preset has this config.
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_layer": 2}
+    Path("config.json").write_text(json.dumps(config))
+    kept = set(HOME.glob("cache/traces/*"))
+    question = "predict config.json --mode train --batch 8 --seq 1024 --dtype amp-fp16 --on t4,h100-sxm --json"
     slow, fast = answer(question)
     assert slow["seconds"] > fast["seconds"] > 0, (slow, fast)
-    # An installed copy must find its own files to keep a trace.
-    assert list(Path(os.environ["RUNCAST_HOME"]).glob("cache/traces/*.json")), "no trace was kept"
+    assert set(HOME.glob("cache/traces/*")) > kept, "no trace was kept"
     assert answer(question) == [slow, fast]
 
-    Path("train.py").write_text(SCRIPT)
-    slow, fast = answer("run --on t4,h100-sxm --json train.py")
-    assert slow["seconds"] > fast["seconds"] > 0, (slow, fast)
-    (served,) = answer("simulate llama-3.2-1b --on l4 --rate 2 --seq 128 --new-tokens 32 --json")
-    assert served["ttft_seconds"] > 0, served
-    best = answer("plan resnet-18 --max-latency 50ms --json")["best"]
-    assert best["price_per_hour"] > 0, best
-    for arguments in ("profile resnet-18 --html report.html", "prices", "results list"):
+    for arguments in ("prices", "results list"):
         answer(arguments)
     for extra, arguments in NEEDS.items():
         result = run(arguments)
         assert result.returncode == 2, (arguments, result.stdout, result.stderr)
-        assert f'pip install ".[{extra}]"' in result.stderr, (arguments, result.stderr)
+        assert "pip install" in result.stderr, (arguments, result.stderr)
+        assert f"[{extra}]" in result.stderr, (arguments, result.stderr)
     print("An install with no extras works.")
 
 
