@@ -6,6 +6,8 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 .PHONY: demo test setup lint
 
 demo: .venv/core-installed
+	$(BIN)/runcast predict llama-3.1-8b --mode train --lora-rank 16 --checkpointing --batch 4 --seq 2048 \
+	    --tokens 100M --on rtx-4090,a100-sxm-80gb,h100-sxm
 	$(BIN)/runcast run --allow-weak-isolation --on a100-sxm-40gb,h100-sxm --gpus 8 examples/train_gpt.py --batch 8
 
 test: setup
