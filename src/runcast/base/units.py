@@ -91,7 +91,7 @@ def format_amount(amount: float | None, digits: int = _DIGITS) -> str:
     return f"{amount:.{digits - 1 - math.floor(math.log10(amount))}f}"
 
 
-def format_money(amount: float | None, currency: str | None, digits: int = _DIGITS) -> str:
+def format_money(amount: float | None, currency: str | None = None, digits: int = _DIGITS) -> str:
     """Such as "$2.50" or "EUR 2.50". Money that names no currency is in US dollars."""
     if amount is None:
         return "-"

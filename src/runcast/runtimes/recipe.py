@@ -29,7 +29,7 @@ class Recipe:
     )
     master_weights: bool | None = option(None, "Keep an fp32 copy and fp32 optimizer state for 16-bit weights.")
     fp32_gradients: bool | None = option(None, "Accumulate and exchange gradients in fp32.")
-    fused_kernels: bool | None = option(None, "Hand-written norms and activations, such as Liger's or Apex's.")
+    fused_kernels: bool | None = option(None, "Use fused kernels for norms and activations, such as Liger's or Apex's.")
     flash_attention: bool | None = option(
         None, "Use flash attention's own kernels, which need no mask for padding or for a sliding window."
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from runcast.base.units import format_apart, format_bytes, format_count
 from runcast.jobs.prediction.result import Prediction
 from runcast.views import prediction_text as text
-from runcast.views.wording import listed, sure_time_text, time_text
+from runcast.views.wording import any_device, listed, some_devices, sure_time_text, time_text
 
 
 def prediction_verdict(name: str, step: str, predictions: Sequence[Prediction], params: int | None = None) -> str:
@@ -20,7 +20,7 @@ def prediction_verdict(name: str, step: str, predictions: Sequence[Prediction], 
     if len(predictions) == 1:
         where = _where(fastest)
     else:
-        where = f"{len(fitting)} of {len(predictions)} devices"
+        where = some_devices(len(fitting), len(predictions))
         takes += f" on {_where(fastest)}" + (", the fastest" if len(fitting) > 1 else "")
     clauses = [takes, *_tokens(fastest, fitting), *_costs(fastest, fitting)]
     if fastest.fits is None:
@@ -35,7 +35,7 @@ def _where(prediction: Prediction) -> str:
 
 def _does_not_fit(ran: Sequence[Prediction], num_devices: int) -> str:
     closest = min(ran, key=lambda each: text.needed_bytes(each) - (each.device_memory_bytes or 0))
-    where = _where(closest) if num_devices == 1 else f"any of the {num_devices} devices"
+    where = _where(closest) if num_devices == 1 else any_device(num_devices)
     if text.needed_bytes(closest) <= (closest.device_memory_bytes or 0):
         return f"does not fit on {where}: what it offloads needs more memory than the host has"
     needed, available = format_apart(format_bytes, text.needed_bytes(closest), closest.device_memory_bytes or 0)
@@ -61,4 +61,6 @@ def _costs(fastest: Prediction, fitting: Sequence[Prediction]) -> list[str]:
         clause = f"a million {text.rate_unit(cheapest)} cost {text.unit_cost_text(cheapest)}"
     if len(fitting) == 1:
         return [clause]
+    if cheapest is fastest:
+        return [f"{clause} there" + (", the least of all" if len(priced) > 1 else "")]
     return [f"{clause} on {cheapest.device}" + (", the cheapest" if len(priced) > 1 else "")]

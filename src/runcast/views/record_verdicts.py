@@ -13,6 +13,7 @@ from runcast.views.wording import counted, listed, time_text
 if TYPE_CHECKING:
     from runcast.results.comparison import Comparison
 
+_MOST_NAMED = 6
 _OUTCOMES = {
     "slower": "slower",
     "failed": "now failing",
@@ -23,14 +24,23 @@ _OUTCOMES = {
 }
 
 
-def opened_with(verdict: str, report: Report, *, num_tables: int = 1) -> Report:
-    """The report under that verdict. All but its first tables become details."""
-    sections = []
-    for section in report.sections:
-        is_table = isinstance(section, Table) and not section.is_detail
-        sections.append(replace(section, is_detail=True) if is_table and num_tables < 1 else section)
-        num_tables -= is_table
-    return replace(report, verdict=verdict, sections=sections)
+def opened_with(verdict: str, report: Report, notes: Sequence[str] = ()) -> Report:
+    """The report under that verdict, with those notes too. Every table but its first becomes a detail."""
+    first = next((section for section in report.sections if isinstance(section, Table)), None)
+    sections = [
+        replace(section, is_detail=True) if isinstance(section, Table) and section is not first else section
+        for section in report.sections
+    ]
+    return replace(report, verdict=verdict, sections=sections, notes=[*notes, *report.notes])
+
+
+def differences_notes(comparisons: Sequence["Comparison"]) -> list[str]:
+    """What else differs between two sides may be the cause of a change."""
+    names = list(dict.fromkeys(fact["name"] for each in comparisons for fact in each.to_dict()["differences"]))
+    if not names:
+        return []
+    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return [f"The two sides also differ in: {', '.join(names[:_MOST_NAMED])}{more}."]
 
 
 def bench_verdict(records: Sequence[Record]) -> str:
@@ -56,8 +66,8 @@ def record_verdict(record: Record) -> str:
         return f"{record.status.capitalize()}: {record.error}"
     if record.median_seconds is None:
         return f"This record of {record.model} on {record.device} has no time."
-    statistic = "at its published percentile" if record.is_percentile else "in the median"
-    return f"{record.model} took {time_text(record.median_seconds)} on {record.device}, {statistic}."
+    statistic = "a published percentile" if record.is_percentile else "a median"
+    return f"{record.model} took {statistic} of {time_text(record.median_seconds)} on {record.device}."
 
 
 def comparisons_verdict(comparisons: Sequence["Comparison"]) -> str:

@@ -6,7 +6,7 @@ from math import inf
 from runcast.base.units import format_apart, format_count, format_money
 from runcast.hardware.price_list import Price
 from runcast.jobs.serving.simulation import Simulation, run_of
-from runcast.views.wording import listed, share_text, sure_time_text, time_text
+from runcast.views.wording import listed, share_text, some_devices, sure_time_text, time_text
 
 
 def rental_of(simulation: Simulation) -> Price | None:
@@ -78,7 +78,7 @@ def simulation_verdict(ran: Sequence[Simulation], num_devices: int) -> str:
     if num_devices == 1:
         return f"{best.model} {does} on {where}: {clauses}."
     which = f"best on {where}" if len(keeping_up) > 1 else f"namely {where}"
-    return f"{best.model} {does} on {len(keeping_up)} of {num_devices} devices, {which}: {clauses}."
+    return f"{best.model} {does} on {some_devices(len(keeping_up), num_devices)}, {which}: {clauses}."
 
 
 def _outcomes(simulation: Simulation) -> list[str]:

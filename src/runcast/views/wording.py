@@ -53,6 +53,17 @@ def listed(clauses: Sequence[str]) -> str:
     return ", and ".join(filter(None, [", ".join(clauses[:-1]), *clauses[-1:]]))
 
 
+def some_devices(count: int, total: int) -> str:
+    """Such as "2 of 5 devices" or "both devices"."""
+    if count < total:
+        return f"{count} of {total} devices"
+    return "both devices" if total == 2 else f"all {total} devices"
+
+
+def any_device(total: int) -> str:
+    return "either device" if total == 2 else f"any of the {total} devices"
+
+
 def counted(count: int, singular: str, plural: str = "") -> str:
     """Such as "1 thread" or "2 threads"."""
     return f"{count} {singular}" if count == 1 else f"{count} {plural or singular + 's'}"

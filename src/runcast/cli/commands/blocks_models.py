@@ -198,7 +198,7 @@ def predict(
     stream = inference.predict(read_hex_or_files(inputs, tally, symbols=symbols or ()), loaded, name, tally)
     if not (first := list(islice(stream, _LISTED_BLOCKS + 1))):
         raise RuncastError(f"there are no blocks to predict{tally.summary()}.")
-    listed = (bool(symbols) or len(first) <= _LISTED_BLOCKS) if listing is None else listing
+    listed = (verbose or bool(symbols) or len(first) <= _LISTED_BLOCKS) if listing is None else listing
     predictions = [*first, *stream] if as_json else chain(first, stream)
     if output:
         written = write((one.as_block() for one in predictions), Destination(output), tally)

@@ -36,7 +36,7 @@ def compare(
     """
     from runcast.results import comparison
     from runcast.results.choosing import named_results
-    from runcast.views.record_verdicts import comparisons_verdict, opened_with
+    from runcast.views.record_verdicts import comparisons_verdict, differences_notes, opened_with
     from runcast.views.reports.records import comparisons_report
 
     share = parse_share(threshold)
@@ -46,8 +46,9 @@ def compare(
         raise RuncastError(
             "the two sides have no timed workload in common. `runcast results list` shows what is stored."
         )
-    # What else differs between the two sides may explain a change, so that table stays.
-    report = opened_with(comparisons_verdict(comparisons), comparisons_report(comparisons), num_tables=2)
+    report = opened_with(
+        comparisons_verdict(comparisons), comparisons_report(comparisons), differences_notes(comparisons)
+    )
     print_report(report, as_json=as_json, verbose=verbose)
     if set(verdicts) & set(comparison.FAILING):
         raise typer.Exit(1)
@@ -95,7 +96,7 @@ def replay(
     from runcast.results import comparison
     from runcast.results.store.database import Database
     from runcast.results.store.queries import find
-    from runcast.views.record_verdicts import opened_with, replay_verdict
+    from runcast.views.record_verdicts import differences_notes, opened_with, replay_verdict
     from runcast.views.reports.records import replay_report
 
     with Database(store) as database:
@@ -113,7 +114,9 @@ def replay(
         store=store,
     )
     (compared,) = comparison.judge([([original], [rerun])])
-    report = opened_with(replay_verdict(compared), replay_report(original, rerun, compared))
+    report = opened_with(
+        replay_verdict(compared), replay_report(original, rerun, compared), differences_notes([compared])
+    )
     print_report(report, as_json=as_json, verbose=verbose)
     for remark in rerun.notes:
         note(remark)

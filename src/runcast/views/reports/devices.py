@@ -10,7 +10,7 @@ from runcast.hardware.device import Device
 from runcast.hardware.processor import Processor
 from runcast.step.costs.choosing import cost_model_for, is_only_for_local_engines
 from runcast.step.costs.datasheet.parameters import default_parameters
-from runcast.views.report import Column, Report, Table, table
+from runcast.views.report import Column, Report, Table, Text, table
 from runcast.views.wording import listed
 
 _KINDS = {"gpu": "GPUs", "unified": "machines with unified memory", "cpu": "CPUs"}
@@ -110,11 +110,11 @@ def devices_report(devices: Sequence[Device]) -> Report:
     kinds = Counter(device.kind for device in devices)
     counts = listed([f"{kinds[kind]} {name}" for kind, name in _KINDS.items() if kinds[kind]])
     tables = [_group_table(title, members) for title, members in groups.items()]
-    names = [[title, ", ".join(device.name for device in members)] for title, members in groups.items()]
+    names = [Text(title=title, lines=[", ".join(each.name for each in members)]) for title, members in groups.items()]
     return Report(
         verdict=f"runcast predicts for {counts}.",
-        sections=[table(["Kind", "Names for --on"], names), *tables],
-        next_steps=["`runcast devices show NAME` gives a device's figures and their sources."],
+        sections=[*names, *tables],
+        next_steps=["`runcast devices show NAME` gives one device's figures, and --verbose those of all."],
         notes=["m4-pro-48gb is m4-pro with 48 GB, m4-pro-cpu is its CPU alone, and local is this machine."],
         detail_notes=["The columns fp32, fp16, bf16 and fp8 are peak TFLOPS, without sparsity."],
         document=lambda: [_document(device) for device in devices],

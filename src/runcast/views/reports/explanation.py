@@ -101,7 +101,10 @@ def _elsewhere(predicted: Sequence[TracePrediction]) -> str:
     if best.fits is False:
         return f"it does not fit on {best.device if len(predicted) == 1 else 'any of the other devices'}"
     where = f"{best.device}, the fastest," if len(predicted) > 1 else best.device
-    return f"on {where} it would take {wording.sure_time_text(best.seconds, best.low_seconds, best.high_seconds)}"
+    takes = f"on {where} it would take {wording.sure_time_text(best.seconds, best.low_seconds, best.high_seconds)}"
+    if best.cost_per_thousand_steps:
+        return f"{takes}, for {format_money(best.cost_per_thousand_steps, best.currency)} a thousand steps"
+    return takes
 
 
 def _share(part: float, whole: float) -> str:

@@ -48,7 +48,7 @@ def _tables(check: GrowthCheck, baseline: str, top: int) -> Iterator[Table]:
     ]
     if len(largest) > len(in_words):
         in_words.append(f"{len(largest) - len(in_words)} more modules grew.")
-    notes = [f"--top shows more than {top} of them."] if len(largest) > top else []
+    notes = [f"--top lists the {len(largest) - top} modules past the first {top}."] if len(largest) > top else []
     headers = ["Module that grew", "Most in", ">Before", ">After", ">Change"]
     yield table(headers, rows, title="Where it grew", in_words=in_words, notes=notes)
 

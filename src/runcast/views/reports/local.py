@@ -9,7 +9,7 @@ from runcast.views import wording
 from runcast.views.notes import Notes, error_notes, is_routine, joined, joined_errors, sorted_notes
 from runcast.views.prediction_text import footnotes, job_cost_text, job_text, unit_cost_text
 from runcast.views.report import Cells, Code, Column, Report, Section, Table, table, table_of
-from runcast.views.wording import bytes_text, counted, time_text
+from runcast.views.wording import any_device, bytes_text, counted, some_devices, time_text
 
 _MOST_NAMED = 4
 _MOST_ROWS = 8
@@ -151,14 +151,15 @@ def _prediction_verdict(predictions: Sequence[LocalPrediction], num_devices: int
         first = predictions[0]
         full = next(use for use in first.buffers if not use.fits)
         needed, free = format_apart(format_bytes, full.total_bytes, full.available_bytes)
-        where = f"{first.device}:" if num_devices == 1 else f"any of the {num_devices} devices: on {first.device}"
+        where = f"{first.device}:" if num_devices == 1 else f"{any_device(num_devices)}: on {first.device}"
         return f"{model} does not fit on {where} it needs {needed} of the {full.memory}'s memory, and {free} is free."
     fastest = max(fitting, key=lambda each: each.output_tokens_per_second or 0)
     if num_devices == 1:
         return f"{model} fits on {fastest.device}: it generates {_speed_words(fastest)}{_cost_words(fastest)}."
+    which = ", the fastest" if len(fitting) > 1 else ""
     return (
-        f"{model} fits on {len(fitting)} of {num_devices} devices: it generates {_speed_words(fastest)} on "
-        f"{fastest.device}{', the fastest' if len(fitting) > 1 else ''}{_cost_words(fastest)}."
+        f"{model} fits on {some_devices(len(fitting), num_devices)}: it generates "
+        f"{_speed_words(fastest)} on {fastest.device}{which}{_cost_words(fastest)}."
     )
 
 

@@ -31,6 +31,10 @@ def _unused_notes(placed: Document) -> Iterator[str]:
     for backend in placed["backends"]:
         if backend["status"] == "dropped":
             yield f"{backend['name']} was dropped: {backend['reason'].rstrip('.')}."
+    for shapes in placed["ranges"]:
+        for contender in shapes["contenders"]:
+            if contender["status"] == "dropped":
+                yield f"For {shapes['shapes']}, {contender['name']} was dropped: {contender['reason'].rstrip('.')}."
     if absent := [backend["name"] for backend in placed["backends"] if backend["status"] == "absent"]:
         yield f"Not available here, so not tried: {', '.join(absent)}."
 

@@ -131,6 +131,7 @@ def _batch_cells(choices: Sequence[Choice]) -> tuple[Cells[Choice], Cells[Choice
     per_job: Cells[Choice] = filled({">Job time": text.job_text, ">Job cost": text.job_cost_text}, choices)
     details: Cells[Choice] = {
         **(per_unit if per_job else {}),
+        ">80% interval": _interval_text,
         ">Memory": lambda each: bytes_text(each.peak_memory_bytes),
         ">Max batch": lambda each: f"{each.largest_batch:,}" if each.largest_batch else "-",
         ">Max context": lambda each: count_text(each.largest_context or None),

@@ -31,7 +31,7 @@ def script_report(results: Sequence[PricedJob], against: str | None) -> Report:
     checks: list[Section] = []
     if any(each.check for each in found):
         checks = list(_check_sections(found, against, report))
-        report = replace(report, verdict=f"{_outcome(report)}: {report.verdict}")
+        report = replace(report, verdict=f"{_outcome(report)}; {report.verdict}")
     return replace(report, sections=[devices, *checks, *_advice_sections(found), *rest])
 
 
