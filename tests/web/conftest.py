@@ -45,9 +45,15 @@ def browser(need):
 
 
 @pytest.fixture
-def page(browser, server):
+def screen():
+    """A desktop's. A module for another overrides this."""
+    return {}
+
+
+@pytest.fixture
+def page(browser, server, screen):
     """Fails the test if a script fails, or if anything is asked of another server."""
-    with browser.new_context(base_url=server.url) as context:
+    with browser.new_context(base_url=server.url, **screen) as context:
         page, problems = context.new_page(), []
         page.set_default_timeout(200_000)
         page.on("pageerror", problems.append)

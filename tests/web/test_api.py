@@ -127,5 +127,13 @@ def test_no_record_that_the_server_accepts_breaks_a_page(server, visit, result, 
     loose |= {"host": {"cpu": odd, "memory_bytes": odd}, "details": {"kind": "preset"}, "measured_at": "2020-01-01"}
     records = [result("alexnet", s, device="t4", options=options, **loose) for s in ([0, 0], [1e-320, 1e-320], [1e18])]
     server.http.post(RESULTS, json=envelope(records), headers=server.authorised).raise_for_status()
-    for path in ("/", "/devices", "/history", "/pareto", "/accuracy", RESULTS, *(f"/results/{r.id}" for r in records)):
+    for path in (
+        "/results",
+        "/devices",
+        "/history",
+        "/pareto",
+        "/accuracy",
+        RESULTS,
+        *(f"/results/{r.id}" for r in records),
+    ):
         assert visit(path).status_code == 200, path

@@ -16,13 +16,13 @@ def test_browsing_from_the_table_to_each_chart(page, server, result):
     server.add(run("fast", 1, 0.1, 2), run("fast", 1, 0.2), run("fast", 8, 0.4), run("slow", 1, 0.5))
     server.add(result("net", [0.001], device="fast", options={"mode": "forward", "batch": 1}, status="invalid"))
     server.add(*(result("filler", [n + 1]) for n in range(50)))
-    page.goto("/")
+    page.goto("/results")
     assert page.locator("tbody tr").count() == 50
     page.click("text=Older")
     assert page.locator("tbody tr").count() == 5
     page.fill("[name=device]", "slo")
-    page.click("button")
-    page.wait_for_url("**/?*device=slo*")
+    page.click("form > button")
+    page.wait_for_url("**/results?*device=slo*")
     page.click("tbody a")
     assert drawn(page)["y"] == [0.5, 0.5]
     page.click(".links >> text=Across devices")
@@ -39,7 +39,7 @@ def test_markup_in_names_stays_text(page, server, result):
     options = {"mode": "forward", "batch": 1, "dtype": "<b>x</b>", MARKUP: MARKUP}
     record = result(MARKUP, [1, 2], options=options, notes=[MARKUP], measured_at="2026-01-01", **text)
     server.add(record)
-    for path in ("/", f"/results/{record.id}", "/devices", "/history", "/pareto"):
+    for path in ("/results", f"/results/{record.id}", "/devices", "/history", "/pareto"):
         page.goto(path)
         if page.locator(".chart").count():
             drawn(page)
@@ -75,8 +75,8 @@ def test_figures_and_names_are_on_a_phones_screen(page, server, result):
     server.add(result("net", [0.077], device=device, measured_at="2026-01-01"), result("net", [0.5], device="other"))
     page.set_viewport_size({"width": 390, "height": 800})
     for path, shown in (
-        ("/", "td:text-is('77 ms')"),
-        ("/devices", ".annotation tspan:text-is('77 ms')"),
+        ("/results", "td:text-is('77 ms')"),
+        ("/devices", ".rows strong:text-is('77 ms')"),
         ("/history", ".legend li"),
     ):
         page.goto(path)

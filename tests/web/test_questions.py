@@ -53,13 +53,14 @@ def test_pasted_config_is_answered_by_keyboard_on_a_phone_and_the_link_reopens_i
     page.keyboard.press("Enter")
     page.wait_for_selector(".chart .point", state="attached")
     expected = [format_seconds(each.seconds) for each in runcast.predict(config, batch=4, on=["l4", "h100-sxm"])]
-    assert page.locator(".figures dd").all_inner_texts() == expected
+    times = page.locator("table").first.locator("[data-label=Time]")
+    assert times.all_inner_texts() == expected
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert re.search("batch 4.*on l4, h100-sxm", page.inner_text("header"))
 
     link = page.url
     page.fill("[name=on]", "t4")
-    page.click("button")
+    page.click("form > button")
     page.wait_for_selector("header:has-text('on t4')")
     page.go_back()
     page.wait_for_selector("header:has-text('on l4')")
@@ -69,7 +70,7 @@ def test_pasted_config_is_answered_by_keyboard_on_a_phone_and_the_link_reopens_i
     promised = page.inner_text("tr:has-text('Compiling') td >> nth=1")
     page.click("a:text-is('Compiling')")
     page.wait_for_selector("header:has-text('compiled engine')")
-    assert page.inner_text(".figures dd") == promised
+    assert times.first.inner_text() == promised
 
 
 def test_prediction_gives_its_reasons_and_only_like_measurements(ask, server, result):
@@ -92,8 +93,9 @@ def test_plan_names_a_gpu_and_a_price(ask, config):
     text = ask(
         "/plan", config=config.read_text(), on="l4,a40", max_latency_seconds="20ms", max_devices="1", price="l4=0.1"
     ).text
-    assert f"Best: {best.device} at batch {best.batch}" in text
-    assert f"<dd>{format_money(best.cost_per_million_tokens)}</dd>" in text
+    verdict = re.search(r'verdict">(.*?)</p>', text)[1]
+    assert [each for each in (best.device, f"batch {best.batch}") if each not in verdict] == []
+    assert f"{format_money(best.cost_per_million_tokens)}</td>" in text
     assert "--max-latency 20ms" in text
 
 
@@ -109,7 +111,7 @@ def test_plan_names_a_gpu_and_a_price(ask, config):
         ("/predict", {"seq": "8, 200000"}, "limit of 131,072"),
         ("/predict", {"price": "l4=1, L4=2"}, "Your prices: there are two for l4"),
         ("/predict", {"config": "{}"}, "not both"),
-        ("/simulate", {"model": "", "config": "{,}"}, "not valid JSON"),
+        ("/simulate", {"model": "", "config": "{,}", "rate": "1"}, "not valid JSON"),
         ("/plan", {"model": "", "config": "1" * 200_000}, "too large for a link"),
     ],
 )
@@ -121,7 +123,7 @@ def test_refusal_keeps_the_form_as_typed_and_names_the_cause(ask, path, typed, c
 
 
 def test_filter_keeps_its_form_too(server):
-    answer = server.http.get("/", params={"batch": "1e3", "model": "net"})
+    answer = server.http.get("/results", params={"batch": "1e3", "model": "net"})
     assert (answer.status_code, 'value="1e3"' in answer.text, 'value="net"' in answer.text) == (422, True, True)
 
 
@@ -141,7 +143,7 @@ def test_visitor_reads_no_profiler_trace_of_the_servers(visit, gpu_job, tmp_path
     trace = job.save(tmp_path / "trace.json")
     assert runcast.predict(trace, on="l4").seconds > 0
     for address in (f"/api/v1/answers/{command}", f"/{command}"):
-        assert "neither a preset nor" in visit(f"{address}?{urlencode({'model': trace, 'on': 'l4'})}").text
+        assert "neither a preset nor" in visit(f"{address}?{urlencode({'model': trace, 'on': 'l4', 'rate': 1})}").text
     # This trace is of another job, and no result of a load test, so reading it would be an error.
     asked = {"model": "qwen2.5-0.5b", "on": "l4"} | ({"rate": 1, "requests": 20} if command == "simulate" else {})
     plain = visit(f"/api/v1/answers/{command}?{urlencode(asked)}")
@@ -169,7 +171,7 @@ def test_confined_process_opens_no_file_or_connection_of_ours(config):
 def test_time_queue_and_rate_are_limited(monkeypatch):
     monkeypatch.setattr(answer_queue, "MAX_PER_MINUTE", 5)
     work = partial(forecast, forecast_question("gpt2", {}, find_device("t4"), "eager"))
-    with closing(AnswerQueue(personal=False, max_seconds=0.3)) as queue:
+    with closing(AnswerQueue(personal=False, max_seconds=0.001)) as queue:
         tickets = [queue.ask(number, work, "first") for number in range(5)]
         assert queue.ask(0, work, "first") is tickets[0]
         assert queue.status(tickets[2].id) == "Waiting for 2 other questions"
@@ -178,7 +180,7 @@ def test_time_queue_and_rate_are_limited(monkeypatch):
         monkeypatch.setattr(answer_queue, "MAX_WAITING", 5)
         with pytest.raises(TooBusy, match="5 questions are waiting"):
             queue.ask(5, work, "second")
-        with pytest.raises(runcast.RuncastError, match="limit of 300 ms"):
+        with pytest.raises(runcast.RuncastError, match="limit of 1 ms"):
             queue.collect(tickets[0])
 
 
@@ -186,7 +188,7 @@ def test_load_is_simulated_and_planned_for(ask, config):
     load = {"rate": 5, "seq": 64, "new_tokens": 8}
     expected = runcast.simulate(config, on="l4", **load)
     assert (
-        f"<dd>{format_seconds(expected.ttft_p99_seconds)}"
+        f">{format_seconds(expected.ttft_p99_seconds)}<"
         in ask("/simulate", config=config.read_text(), on="l4", **load).text
     )
     planned = ask("/plan", config=config.read_text(), on="l4", max_devices=1, max_prefill_seconds="1s", **load).text

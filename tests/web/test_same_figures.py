@@ -88,7 +88,7 @@ def test_a_page_its_json_and_its_command_agree(server, ask, cli, tmp_path, monke
         assert served[0].pop("advice") == advised[0]["advice"]
     assert served == json.loads(printed.stdout)
 
-    cells, terminal = cells_of(page.text), cli(*words).stdout
+    cells, terminal = cells_of(page.text), cli(*words, "--verbose").stdout
     assert set(shown(served)) <= set(cells)
     if command not in ("plan", "local"):  # whose terminal has only some rows of a long table
         assert [cell for cell in cells if cell not in terminal] == []

@@ -1,16 +1,21 @@
 """Records in words, for the terminal and the pages alike."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from runcast.base.units import format_bytes, format_count, format_seconds
 from runcast.results.benchmark_record import Record, flatten, process_samples
+from runcast.results.sameness import Machine, machine_of
+from runcast.results.selection import name_key
 from runcast.views.wording import counted, time_text
 
 PUBLISHED_NOTE = "* The source gives only its published percentile, not the median."
+USUAL_IMAGE_SIZE = 224
 
 _LEADING = ("mode", "batch", "seq", "new_tokens", "dtype")
 # Stated in a record's detail, but too common to tell two rows apart.
-_USUAL = {"attention": "sdpa", "optimizer": "adamw", "image_size": 224}
+_USUAL = {"attention": "sdpa", "optimizer": "adamw", "image_size": USUAL_IMAGE_SIZE}
 
 
 def rate_text(record: Record) -> str:
@@ -24,6 +29,32 @@ def latency_text(record: Record) -> str:
     """The median, marked where it is really a published percentile."""
     median = time_text(record.median_seconds)
     return f"{median}*" if record.is_percentile else median
+
+
+def machine_names(records: Sequence[Record]) -> dict[Machine, str]:
+    """A name for each machine. Where several have one device, it has the first fact that tells them apart."""
+    by_device: dict[str, dict[Machine, Record]] = defaultdict(dict)
+    for record in records:
+        by_device[name_key(record.device)].setdefault(machine_of(record), record)
+    names = {}
+    for alike in by_device.values():
+        facts = zip(*map(_machine_facts, alike.values()), strict=True)
+        telling = next((column for column in facts if len(set(column)) == len(alike)), None)
+        numbered = [f"machine {number}" for number in range(1, len(alike) + 1)]
+        for (machine, record), fact in zip(alike.items(), telling or numbered, strict=True):
+            names[machine] = f"{record.device} ({fact})" if fact and len(alike) > 1 else record.device
+    return names
+
+
+def _machine_facts(record: Record) -> tuple[str, ...]:
+    host = flatten(record.host)
+    cores, memory_bytes, id = host.get("cpu.cores"), host.get("memory_bytes"), host.get("hardware_id")
+    return (
+        str(host.get("platform", "")),
+        counted(cores, "core") if type(cores) is int else "",
+        value_text("memory_bytes", memory_bytes) if memory_bytes else "",
+        f"machine {id}" if id else "",
+    )
 
 
 def workload_text(record: Record) -> str:

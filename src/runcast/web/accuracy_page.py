@@ -151,5 +151,5 @@ def _sections(predicted: Sequence[Predicted]) -> list[Section]:
     caption = "Points above the line were predicted too slow."
     return [
         Chart(title="Time of one step", caption=caption, plot=accuracy_plot(predicted)),
-        table_of(predicted, cells, title="The results"),
+        table_of(predicted, cells, title="The results", is_detail=True),
     ]

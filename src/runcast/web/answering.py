@@ -4,6 +4,7 @@ This is the only module of the server that parses options into jobs or traces, a
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
 
@@ -24,12 +25,14 @@ from runcast.sources.workloads.ownership import own_process
 from runcast.sources.workloads.presets import PRESETS
 from runcast.step.job import Job
 from runcast.trace.summary import Summary
+from runcast.views.html import made_sections
 from runcast.views.report import Report
 from runcast.views.reports.local import local_plan_report
 from runcast.views.reports.plan import plan_report
 from runcast.views.reports.prediction import prediction_report
 from runcast.views.reports.simulation import simulation_report
 from runcast.web.confining import confined
+from runcast.web.size_limits import check_sizes
 
 
 def run_task(request: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +88,7 @@ def _answer(
         report = local_plan_report(local_plan)
     elif command == "predict":
         jobs = parse_jobs(published, devices, options)
-        report = _prediction([predict_job(job) for job in jobs], query)
+        report = _prediction([predict_job(job) for job in jobs], options, query)
         workload = None if "kwargs" in options else _recordable_workload(jobs[0])
     elif command == "plan":
         report = plan_report(answer_plan(parse_plan(published, devices or None, options)))
@@ -93,14 +96,19 @@ def _answer(
         report = simulation_report(simulate(published, on=devices, **options))
     if report.refusal:
         raise RuncastError(report.refusal)
-    return {"report": report.to_dict(), "workload": workload}
+    return {"report": replace(report, sections=made_sections(report)).to_dict(), "workload": workload}
 
 
-def _prediction(results: list[PricedJob], query: dict[str, str]) -> Report:
+def _prediction(results: list[PricedJob], options: dict[str, Any], query: dict[str, str]) -> Report:
     def advise() -> list[Advice]:
         return [advise_on(most_in_need(results))]
 
     def link(change: Suggestion) -> str:
+        """None leads past the server's limits."""
+        try:
+            check_sizes({**options, **change.options})
+        except RuncastError:
+            return ""
         return f"?{urlencode({**query, **change.options}, safe=',/')}"
 
     return prediction_report(results, advise=advise, advice_link=link)

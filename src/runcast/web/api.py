@@ -18,7 +18,8 @@ from runcast.web.answer_queue import Ticket
 from runcast.web.dependencies import Devices, Queue, Store, Upload, Uploader, Visitor
 from runcast.web.forecasts import forecast, forecast_question
 from runcast.web.known_devices import device_named
-from runcast.web.questions import Command, Question, ask, question_form, read_question, with_measured
+from runcast.web.question_forms import FORMS
+from runcast.web.questions import Command, Question, ask, filled_in, read_question, with_measured
 
 router = APIRouter()
 
@@ -145,7 +146,8 @@ async def answer(
     The query is that of the page's address."""
 
     def enqueue() -> tuple[Question, Ticket]:
-        question = read_question(command, *question_form(request, command, devices), devices)
+        blank = FORMS[f"/{command}"]
+        question = read_question(blank, *filled_in(request, blank, devices), devices)
         return question, ask(queue, question, visitor)
 
     question, ticket = await run_in_threadpool(enqueue)

@@ -14,8 +14,9 @@ from runcast.results.store.database import Database, StoreError
 from runcast.results.store.pool import NotYours
 from runcast.results.store.queries import UnknownRecord
 from runcast.views.report import Report
-from runcast.web import accuracy_page, api, chart_pages, question_pages, record_pages, rendering
+from runcast.web import accuracy_page, api, chart_pages, front_page, question_pages, record_pages, rendering
 from runcast.web.answer_queue import AnswerQueue, TooBusy
+from runcast.web.relabelling import Labels
 
 _STATUSES: dict[type, int] = {UnknownRecord: 404, NotYours: 403, StoreError: 503, TooBusy: 429}
 _HEADERS = {
@@ -34,7 +35,7 @@ def create_app(
     app.state.personal, app.state.own_devices = personal, own_devices
     app.state.forecasts = accuracy_page.RecentForecasts()
     app.include_router(api.router, prefix=API)
-    for pages in (record_pages, chart_pages, accuracy_page, rendering, question_pages):
+    for pages in (front_page, record_pages, chart_pages, accuracy_page, rendering, question_pages):
         app.include_router(pages.router, include_in_schema=False)
     app.add_exception_handler(RuncastError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
@@ -55,7 +56,7 @@ def _refuse(request: Request, error: Exception) -> Response:
         return JSONResponse({"detail": message}, status, headers)
     title = "Not found" if status == 404 else "That did not work"
     if form := getattr(request.state, "form", None):
-        title, message = rendering.NAVIGATION[request.url.path], form.relabelled(message)
+        title, message = rendering.TITLES[request.url.path], Labels(form.fields).message(message) or message
     return rendering.respond(request, Report(title=title), form=form, problem=message, status=status)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from runcast.results.benchmark_record import Record
+from runcast.results.sameness import machine_of, one_for_each_run
 from runcast.results.selection import Filter, name_key
 from runcast.results.store import queries
 from runcast.results.store.database import Database
@@ -17,7 +18,7 @@ from runcast.views.charts import records as charts
 from runcast.views.report import Chart, Report, Section
 from runcast.web.dependencies import Store
 from runcast.web.record_pages import ROWS, filter_fields
-from runcast.web.record_tables import records_table
+from runcast.web.record_tables import record_link, records_table
 from runcast.web.rendering import respond
 from runcast.web.web_forms import form_in
 
@@ -25,7 +26,7 @@ router = APIRouter()
 
 _CHARTED = 1000
 _SERIES = 8
-_SAME_WORK = ("mode", "seq", "new_tokens")  # the options that make two samples the same piece of work
+_HOW_IT_RAN = ("batch", "dtype", "quantize", "attention", "channels_last")  # these leave a sample's work as it is
 
 # Draws the records. It adds to the list a note on each kind of result that it leaves off.
 Draw = Callable[[list[Record], list[str]], Iterator[Section]]
@@ -60,7 +61,7 @@ def _chart_page(request: Request, database: Database, title: str, about: str, dr
         values["model"] = form.typed["model"] = commonest[0].model
         found = _timings(database, Filter(**values))
     notes = [] if found.records else ["No valid result that matches has a time or a throughput."]
-    sections = list(draw(found.records, notes))
+    sections = [replace(section, is_detail=True) for section in draw(found.records, notes)]
     if found.is_cut_short:
         notes.append(f"Only the newest {_CHARTED:,} matching results are used.")
     return respond(request, Report(title=title, subtitle=about, sections=sections, notes=notes), form=form)
@@ -80,57 +81,76 @@ def _across_devices(records: list[Record], notes: list[str]) -> Iterator[Section
     def slowness(record: Record) -> float:
         return record.median_seconds or -_rate(record)
 
+    records, dtypes = one_for_each_run(records)
     workloads = _groups(records, lambda record: (name_key(record.model), _workload(record), _figure(record)))
     for group in _first_few(workloads, "workloads", notes):
-        runs = _groups(group, lambda record: (name_key(record.device), record.dtype))
+        runs = _groups(group, lambda record: (machine_of(record), dtypes[record.id]))
         best = sorted((min(each, key=slowness) for each in runs), key=slowness)
         shown, figure = best[:ROWS], _figure(group[0])
-        caption = "The fastest result of each device and dtype."
+        caption = "The fastest result of each machine and dtype." + _about_image_sizes(shown)
         if len(best) > ROWS:
             caption += f" The first {ROWS} are shown."
         if any(record.is_percentile for record in shown):
             caption += f" {text.PUBLISHED_NOTE}"
+        machines = text.machine_names(shown)
+        rows = [
+            charts.Ranked(each, _joined(machines[machine_of(each)], dtypes[each.id] or ""), record_link(each).link)
+            for each in shown
+        ]
         if figure == "time":
-            plot = charts.devices_plot(shown)
+            plot = charts.devices_plot(rows)
         else:
-            plot = charts.rates_plot(shown, [_rate(record) for record in shown], figure)
+            plot = charts.rates_plot(rows, [_rate(record) for record in shown], figure)
             caption += " These results have a throughput and no time."
         yield Chart(title=_joined(group[0].model, _workload(group[0])), caption=caption, plot=plot)
-        yield records_table(shown, title="The results", folded=True)
+        yield records_table(shown, title="These results as a table", folded=True)
+
+
+def _about_image_sizes(records: Sequence[Record]) -> str:
+    """Those of the usual size are drawn with those that state none."""
+    sizes = {record.options.get("image_size") is None for record in records}
+    return f" A result that states no image size is taken to have {text.USUAL_IMAGE_SIZE}." if len(sizes) > 1 else ""
 
 
 def _over_time(records: list[Record], notes: list[str]) -> Iterator[Section]:
     def setup(record: Record) -> object:
-        return record.model, record.options, record.choices, record.device, record.host.get("hardware_id")
+        return record.model, record.options, record.choices, machine_of(record)
 
-    timed = _having(records, charts.median, "a time", notes)
+    timed = _having(one_for_each_run(records).records, charts.median, "a time", notes)
     dated = _having(timed, lambda record: record.measured_at, "the date on which they were measured", notes)
     dated.sort(key=lambda record: record.measured_at or "")
+    lines = _first_few(_groups(dated, setup), "lines", notes)
+    drawn = sorted((each for runs in lines for each in runs), key=lambda each: each.measured_at or "", reverse=True)
+    machines = text.machine_names(drawn)
     series: dict[str, list[Record]] = {}
-    for runs in _first_few(_groups(dated, setup), "lines", notes):
-        name = _joined(runs[0].model, text.workload_text(runs[0]), runs[0].device)
+    for runs in lines:
+        name = _joined(runs[0].model, text.workload_text(runs[0]), machines[machine_of(runs[0])])
         series[f"{name} ({len(series) + 1})" if name in series else name] = runs
     if series:
         yield charts.history_chart(series, "One line for each workload and machine.")
-        yield records_table(dated[::-1][:ROWS], title="The newest")
+        yield records_table(drawn, title="These results, the newest first", folded=len(drawn) > ROWS)
 
 
 def _latency_and_throughput(records: list[Record], notes: list[str]) -> Iterator[Section]:
     def has_both(record: Record) -> bool:
         return bool(record.median_seconds and record.samples_per_second)
 
-    rated = _having(records, has_both, "a latency or a throughput", notes)
-    groups = _groups(rated, lambda record: (name_key(record.model), *map(record.options.get, _SAME_WORK)))
-    for group in _first_few(groups, "charts", notes):
+    def work(record: Record) -> str:
+        return text.options_text({name: value for name, value in record.options.items() if name not in _HOW_IT_RAN}, {})
+
+    rated = _having(one_for_each_run(records).records, has_both, "a latency or a throughput", notes)
+    for group in _first_few(_groups(rated, lambda record: (name_key(record.model), work(record))), "charts", notes):
         front = _pareto_front(group)
         on_front = {record.id for record in front}
-        work = {name: value for name, value in group[0].options.items() if name in _SAME_WORK}
+        beaten = sorted((record for record in group if record.id not in on_front), key=charts.median)
         yield Chart(
-            title=_joined(group[0].model, text.options_text(work, {})),
-            caption="Up and to the left is better.",
-            plot=charts.pareto_plot(front, [record for record in group if record.id not in on_front]),
+            title=_joined(group[0].model, work(group[0])),
+            caption="Up and to the left is better." + _about_image_sizes(group),
+            plot=charts.pareto_plot(front, beaten),
         )
-        yield records_table(front[:ROWS], title="The results on the front")
+        yield records_table(front, title="The results on the front")
+        if beaten:
+            yield records_table(beaten, title="The results that are beaten on both", folded=True)
 
 
 def _pareto_front(records: Sequence[Record]) -> list[Record]:

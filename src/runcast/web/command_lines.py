@@ -1,7 +1,7 @@
 """The command that gives the same answer as a page."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import Field
 from typing import Any
 
@@ -12,7 +12,7 @@ from runcast.web.questions import Question
 from runcast.web.web_forms import WebForm
 
 
-def command_line(question: Question, form: WebForm) -> str:
+def command_line(question: Question, form: WebForm, implied: Mapping[str, str]) -> str:
     words = ["runcast", "plan" if question.command == "local" else question.command]
     if question.model or question.config is not None:
         words.append(question.model or "config.json")
@@ -20,6 +20,8 @@ def command_line(question: Question, form: WebForm) -> str:
         words += ["--engine", LLAMA_CPP]
     if question.devices:
         words += ["--on", ",".join(device.name for device in question.devices)]
+    for name, text in implied.items():
+        words += [f"--{name}", text]
     declared = declared_for(question.command)
     for name, value in form.values().items():
         if name not in ("model", "config", "on"):

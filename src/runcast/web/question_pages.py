@@ -8,55 +8,47 @@ from fastapi.responses import RedirectResponse
 
 from runcast.results.remote import API
 from runcast.views.report import Code, Report, Span
-from runcast.web.answer_queue import MAX_PER_MINUTE, MAX_SECONDS
 from runcast.web.command_lines import command_line
 from runcast.web.config_links import MAX_CONFIG_BYTES, pack_config
 from runcast.web.dependencies import Devices, Queue, Store, Visitor, read_body
-from runcast.web.question_fields import fields_for
-from runcast.web.questions import Question, ask, button_of, question_form, read_question, with_measured
+from runcast.web.question_forms import FORMS, QuestionForm
+from runcast.web.questions import Question, ask, filled_in, read_question, with_measured
+from runcast.web.relabelling import Labels
 from runcast.web.rendering import WAIT_SECONDS, respond, respond_waiting
 from runcast.web.web_forms import WebForm, form_in
 
 router = APIRouter()
 
-_ABOUT = {
-    "predict": "A model's time, memory and cost on devices you do not have.",
-    "plan": "The cheapest device, batch and layout within your limits.",
-    "simulate": "A language model's latency and throughput under load.",
-    "local": "Which models llama.cpp or MLX runs on your own machine, how fast, and with which settings.",
-}
 
-
-@router.post("/predict")
-@router.post("/plan")
-@router.post("/simulate")
-@router.post("/local")
 async def submit(request: Request) -> Response:
     """Turns the form into an address without its empty fields, and with any config packed."""
-    command = request.url.path.strip("/")
+    blank = FORMS[request.url.path]
     sent = dict(parse_qsl((await read_body(request, 4 * MAX_CONFIG_BYTES, "the form")).decode(errors="replace")))
-    query = dict(form_in(request, fields_for(command, (), ()), button_of(command), sent, "post").typed)
+    query = dict(form_in(request, blank.fields(), blank.button, sent, "post").typed)
     if "config" in query:
         query["config"] = pack_config(query["config"])
+    if not query and blank.command != "local":
+        query = {"model": ""}  # so that the page says what is missing
     return RedirectResponse(f"{request.url.path}?{urlencode(query, safe=',/')}", 303)
 
 
-@router.get("/predict")
-@router.get("/plan")
-@router.get("/simulate")
-@router.get("/local")
 def question_page(request: Request, database: Store, devices: Devices, queue: Queue, visitor: Visitor) -> Response:
-    command = request.url.path.strip("/")
-    form, query = question_form(request, command, devices)
-    if not query:
-        limits = f"A question may take {MAX_SECONDS} seconds, and you may ask {MAX_PER_MINUTE} new ones a minute."
-        return respond(request, Report(title=form.button, subtitle=f"{_ABOUT[command]} {limits}"), form=form)
-    question = read_question(command, form, query, devices)
+    blank = FORMS[request.url.path]
+    form, query = filled_in(request, blank, devices)
+    heading = Report(title=blank.title, subtitle=blank.brings)
+    if not any(field.name in request.query_params for field in form.fields):
+        return respond(request, heading, form=form)
+    question = read_question(blank, form, query, devices)
     ticket = ask(queue, question, visitor)
     if not ticket.wait(WAIT_SECONDS):
-        return respond_waiting(request, Report(title=form.button, subtitle=_ABOUT[command]), form, ticket)
+        return respond_waiting(request, heading, form, ticket)
     report = with_measured(queue.collect(ticket), question, database)
-    return respond(request, _for_the_page(report, question, form), form=form)
+    return respond(request, _for_the_page(report, question, blank, form), form=form)
+
+
+for path in FORMS:
+    router.add_api_route(path, submit, methods=["POST"])
+    router.add_api_route(path, question_page, methods=["GET"])
 
 
 @router.get("/progress/{id}")
@@ -64,22 +56,15 @@ def progress(queue: Queue, id: str) -> dict[str, str | None]:
     return {"status": queue.status(id)}
 
 
-def _for_the_page(report: Report, question: Question, form: WebForm) -> Report:
+def _for_the_page(report: Report, question: Question, blank: QuestionForm, form: WebForm) -> Report:
     """The report in the words of the form's labels, with the ways to get the same answer again."""
     subtitle = report.subtitle
     if question.command != "plan":
         subtitle += f", on {', '.join(device.name for device in question.devices)}"
-    as_json = f"{API}/answers/{question.command}?{urlencode(question.query, safe=',/')}"
-    again = Code(
-        title="The same on your machine",
-        caption="This page's address also reopens the answer.",
-        text=command_line(question, form),
-        links=[Span("This answer as JSON", as_json)],
-    )
-    return replace(
-        report,
-        subtitle=subtitle,
-        verdict=form.relabelled(report.verdict),
-        sections=[*report.sections, again],
-        notes=[form.relabelled(note) for note in report.notes],
-    )
+    query = urlencode({**blank.implied, **question.query}, safe=",/")
+    links = [Span("This answer as JSON", f"{API}/answers/{question.command}?{query}")]
+    if blank.path != f"/{question.command}":
+        links.append(Span("Open it with every option", f"/{question.command}?{query}"))
+    again = Code(title="The same on your machine", text=command_line(question, form, blank.implied), links=links)
+    report = Labels(form.fields).report(report)
+    return replace(report, subtitle=subtitle, sections=[*report.sections, again])

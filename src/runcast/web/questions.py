@@ -19,9 +19,9 @@ from runcast.trace.workload_options import Options
 from runcast.views.report import Report
 from runcast.web.answer_queue import AnswerQueue, RunTask, Ticket
 from runcast.web.config_links import unpack_config
-from runcast.web.forecasts import PRESET_NAMES
 from runcast.web.known_devices import device_named
-from runcast.web.question_fields import DEFAULT_DEVICE, DEFAULT_MACHINE, SETTINGS, fields_for
+from runcast.web.question_fields import DEFAULT_DEVICE, DEFAULT_MACHINE, SETTINGS
+from runcast.web.question_forms import QuestionForm
 from runcast.web.record_tables import records_table
 from runcast.web.size_limits import check_sizes
 from runcast.web.web_forms import WebForm, form_in
@@ -51,27 +51,26 @@ class Answer:
     workload: Mapping[str, Any] | None  # of a prediction that a stored record could match
 
 
-def button_of(command: str) -> str:
-    return "What runs" if command == "local" else command.capitalize()
-
-
-def question_form(request: Request, command: str, devices: Sequence[Device]) -> tuple[WebForm, dict[str, str]]:
+def filled_in(request: Request, blank: QuestionForm, devices: Sequence[Device]) -> tuple[WebForm, dict[str, str]]:
     """The form as the address fills it in, and the address's own fields, in which a config is still packed."""
-    fields = fields_for(command, PRESET_NAMES, sorted(device.name for device in devices))
-    form = form_in(request, fields, button_of(command), request.query_params, "post")
+    fields = blank.fields(sorted(device.name for device in devices))
+    form = form_in(request, fields, blank.button, request.query_params, "post")
     query = dict(form.typed)
     if "config" in query:
         form.typed["config"] = unpack_config(form.typed.pop("config"))  # a damaged one is not shown again
     return form, query
 
 
-def read_question(command: str, form: WebForm, query: Mapping[str, str], known: Sequence[Device]) -> Question:
-    options = form.values()
+def read_question(blank: QuestionForm, form: WebForm, query: Mapping[str, str], known: Sequence[Device]) -> Question:
+    command, options = blank.command, {**blank.implied, **form.values()}
     model, config = options.pop("model", None), options.pop("config", None)
     if model and config:
         raise RuncastError("name a model or paste a config, but not both.")
     if not model and not config and command != "local":
         raise RuncastError("name a model or paste a config.")
+    if blank.needs_one_of and options.keys().isdisjoint(blank.needs_one_of):
+        titles = [field.title for field in form.fields if field.name in blank.needs_one_of]
+        raise RuncastError(f"fill in {' or '.join(titles)}.")
     devices = _devices(command, options.pop("on", ""), known)
     host = device_named(options.pop("host"), known) if "host" in options else None
     if prices := options.pop("price", None):
@@ -121,14 +120,13 @@ def with_measured(answer: Answer, question: Question, database: Database) -> Rep
     if not records:
         return report
     caption = "This workload on these devices. The prediction does not use them; their software may differ."
-    first, *others = report.sections
     by_device = {
         device.name: [brief_of(record) for record in records if record.median_seconds and ran_on(record, device)]
         for device in question.devices
     }
     return replace(
         report,
-        sections=[first, records_table(records, title="Measured results", caption=caption), *others],
+        sections=[*report.sections, records_table(records, title="Measured results", caption=caption)],
         document=lambda: [each | {"measured": by_device[each["device"]]} for each in report.document()],
     )
 

@@ -19,33 +19,35 @@ router = APIRouter()
 ROWS = 50
 
 _SUGGESTIONS = 200
+_MORE = "More filters"
+_EMPTY = "The store is empty. `runcast bench`, `runcast results import` and `runcast results push` fill it."
 
 
 def filter_fields(database: Database) -> list[Field]:
     return [
         Field("model", "Model", choices=queries.known_names(database, "model", _SUGGESTIONS)),
         Field("device", "Device", choices=queries.known_names(database, "device", _SUGGESTIONS)),
-        Field("source", "Source", "select", queries.known_names(database, "source", _SUGGESTIONS)),
-        Field("mode", "Mode", "select", CHOICES["mode"]),
-        Field("dtype", "Dtype", "select", (*CHOICES["dtype"], *CHOICES["quantize"])),
-        Field("batch", "Batch", "number"),
-        Field("status", "Status", "select", STATUSES),
+        Field("source", "Source", "select", queries.known_names(database, "source", _SUGGESTIONS), fold=_MORE),
+        Field("mode", "Mode", "select", CHOICES["mode"], fold=_MORE),
+        Field("dtype", "Dtype", "select", (*CHOICES["dtype"], *CHOICES["quantize"]), fold=_MORE),
+        Field("batch", "Batch", "number", fold=_MORE),
+        Field("status", "Status", "select", STATUSES, fold=_MORE),
     ]
 
 
-@router.get("/")
+@router.get("/results")
 def table_page(request: Request, database: Store) -> Response:
     form = form_in(request, filter_fields(database), "Filter")
     values, before = form.values(), whole(request.query_params.get("before") or "0") or None
     entries = queries.page(database, Filter(**values), limit=ROWS + 1, before=before)
     if not entries:
-        empty = "No result matches." if values else "The store is empty. Push, bench or import results to fill it."
-        return respond(request, Report(title="Results", notes=[empty]), form=form)
+        empty = "No result matches." if values else _EMPTY
+        return respond(request, Report(title="Results", verdict=empty), form=form)
     links = []
     if before:
-        links.append(link("Newest", "/", **values))
+        links.append(link("Newest", "/results", **values))
     if len(entries) > ROWS:
-        links.append(link("Older", "/", **values, before=entries[ROWS - 1].position))
+        links.append(link("Older", "/results", **values, before=entries[ROWS - 1].position))
     table = records_table([entry.record for entry in entries[:ROWS]], title="Most recently added first", links=links)
     return respond(request, Report(title="Results", sections=[table]), form=form)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from runcast.results.benchmark_record import Record
+from runcast.results.sameness import machine_of
 from runcast.views import record_text as text
 from runcast.views.report import Cells, Column, Span, Table, table_of
 
@@ -14,10 +15,11 @@ def record_link(record: Record) -> Span:
 
 def records_table(records: Sequence[Record], **card: Any) -> Table:
     """`card` takes the other fields of a `Table`, such as its title."""
+    machines = text.machine_names(records)
     cells: Cells[Record] = {
         "Model": record_link,
         "Workload": text.workload_text,
-        "Device": lambda record: record.device,
+        "Device": lambda record: machines[machine_of(record)],
         Column("Source", unbroken=True): lambda record: record.source[:24],
         ">Median": _median_or_status,
         ">Throughput": lambda record: text.rate_text(record) if record.status == "ok" else "",

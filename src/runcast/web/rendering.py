@@ -12,23 +12,31 @@ from plotly.offline import get_plotlyjs
 from runcast.views import html
 from runcast.views.report import Column, Report, Span, table
 from runcast.web.answer_queue import Ticket
+from runcast.web.question_forms import FORMS
+from runcast.web.relabelling import Labels
 from runcast.web.web_forms import WebForm
 
 router = APIRouter()
 
 WAIT_SECONDS = 1.5  # for an answer, before a page of progress is sent instead
-NAVIGATION = {
-    "/predict": "Predict",
-    "/plan": "Plan",
-    "/simulate": "Simulate",
+_NAVIGATION = {
+    "/run": "Run",
+    "/fine-tune": "Fine-tune",
+    "/pre-train": "Pre-train",
+    "/serve": "Serve",
     "/local": "My machine",
-    "/": "Results",
+    "/results": "Results",
+}
+# These share a second row of navigation.
+_RESULT_PAGES = {
+    "/results": "Results",
     "/devices": "Across devices",
     "/history": "History",
     "/pareto": "Latency and throughput",
     "/accuracy": "Predicted and measured",
     "/api": "API",
 }
+TITLES = _RESULT_PAGES | {path: form.title for path, form in FORMS.items()}
 
 
 @cache
@@ -45,15 +53,34 @@ def respond(
     problem: str = "",
     progress: dict[str, str] | None = None,
     status: int = 200,
+    template: str = "page.html",
+    **values: Any,
 ) -> HTMLResponse:
-    """The report as one of the server's pages, under the navigation and any form."""
-    template = _environment().get_template("page.html")
-    frame = {"navigation": NAVIGATION, "path": request.url.path, "form": form, "problem": problem, "progress": progress}
-    return HTMLResponse(template.render(report=report, sections=report.all_sections(), **frame), status)
+    """The report as one of the server's pages, with the navigation and any form. `values` are the template's own."""
+    path = request.url.path
+    is_of_results = path in _RESULT_PAGES or path.startswith("/results/")
+    page = (
+        _environment()
+        .get_template(template)
+        .render(
+            report=report,
+            outline=html.outline_of(report),
+            navigation=_NAVIGATION,
+            result_pages=_RESULT_PAGES if is_of_results else {},
+            path=path,
+            question=FORMS.get(path),
+            form=form,
+            labels=Labels(form.fields if form else ()),
+            problem=problem,
+            progress=progress,
+            **values,
+        )
+    )
+    return HTMLResponse(page, status)
 
 
 def respond_waiting(request: Request, report: Report, form: WebForm, ticket: Ticket) -> HTMLResponse:
-    """A page that follows the question's progress, and loads itself again once there is an answer."""
+    """A page that follows the question's progress, and fetches the answer into its place."""
     progress = {"status": request.app.state.answers.status(ticket.id) or "", "address": f"/progress/{ticket.id}"}
     return respond(request, report, form=form, progress=progress, status=202)
 

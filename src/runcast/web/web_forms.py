@@ -1,6 +1,5 @@
-"""Forms: their fields, what was typed into them, and messages in the words of their labels."""
+"""Forms: their fields, and what was typed into them."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +29,11 @@ class Field:
     parse: Callable[[str], Any] = str
     about: str = ""
     fold: str = ""  # the title of the folded part that it is in
+    flag: str = ""  # on the command line, where that is not its name with hyphens
+
+    @property
+    def as_flag(self) -> str:
+        return self.flag or f"--{self.name.replace('_', '-')}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,17 +45,6 @@ class WebForm:
 
     def values(self) -> dict[str, Any]:
         return {field.name: _parsed(field, self.typed[field.name]) for field in self.fields if field.name in self.typed}
-
-    def relabelled(self, message: str) -> str:
-        """The message with labels in place of options and flags. What is in quotes is the visitor's own text."""
-        titles = {field.name: field.title for field in self.fields}
-
-        def label(match: re.Match[str]) -> str:
-            name = match[0].removeprefix("--").replace("-", "_")
-            is_word = match[0].isalpha() and len(name) > 3  # "batch" and "mode" read well as they are
-            return titles[name] if name in titles and not is_word and name != "on" else match[0]
-
-        return re.sub(r'"[^"]*"|`[^`]*`|--[a-z-]+|(?<![\w./:-])[a-z_]+(?![\w/-])', label, message)
 
 
 def form_in(
@@ -70,4 +63,4 @@ def _parsed(field: Field, text: str) -> Any:
             raise RuncastError(f"over the limit of {_MAX_CHARACTERS} characters.")
         return (whole if field.kind == "number" else field.parse)(text)
     except RuncastError as error:
-        raise RuncastError(str(error) if f"--{field.name}" in str(error) else f"{field.title}: {error}") from None
+        raise RuncastError(str(error) if field.as_flag in str(error) else f"{field.title}: {error}") from None

@@ -38,7 +38,7 @@ def breakdown_chart(explanation: Explanation) -> Chart:
         "barmode": "stack",
         "showlegend": False,
         "xaxis": {"title": {"text": "Milliseconds"}},
-        "yaxis": {"autorange": "reversed", "type": "category", "visible": len(rows) > 1},
+        "yaxis": {"autorange": "reversed", "type": "category", "visible": len(rows) > 1, "name": "Of"},
     }
     return Chart(
         title="The step of each rank" if ranks else "The mean step",

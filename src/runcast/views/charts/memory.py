@@ -36,10 +36,11 @@ def memory_plot(
     samples, peak = _fullest_moments(totals), max(totals, default=0)
     unit = next((unit for unit, size in _UNIT_BYTES.items() if peak >= size), "B")
     scale = _UNIT_BYTES.get(unit, 1)
+    moments = [*samples, len(totals)]
     traces = [
         {
             "name": ROLE_NAMES[role],
-            "x": [*samples, len(totals)],
+            "x": moments,
             "y": [float(sizes[sample]) / scale for sample in (*samples, samples[-1])],
             "stackgroup": "memory",
             "mode": "lines",
@@ -50,16 +51,23 @@ def memory_plot(
         }
         for role, sizes in series.items()
     ]
+    if totals:
+        traces.append(_peak_mark(totals.index(peak), peak, scale))
     rules, annotations = _phase_marks(phases)
     top = peak
     if capacity_bytes is not None and capacity_bytes < 4 * peak:
         top, level = max(peak, capacity_bytes), capacity_bytes / scale
         rules.append(plots.horizontal_rule(level))
-        place = {"xref": "paper", "x": 0, "y": level, "yanchor": "top", "showarrow": False}
+        place = {"xref": "paper", "x": 0, "y": level, "yanchor": "bottom", "showarrow": False}
         annotations.append({"text": f"capacity {format_bytes(capacity_bytes)}", **place})
     layout = {
-        "xaxis": {"title": {"text": "Operators, in order"}, "showgrid": False},
-        "yaxis": {"title": {"text": unit}, "range": [0, 1.12 * top / scale]},
+        "xaxis": {
+            "title": {"text": "Operators, in order"},
+            "showgrid": False,
+            "name": "Operator",
+            "range": [0, len(totals)],
+        },
+        "yaxis": {"title": {"text": unit}, "range": [0, 1.22 * top / scale]},
         "legend": {"traceorder": "normal"},
         "showlegend": True,
         "hovermode": "x unified",
@@ -67,6 +75,19 @@ def memory_plot(
         "annotations": annotations,
     }
     return plots.plot(traces, layout)
+
+
+def _peak_mark(moment: int, peak_bytes: float, scale: int) -> dict[str, Any]:
+    """A peak may last for one operator, which is too thin to see."""
+    return {
+        "name": f"peak, {format_bytes(peak_bytes)}",
+        "x": [moment],
+        "y": [peak_bytes / scale],
+        "mode": "markers",
+        "marker": {"color": plots.INK, "symbol": "diamond", "size": 8},
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+    }
 
 
 def _fullest_moments(totals: Sequence[float]) -> list[int]:

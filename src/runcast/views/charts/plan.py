@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from runcast.jobs.planning.result import Tradeoff, TradeoffPoint
-from runcast.views.charts.plots import COLORS, INK, RED, fitted_axis, label, plot, vertical_rule
+from runcast.views.charts.plots import COLORS, INK, PALE, RED, fitted_axis, label, plot, vertical_rule, wrapped_label
 from runcast.views.report import Chart
-
-_PALE = "#c9ced8"
 
 
 def tradeoff_chart(tradeoff: Tradeoff, devices: Sequence[str]) -> Chart:
-    """The first of `devices` get colours of their own."""
+    """The first of `devices` get colours of their own. A single point shows no trade-off, so nothing is drawn."""
+    if len({(each.time, each.cost) for each in tradeoff.points}) < 2:
+        return Chart(plot=plot([]))
     colors = dict(zip(devices, COLORS[:-1], strict=False))
     met = [each for each in tradeoff.points if each.meets_limits]
     missed = [each for each in tradeoff.points if not each.meets_limits]
     others = [each for each in met if each.device not in colors]
     markers = [
-        _markers(tradeoff, "misses a limit", missed, color=_PALE, symbol="circle-open"),
-        _markers(tradeoff, "other devices", others, color=_PALE, size=6),
+        _markers(tradeoff, "misses a limit", missed, color=PALE, symbol="circle-open"),
+        _markers(tradeoff, "other devices", others, color=PALE, size=6),
     ]
     for device, color in colors.items():
         markers.append(_markers(tradeoff, device, [each for each in met if each.device == device], color=color))
@@ -45,7 +45,7 @@ def tradeoff_chart(tradeoff: Tradeoff, devices: Sequence[str]) -> Chart:
 def _markers(tradeoff: Tradeoff, name: str, points: Sequence[TradeoffPoint], **marker: Any) -> dict[str, Any]:
     figures = f"{tradeoff.time_title}: %{{x:.3~r}}<br>{tradeoff.cost_title}: %{{y:,.3~r}}"
     return {
-        "name": label(name),
+        "name": wrapped_label(name),
         "x": [each.time for each in points],
         "y": [each.cost for each in points],
         "text": [label(each.description) for each in points],

@@ -1,20 +1,22 @@
 """The charts of predictions: what bounds each, and then a profile's three views for each device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from runcast.base.units import format_bytes, format_count, format_seconds
 from runcast.jobs.prediction.predictor import PricedJob
 from runcast.jobs.prediction.result import Prediction
 from runcast.runtimes.kernels import Convolution, Kernel, Matmul, MemoryBoundKernel, Transfer
 from runcast.step.costs.calibrated.features import features_of
 from runcast.step.step import Step
 from runcast.trace.summary import Summary
-from runcast.views.charts.flame import flame_plot
+from runcast.views.charts.flame import PARAMETERS, Metric, flame_plot, summed
 from runcast.views.charts.memory import memory_plot
 from runcast.views.charts.pipeline import pipeline_chart, stage_memory_chart
-from runcast.views.charts.plots import INK, label, plot
+from runcast.views.charts.plots import INK, LINE_BREAK, plot, wrapped_label
 from runcast.views.charts.roofline import Point, roofline_plot
+from runcast.views.module_tree import TreeNode
 from runcast.views.prediction_text import memory_text
 from runcast.views.report import Chart, Plot
 from runcast.views.roofline import roof_of
@@ -35,7 +37,7 @@ def prediction_charts(priced: Sequence[PricedJob]) -> Iterator[Chart]:
 
 
 def _bounds_plot(predictions: Sequence[Prediction]) -> Plot:
-    names = [label(each.device) for each in predictions]
+    names = [wrapped_label(each.device, 14) for each in predictions]
     bars = [
         {"type": "bar", "orientation": "h", "name": limit, "y": names, "x": times}
         for limit in predictions[0].bound_seconds
@@ -47,19 +49,19 @@ def _bounds_plot(predictions: Sequence[Prediction]) -> Plot:
     layout = {
         "barmode": "stack",
         "xaxis": {"title": {"text": "Seconds"}},
-        "yaxis": {"autorange": "reversed", "type": "category"},
+        "yaxis": {"autorange": "reversed", "type": "category", "name": "Device"},
         "legend": {"traceorder": "normal"},
     }
-    return plot([*bars, {**totals, "name": "total", "showlegend": False}], layout, height=100 + 30 * len(names))
+    row_height = 14 + 18 * max(name.count(LINE_BREAK) + 1 for name in names)
+    return plot([*bars, {**totals, "name": "total", "showlegend": False}], layout, height=110 + row_height * len(names))
 
 
 def _device_charts(step: Step, prediction: Prediction) -> Iterator[Chart]:
     name, trace = prediction.device, step.trace
-    own_seconds = dict(zip(trace.modules, step.by_module().tolist(), strict=True))
     yield Chart(
         title=f"Modules on {name}",
-        caption="Device time. Click a module to zoom.",
-        plot=flame_plot(Summary(trace), own_seconds),
+        caption="Each module includes those below it, and shares are of the whole step. Click a module to zoom.",
+        plot=flame_plot(Summary(trace), _module_metrics(step)),
     )
     if roof := roof_of(step.model.device, trace.options):
         yield Chart(
@@ -78,6 +80,26 @@ def _device_charts(step: Step, prediction: Prediction) -> Iterator[Chart]:
         yield stage_memory_chart(step)
         if prediction.phase_seconds:
             yield pipeline_chart(step)
+
+
+def _module_metrics(step: Step) -> list[Metric]:
+    """They are of the kernels that one device launches, so they follow its layout and its quantisation."""
+    paths, kernels, line = step.trace.modules, step.lowered.kernels, step.timeline
+    module_of_launch = np.concatenate([schedule.module for schedule in step.lowered.schedules])
+    work = [None if isinstance(kernel, Transfer) else features_of(kernel) for kernel in kernels]
+
+    def counted(of_each_kernel: list[float]) -> Callable[[TreeNode], float]:
+        totals = np.bincount(module_of_launch, np.array(of_each_kernel)[line.kernel] * step.launch_counts(), len(paths))
+        return summed(dict(zip(paths, totals.tolist(), strict=True)))
+
+    seconds = step.by_module().tolist()
+    waiting_seconds = max(step.seconds() - sum(seconds), 0.0)
+    return [
+        Metric("Time", summed(dict(zip(paths, seconds, strict=True))), format_seconds, waiting_seconds),
+        Metric("FLOPs", counted([each.flops if each else 0 for each in work]), format_count),
+        Metric("Bytes moved", counted([each.moved_bytes if each else 0 for each in work]), format_bytes),
+        PARAMETERS,
+    ]
 
 
 def _memory_plot(step: Step) -> Plot:

@@ -3,21 +3,30 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from runcast.base.units import format_bytes, format_count, format_seconds
 from runcast.trace.counting import work_of
 from runcast.trace.lifetimes import live_bytes
 from runcast.trace.steps import call_at
 from runcast.trace.summary import Summary, trace_of
 from runcast.trace.trace import ROLES, Call, Trace
-from runcast.views.charts.flame import flame_plot
+from runcast.views.charts.flame import PARAMETERS, Metric, flame_plot
 from runcast.views.charts.memory import memory_plot
 from runcast.views.charts.roofline import Point, roofline_plot
 from runcast.views.report import Chart
 from runcast.views.roofline import REFERENCE_DEVICE, Roof, reference_roof
 
+_METRICS = (
+    Metric("Time", lambda node: node.figures.seconds or 0.0, format_seconds),
+    Metric("FLOPs", lambda node: node.figures.flops, format_count),
+    Metric("Bytes moved", lambda node: node.figures.bytes_moved, format_bytes),
+    Metric("Memory", lambda node: node.figures.memory_bytes, format_bytes),
+    PARAMETERS,
+)
+
 
 def profile_charts(summary: Summary) -> Iterator[Chart]:
     caption = "Identical layers are folded into one. Click a module to zoom."
-    yield Chart(title="Modules", caption=caption, plot=flame_plot(summary))
+    yield Chart(title="Modules", caption=caption, plot=flame_plot(summary, _METRICS))
     yield _roofline(trace_of(summary))
     yield _memory_timeline(trace_of(summary))
 
@@ -59,11 +68,13 @@ def _best_seen(points: list[Point]) -> Roof | None:
 
 
 def _memory_timeline(trace: Trace) -> Chart:
-    segments, caption = [trace.segments[0]], "In use as each operator runs."
-    if len(trace.segments) > 1:
-        segments.append(trace.segments[-1])
-        caption += " Decoding is shown at its last step."
-    by_segment = [live_bytes(segment) for segment in segments]
-    series = {role: [size for live in by_segment for size in live[role]] for role in ROLES}
+    live = [live_bytes(segment) for segment in trace.segments]
+    peaks = [max(map(sum, zip(*each.values(), strict=True)), default=0) for each in live]
+    shown = sorted({0, peaks.index(max(peaks)), len(live) - 1})
+    segments, by_segment = [trace.segments[at] for at in shown], [live[at] for at in shown]
+    caption = "In use as each operator runs."
+    if len(live) > 1:
+        caption += " Of its steps, the first, the fullest and the last are shown."
+    series = {role: [size for each in by_segment for size in each[role]] for role in ROLES}
     phases = [op.phase for segment in segments for op in segment.ops]
     return Chart(title="Memory", caption=caption, plot=memory_plot(series, phases), half_width=True)

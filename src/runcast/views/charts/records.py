@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from runcast.results.benchmark_record import Record, process_samples
 from runcast.views import record_text as text
-from runcast.views.charts.plots import COLORS, horizontal_rule, label, plot
+from runcast.views.charts.plots import COLORS, horizontal_rule, label, plot, wrapped_label
 from runcast.views.report import Chart, Plot
 from runcast.views.wording import time_text
 
 _MAX_POINTS = 5000
 _MAX_NAMED = 6
+_ROW_HEIGHT, _AXIS_HEIGHT = 40, 52
 _GREY = "#9aa3b2"
 
 
@@ -22,6 +23,14 @@ class Predicted(NamedTuple):
     seconds: float
     low_seconds: float
     high_seconds: float
+
+
+class Ranked(NamedTuple):
+    """A record as a row of a chart across devices."""
+
+    record: Record
+    name: str
+    link: str
 
 
 def _time_axis(title: str, seconds: Sequence[float]) -> dict[str, Any]:
@@ -82,7 +91,7 @@ def samples_chart(record: Record) -> Chart:
     }
     layout = {
         "xaxis": {"title": {"text": "Sample"}, **({"dtick": 1} if len(processes) < 12 else {})},
-        "yaxis": {**_linear_axis("Time"), "range": [0, 1.1 * max(record.samples_seconds)]},
+        "yaxis": {**_linear_axis("Time"), "name": "Seconds", "range": [0, 1.1 * max(record.samples_seconds)]},
         "shapes": [horizontal_rule(median(record), _GREY)],
     }
     caption = "In the order taken. Where a process took several, the colour changes with the process."
@@ -91,30 +100,27 @@ def samples_chart(record: Record) -> Chart:
     return Chart(title="Samples", caption=caption, plot=plot([trace], layout, height=260))
 
 
-def devices_plot(records: Sequence[Record]) -> Plot:
-    times = [median(record) for record in records]
-    return _rows_plot(records, times, [text.latency_text(each) for each in records], _time_axis("Median time", times))
+def devices_plot(rows: Sequence[Ranked]) -> Plot:
+    times = [median(row.record) for row in rows]
+    return _rows_plot(rows, times, [text.latency_text(row.record) for row in rows], _time_axis("Median time", times))
 
 
-def rates_plot(records: Sequence[Record], rates: Sequence[float], unit: str) -> Plot:
+def rates_plot(rows: Sequence[Ranked], rates: Sequence[float], unit: str) -> Plot:
     axis = {"type": "log", "dtick": 1, "tickformat": "~s", "title": {"text": f"{unit.capitalize()} per second"}}
     axis["range"] = [math.floor(math.log10(min(rates)) - 0.05), math.log10(max(rates)) + 0.2]
-    return _rows_plot(records, rates, [text.rate_text(each) for each in records], axis)
+    return _rows_plot(rows, rates, [text.rate_text(row.record) for row in rows], axis)
 
 
-def _rows_plot(
-    records: Sequence[Record], values: Sequence[float], figures: Sequence[str], axis: dict[str, Any]
-) -> Plot:
-    """One row for each record, in the order given. Its figure and name lie above it, to leave the plot its width."""
-    rows = list(range(len(records)))
-    place = {"xref": "paper", "x": 0, "xanchor": "left", "yanchor": "bottom", "yshift": 3, "showarrow": False}
-    names = [
-        {"text": f"<b>{figure}</b> {_short(record.dtype or '', 10)} {_short(record.device, 60)}", "y": row, **place}
-        for row, record, figure in zip(rows, records, figures, strict=True)
-    ]
-    rows_axis = {"tickvals": rows, "showticklabels": False, "range": [len(rows) - 0.6, -0.8]}
-    layout = {"xaxis": axis | {"showgrid": False}, "yaxis": rows_axis, "annotations": names}
-    return plot([_points(records, values, rows)], layout, height=80 + 36 * len(rows))
+def _rows_plot(rows: Sequence[Ranked], values: Sequence[float], figures: Sequence[str], axis: dict[str, Any]) -> Plot:
+    """One row for each record, in the order given. The page sets its figure and name above it, as text that wraps."""
+    layout = {
+        "xaxis": axis | {"showgrid": False, "automargin": False},
+        "yaxis": {"showticklabels": False, "automargin": False, "fixedrange": True},
+        "margin": {"l": 16, "r": 16, "t": 0, "b": _AXIS_HEIGHT},
+    }
+    points = _points([row.record for row in rows], values, range(len(rows)))
+    names = [{"figure": figure, "name": row.name, "link": row.link} for row, figure in zip(rows, figures, strict=True)]
+    return plot([points], layout, height=_AXIS_HEIGHT + _ROW_HEIGHT * len(rows), is_listed=True) | {"rows": names}
 
 
 def history_chart(series: Mapping[str, Sequence[Record]], caption: str) -> Chart:
@@ -132,12 +138,16 @@ def history_chart(series: Mapping[str, Sequence[Record]], caption: str) -> Chart
         "showlegend": False,
     }
     legend = dict(zip(series, COLORS, strict=False))
-    return Chart(title="Median time by date", caption=caption, plot=plot(traces, layout, height=380), legend=legend)
+    return Chart(
+        title="Median time by date",
+        caption=caption,
+        plot=plot(traces, layout, height=380, is_listed=True),
+        legend=legend,
+    )
 
 
 def _device_and_batch(record: Record) -> str:
-    device = _short(record.device, 28)
-    return f"{device}, batch {record.batch}" if record.batch else device
+    return wrapped_label(f"{record.device}, batch {record.batch}" if record.batch else record.device, 40)
 
 
 def pareto_plot(front: Sequence[Record], others: Sequence[Record]) -> Plot:
@@ -156,7 +166,7 @@ def pareto_plot(front: Sequence[Record], others: Sequence[Record]) -> Plot:
         "xaxis": _time_axis("Median latency", [median(record) for record in (*front, *others)]),
         "yaxis": {"type": "log", "title": {"text": "Samples per second", "standoff": 12}, **rates},
     }
-    return plot(traces, layout, height=440)
+    return plot(traces, layout, height=440, is_listed=True)
 
 
 def accuracy_plot(predicted: Sequence[Predicted]) -> Plot:
@@ -174,4 +184,5 @@ def accuracy_plot(predicted: Sequence[Predicted]) -> Plot:
         _points(records, measured, seconds, error_y=whiskers, name="Prediction and its 80% interval"),
         {"x": ends, "y": ends, "mode": "lines", "line": {"color": _GREY, "dash": "dot"}, "name": "Exact"},
     ]
-    return plot(traces, {"xaxis": _time_axis("Measured", times), "yaxis": _time_axis("Predicted", times)}, height=440)
+    axes = {"xaxis": _time_axis("Measured", times), "yaxis": _time_axis("Predicted", times)}
+    return plot(traces, axes, height=440, is_listed=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runcast.base.units import format_seconds
-from runcast.views.charts.plots import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, label, plot
+from runcast.views.charts.plots import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, label, plot, wrapped_label
 from runcast.views.profile_figures import format_rate
 from runcast.views.report import Plot
 from runcast.views.roofline import Roof
@@ -62,7 +62,7 @@ def _roof_line(roof: Roof, points: Sequence[Point]) -> dict[str, Any]:
     intensities = [ridge, *(point.intensity for point in points)]
     corners = [min(intensities) / 2, ridge, max(intensities) * 3]
     return {
-        "name": label(roof.name),
+        "name": wrapped_label(roof.name),
         "x": corners,
         "y": [min(roof.flops_per_second, intensity * roof.bytes_per_second) for intensity in corners],
         "mode": "lines",

@@ -5,7 +5,7 @@ from typing import Any
 
 from runcast.jobs.serving.curves import History, history, load_curve
 from runcast.jobs.serving.simulation import Simulation, run_of
-from runcast.views.charts.plots import COLORS, fitted_axis, label, plot, vertical_rule
+from runcast.views.charts.plots import COLORS, fitted_axis, label, plot, vertical_rule, wrapped_label
 from runcast.views.report import Chart, Plot
 
 _MOST_DEVICES = 5
@@ -15,12 +15,15 @@ def simulation_charts(simulations: Sequence[Simulation], over_time: Sequence[Sim
     """The queue and the cache are drawn only for those of `over_time`."""
     curves = {each.device: load_curve(each) for each in simulations[:_MOST_DEVICES]}
     traffic = run_of(simulations[0]).traffic
-    caption = "Solid is the median, and dashed the 99th percentile. Each line ends at the highest rate that holds."
+    caption = (
+        "Solid is the median, and dashed the 99th percentile. Dots are those of the tables. Each line ends at the "
+        "highest rate that holds."
+    )
     if len(simulations) > _MOST_DEVICES:
         caption += f" The charts show the first {_MOST_DEVICES} devices."
     of_tokens = (("Time to first token", "ttft"), ("Time per output token", "tpot"))
     for title, latency in of_tokens if traffic.generates else (("Time of a request", "e2el"),):
-        drawn = _latency_plot(curves, latency, traffic.offered_rate)
+        drawn = _latency_plot(simulations[:_MOST_DEVICES], curves, latency, traffic.offered_rate)
         yield Chart(title=f"{title} against load", caption=caption, plot=drawn, half_width=True)
 
     histories = {each.device: history(each) for each in over_time[:_MOST_DEVICES]}
@@ -36,9 +39,10 @@ def simulation_charts(simulations: Sequence[Simulation], over_time: Sequence[Sim
         yield Chart(title="KV cache over time", caption=caption, plot=drawn, half_width=True)
 
 
-def _line(number: int, device: str, dash: str, x: Sequence[Any], y: Sequence[Any]) -> dict[str, Any]:
+def _line(number: int, device: str, what: str, dash: str, x: Sequence[Any], y: Sequence[Any]) -> dict[str, Any]:
     return {
-        "name": label(device),
+        "name": wrapped_label(device),
+        "meta": label(f"{device}, {what}"),
         "legendgroup": str(number),
         "showlegend": dash == "solid",
         "x": list(x),
@@ -49,14 +53,23 @@ def _line(number: int, device: str, dash: str, x: Sequence[Any], y: Sequence[Any
     }
 
 
-def _latency_plot(curves: dict[str, list[Simulation]], latency: str, rate: float | None) -> Plot:
+def _latency_plot(
+    simulations: Sequence[Simulation], curves: dict[str, list[Simulation]], latency: str, rate: float | None
+) -> Plot:
+    def line(number: int, device: str, statistic: str, runs: Sequence[Simulation]) -> dict[str, Any]:
+        seconds = [getattr(each, f"{latency}_{statistic}_seconds") for each in runs]
+        milliseconds = [None if each is None else each * 1000 for each in seconds]
+        rates = [each.requests_per_second for each in runs]
+        return _line(number, device, statistic, "solid" if statistic == "median" else "dash", rates, milliseconds)
+
     traces = []
-    for number, (device, curve) in enumerate(curves.items()):
-        rates = [each.requests_per_second for each in curve]
-        for statistic, dash in (("median", "solid"), ("p99", "dash")):
-            seconds = [getattr(each, f"{latency}_{statistic}_seconds") for each in curve]
-            milliseconds = [None if each is None else each * 1000 for each in seconds]
-            traces.append(_line(number, device, dash, rates, milliseconds))
+    for number, asked in enumerate(simulations):
+        for statistic in ("median", "p99"):
+            traces.append(line(number, asked.device, statistic, curves[asked.device]))
+            dot = line(number, asked.device, statistic, [asked])
+            if not asked.overloaded:  # then its latency grows without end
+                style = {"mode": "markers", "marker": {"color": COLORS[number], "size": 8}, "showlegend": False}
+                traces.append(dot | style | {"meta": f"{dot['meta']}, at this load"})
     layout: dict[str, Any] = {
         "xaxis": {"title": {"text": "Requests per second"}, "rangemode": "tozero"},
         "yaxis": fitted_axis("Milliseconds", [each for trace in traces for each in trace["y"] if each]),
@@ -71,7 +84,7 @@ def _latency_plot(curves: dict[str, list[Simulation]], latency: str, rate: float
 def _history_plot(histories: dict[str, History], unit: str, **dashes: str) -> Plot:
     """`dashes` names the fields of a history to draw, each with the style of its line."""
     traces = [
-        _line(number, device, dash, each.seconds, getattr(each, name))
+        _line(number, device, name.replace("_", " "), dash, each.seconds, getattr(each, name))
         for number, (device, each) in enumerate(histories.items())
         for name, dash in dashes.items()
     ]
