@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from numbers import Integral, Real
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 from typing_extensions import dataclass_transform
 
@@ -16,7 +16,7 @@ from runcast.base.units import parse_bytes, parse_count, parse_money, parse_rate
 T = TypeVar("T")
 
 _SPELLINGS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_has_pydantic = True
+_MOST_DIGITS = 100
 
 
 def choose(name: str, value: object, choices: tuple[str, ...]) -> str:
@@ -54,6 +54,12 @@ def share(name: str, value: Any) -> float:
     return float(value)
 
 
+def parse_whole(text: str) -> int:
+    """Also 4k or 1M, which are 4,000 and 1,000,000. A number below zero is left for the option's check."""
+    digits = text.strip().removeprefix("-").removeprefix("+")
+    return int(text) if digits.isdecimal() and len(digits) < _MOST_DIGITS else parse_count(text)
+
+
 class Typed(NamedTuple):
     """How a value is typed in a flag or a form."""
 
@@ -66,12 +72,6 @@ class Typed(NamedTuple):
 class _Check:
     check: Callable[[str, Any], Any]
 
-    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
-        from pydantic import PlainValidator
-
-        validator = PlainValidator(lambda value, info: self.check(info.field_name, value))
-        return validator.__get_pydantic_core_schema__(source, handler)
-
 
 def checked(check: Callable[[str, Any], Any]) -> _Check:
     """`check` gets the option's name and its value, and returns the value to keep."""
@@ -83,7 +83,7 @@ def one_of(*choices: str) -> tuple[object, ...]:
     return checked(partial(choose, choices=choices)), Typed("NAME", str, choices)
 
 
-Whole = Annotated[int, checked(positive), Typed("N", int)]
+Whole = Annotated[int, checked(positive), Typed("N", parse_whole)]
 Amount = Annotated[float, checked(amount), Typed("X", float)]
 Share = Annotated[float, checked(share), Typed("SHARE", float)]
 Size = Annotated[float, checked(amount), Typed("N", parse_count)]
@@ -98,52 +98,45 @@ def option(default: Any, about: str, *, flag: str | None = None) -> Any:
     return dataclasses.field(default=default, metadata={"about": about, "flag": flag})
 
 
-def declare_without_pydantic() -> None:
-    """For a script's process, whose environment may lack it. Options there come from runcast's own code."""
-    global _has_pydantic
-    _has_pydantic = False
-
-
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 def declared(cls: type[T]) -> type[T]:
     """A frozen dataclass that checks its values, and raises RuncastError for the first bad one."""
-    return _validating(cls) if _has_pydantic else _only_checking(cls)
-
-
-def _only_checking(cls: type[T]) -> type[T]:
-    """It runs each field's own check, and takes the types on trust."""
     result: Any = dataclasses.dataclass(cls, frozen=True, kw_only=True)
-    store, checks = result.__init__, {each.name: _annotation(each, _Check) for each in dataclasses.fields(result)}
+    store, fields = result.__init__, dataclasses.fields(result)
+    checks = {each.name: _annotation(each, _Check) or _Check(partial(_of_type, each.type)) for each in fields}
+    optional = {each.name for each in fields if each.default is None}
 
+    @wraps(store)
     def __init__(self: T, **values: Any) -> None:
         for name, value in values.items():
-            if value is not None and (found := checks.get(name)):
-                values[name] = found.check(name, value)
+            if name not in checks:
+                raise RuncastError(f'unknown option "{name}".{did_you_mean(name, checks)}')
+            if value is not None or name not in optional:
+                values[name] = checks[name].check(name, value)
         store(self, **values)
 
     result.__init__ = __init__
     return result
 
 
-def _validating(cls: type[T]) -> type[T]:
-    import pydantic.dataclasses
+def _of_type(kind: Any, name: str, value: Any) -> Any:
+    """For a switch or plain text. pydantic is slow to import, so it sees only a value that is not of that type yet."""
+    wanted = _plain_type(kind)
+    if wanted is Any or isinstance(value, wanted):
+        return value
+    from pydantic import TypeAdapter, ValidationError
 
-    config = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
-    result: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=config)
-    validate = result.__init__
+    try:
+        return TypeAdapter(wanted).validate_python(value)
+    except ValidationError:
+        raise RuncastError(f"{name} must be {'True or False' if wanted is bool else 'text'}, not {value!r}.") from None
 
-    @wraps(validate)
-    def __init__(self: T, **values: Any) -> None:
-        try:
-            validate(self, **values)
-        except pydantic.ValidationError as failure:
-            error = failure.errors()[0]
-            if isinstance(cause := error.get("ctx", {}).get("error"), RuncastError):
-                raise cause from None
-            raise RuncastError(f"{error['loc'][0]} cannot be {error['input']!r}. {error['msg']}.") from None
 
-    result.__init__ = __init__
-    return result
+def _plain_type(kind: Any) -> Any:
+    """Without None and without annotations."""
+    while arguments := get_args(kind):
+        kind = arguments[0]
+    return kind
 
 
 def options_of(*classes: Any) -> dict[str, dataclasses.Field[Any]]:

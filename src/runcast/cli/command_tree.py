@@ -2,12 +2,14 @@
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from runcast.base import progress
 from runcast.base.errors import RuncastError
@@ -41,8 +43,20 @@ def _root(
     """
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """typer passes on pydantic's words about a number, which call the flag "Input"."""
+        try:
+            return super().invoke(ctx)
+        except typer.BadParameter as error:
+            if not (error.param and (wanted := re.match(r"Input should be ([^,]+)", error.message))):
+                raise
+            plain = wanted[1].replace("a valid integer", "a whole number").replace("a valid ", "a ")
+            raise RuncastError(f"{max(error.param.opts, key=len)} must be {plain}.") from None
+
+
 def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(cls=_Commands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     for name in names:
         module = import_module(f"runcast.cli.commands.{name}")

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from runcast.base.errors import RuncastError
 from runcast.base.options import options_of, typed
 from runcast.sources.workloads.pipeline_presets import PIPELINES
 from runcast.sources.workloads.presets import PRESETS
@@ -72,8 +73,24 @@ def declare_flags(wrapper: Command, replaced: str, flags: Mapping[str, Any]) -> 
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
 
 
+def _flag_name(field: Field[Any]) -> str:
+    return field.metadata["flag"] or f"--{field.name.replace('_', '-')}"
+
+
+def _parsed(field: Field[Any], text: Any) -> Any:
+    if (kind := typed(field)) is None:
+        return text
+    flag = _flag_name(field)
+    try:
+        return kind.parse(text)
+    except RuncastError as error:
+        raise RuncastError(str(error) if flag in str(error) else f"{flag}: {error}") from None
+    except ValueError:
+        raise RuncastError(f'{flag} must be a {"whole " if kind.parse is int else ""}number, not "{text}".') from None
+
+
 def _flag(field: Field[Any]) -> Any:
-    name, kind = field.metadata["flag"] or f"--{field.name.replace('_', '-')}", typed(field)
+    name, kind = _flag_name(field), typed(field)
     if kind is None:  # a switch whose default is None can be turned either way
         names = name if field.default is False else f"{name}/--no-{name[2:]}"
         return Annotated[bool | None, typer.Option(names, help=field.metadata["about"], show_default=False)]
@@ -81,7 +98,7 @@ def _flag(field: Field[Any]) -> Any:
     default = "" if field.default is None else f"Default: {field.default}."
     about = " ".join(filter(None, (choices, field.metadata["about"], default)))
     info = typer.Option(name, metavar=kind.metavar, help=about, autocompletion=_completing(kind.choices))
-    return Annotated[(kind.parse if kind.parse in (int, float) else str) | None, info]
+    return Annotated[str | None, info]
 
 
 def flags_of(parameter: str, *classes: Any, without: Iterable[str] = ()) -> Callable[[Command], Command]:
@@ -99,9 +116,7 @@ def flags_of(parameter: str, *classes: Any, without: Iterable[str] = ()) -> Call
         @wraps(command)
         def with_options(**values: Any) -> None:
             given = {name: value for name in fields if (value := values.pop(name)) is not None}
-            options = {
-                name: kind.parse(text) if (kind := typed(fields[name])) else text for name, text in given.items()
-            }
+            options = {name: _parsed(fields[name], text) for name, text in given.items()}
             command(**values, **{parameter: options})
 
         declare_flags(with_options, parameter, {name: _flag(field) for name, field in fields.items()})

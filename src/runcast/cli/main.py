@@ -7,6 +7,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
+# These time nothing, and multiply no large matrices.
+_ONLY_CALCULATING = ("predict", "plan", "simulate", "explain", "devices", "prices", "--help", "--version")
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     interrupted = False
@@ -18,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if ours := argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, interrupt)
-    if argv is None and sys.argv[1:2] == ["explain"]:
+    if argv is None and sys.argv[1:2] and sys.argv[1] in _ONLY_CALCULATING:
         _spare_a_short_process()
     try:
         from runcast.cli.command_tree import run_command
@@ -34,8 +38,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _spare_a_short_process() -> None:
-    """For a command that runs none of the user's code and multiplies no matrices. This saves a third of its time."""
+    """This saves up to a third of its time."""
+    from runcast.base import forking
+
+    forking.allowed.set(True)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's pool spins on every core as it starts
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # it would open every installed package to find them
-    gc.disable()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Python collects once more as it ends

@@ -14,7 +14,6 @@ from runcast.sources.workloads.naming import Published
 from runcast.trace.source import Source
 from runcast.trace.summary import Summary, trace_of
 from runcast.trace.trace import Trace
-from runcast.trace.trace_file import read_trace
 from runcast.trace.workload_options import Options
 
 if TYPE_CHECKING:
@@ -55,6 +54,8 @@ class Profile(Summary):
 
 def load(path: StrPath) -> Profile:
     """Open a saved profile. This never imports torch."""
+    from runcast.trace.trace_file import read_trace  # only here, since its checks are slow to import
+
     return Profile(read_trace(path))
 
 

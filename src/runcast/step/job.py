@@ -1,7 +1,7 @@
 """A job: one workload, run by one runtime in one layout on one kind of device."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -124,6 +124,10 @@ class Job:
     parameters: Parameters | None = field(default=None, hash=False)
     serving_fit: ServingFit | None = None
     local_parameters: "LocalParameters | None" = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what it has worked out and cached."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def changed(self, **options: Any) -> "Job":
         """The same job with other options, under the names that users give them."""

@@ -1,9 +1,13 @@
 """Search for the fewest devices of each kind that serve a rate of requests within the limits."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from math import ceil, inf
+from typing import TypeVar
 
 from runcast.base.errors import RuncastError
+from runcast.base.forking import results_of
 from runcast.base.progress import progress
 from runcast.jobs.planning.candidate import Candidate
 from runcast.jobs.planning.evaluating import rented_devices
@@ -18,11 +22,13 @@ from runcast.jobs.planning.serving_screen import MeanRequest
 from runcast.jobs.planning.serving_sizing import Guess, Trial, fewest_replicas
 from runcast.jobs.planning.serving_traced import fewest_traced_replicas
 from runcast.jobs.serving.fleet import run_brief
-from runcast.jobs.serving.replica import check_context
-from runcast.jobs.serving.simulation import simulate_load, summarise
+from runcast.jobs.serving.replica import Replica, check_context
+from runcast.jobs.serving.simulation import SimulatedRun, simulate_load, summarise
 from runcast.jobs.serving.traced_steps import has_traced_steps
 from runcast.jobs.serving.traffic import Targets, Traffic
 from runcast.step.job import Job
+
+T = TypeVar("T")
 
 # How much better than the screen's estimates a deployment may turn out: its rate, and its latencies when idle.
 _RATE_OPTIMISM, _LATENCY_OPTIMISM = 1.08, 1.15
@@ -35,8 +41,17 @@ def search_servers(question: PlanQuestion) -> Findings[ServingChoice]:
     assert traffic is not None
     findings = Findings[ServingChoice]()
     findings.notes.append("Limits hold for 99% of requests, even if steps take the slow end of their 80% interval.")
-    trials = cheapest_trials(question, traffic, findings.errors)
-    starting_notes = dict(candidate_of(trial, traffic, question.limits) for trial in trials)
+
+    def planned(job: Job) -> tuple[Candidate[ServingChoice], Replica, tuple[str, ...]]:
+        trial = _cheapest_trial(job, traffic, question)
+        candidate, notes = candidate_of(trial, traffic, question.limits)
+        return candidate, trial.replica, notes
+
+    starting_notes = {}
+    for candidate, replica, notes in _on_each_device(planned, question, findings.errors):
+        # A simulation that comes from a fork has left its requests behind. A chart runs them again.
+        answer = replace(candidate.answer, _run=SimulatedRun(replica, traffic, None))
+        starting_notes[replace(candidate, answer=answer)] = notes
     findings.candidates += starting_notes
     if best := best_on_each_device(findings):
         findings.notes += starting_notes[best[0]]
@@ -45,18 +60,36 @@ def search_servers(question: PlanQuestion) -> Findings[ServingChoice]:
 
 def cheapest_trials(question: PlanQuestion, traffic: Traffic, errors: dict[str, str]) -> list[Trial]:
     """One for each device. A device on which nothing runs is added to `errors`."""
-    trials = []
-    with progress("Searching", len(question.jobs)) as advance:
-        for job in question.jobs:
-            try:
-                if has_traced_steps(job.trace):
-                    trials.append(fewest_traced_replicas(job, traffic, question.limits))
-                else:
-                    trials.append(_DeviceSearch(job, traffic, question).run())
-            except RuncastError as error:
-                errors[job.device.name] = str(error)
+    return _on_each_device(lambda job: _cheapest_trial(job, traffic, question), question, errors)
+
+
+def _cheapest_trial(job: Job, traffic: Traffic, question: PlanQuestion) -> Trial:
+    if has_traced_steps(job.trace):
+        return fewest_traced_replicas(job, traffic, question.limits)
+    return _DeviceSearch(job, traffic, question).run()
+
+
+def _on_each_device(search: Callable[[Job], T], question: PlanQuestion, errors: dict[str, str]) -> list[T]:
+    def attempt(job: Job) -> T | RuncastError:
+        try:
+            return search(job)
+        except RuncastError as error:
+            return error
+
+    jobs, trace = question.jobs, question.jobs[0].trace
+    # A model that answers in one pass is traced at each size, and torch does not survive a fork.
+    searching = (
+        nullcontext(map(attempt, jobs)) if has_traced_steps(trace) else results_of(attempt, jobs, shared=[trace])
+    )
+    found: list[T] = []
+    with searching as results, progress("Searching", len(jobs)) as advance:
+        for job, result in zip(jobs, results, strict=True):
+            if isinstance(result, RuncastError):
+                errors[job.device.name] = str(result)
+            else:
+                found.append(result)
             advance(1)
-    return trials
+    return found
 
 
 def candidate_of(trial: Trial, traffic: Traffic, limits: Limits) -> tuple[Candidate[ServingChoice], tuple[str, ...]]:

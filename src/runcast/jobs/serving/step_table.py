@@ -6,6 +6,7 @@ The parts of a step add up on the device, so each has a small table of its own, 
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from math import ceil
+from typing import Any
 
 from runcast.jobs.serving.step_entries import (
     COMPUTED,
@@ -34,7 +35,7 @@ class StepTable:
     """For the replicas of a job that step together."""
 
     def __init__(self, job: Job) -> None:
-        serving = serving_of(job)
+        self.job, serving = job, serving_of(job)
         self.dp_attention_size, self.drafting = serving.layout.dp_attention_size, serving.drafting
         dense, self.host, dense_notes = dense_entries(job)
         self._dense = {part: lru_cache(maxsize=2**14)(partial(along, ROWS, row)) for part, row in dense.items()}
@@ -44,6 +45,9 @@ class StepTable:
         self._decoding = lru_cache(maxsize=None)(self._decode_step)
         self._only_decoding = lru_cache(maxsize=2**16)(self._seconds)
         self._chunk = lru_cache(maxsize=2**16)(self._chunk_attention)
+
+    def __reduce__(self) -> tuple[type["StepTable"], tuple[Job]]:
+        return _UnfilledTable, (self.job,)
 
     def seconds(self, decoding: int, context: float, chunks: Sequence[Chunk] = ()) -> float:
         """Of a step in which `decoding` requests of that mean length get a token, and those chunks are prefilled."""
@@ -116,3 +120,16 @@ class StepTable:
 
         among_many = between_entries(self._prefill)
         return among_many, max(between_entries(self._lone_prefill) - among_many, 0.0)
+
+
+class _UnfilledTable(StepTable):
+    """One that was pickled. It is filled again only if it is read."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def __getattr__(self, name: str) -> Any:
+        if "host" in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        super().__init__(self.job)
+        return getattr(self, name)

@@ -16,7 +16,6 @@ from runcast.trace.replica_step import as_one_replica
 from runcast.trace.rescaling import at_batch
 from runcast.trace.summary import Summary, trace_of
 from runcast.trace.trace import Trace
-from runcast.trace.trace_file import trace_from
 from runcast.trace.trace_writing import FORMAT
 from runcast.trace.workload_options import Options
 
@@ -47,6 +46,8 @@ def _read(model: object) -> Trace | None:
     if not isinstance(document, dict):
         return None
     if document.get("format") == FORMAT:
+        from runcast.trace.trace_file import trace_from  # only here, since its checks are slow to import
+
         return trace_from(document, path)
     if {"macs", "phases"} <= document.keys():
         raise RuncastError(f"{path} holds a profile's figures but not its trace. Save the profile with -o, not --json.")

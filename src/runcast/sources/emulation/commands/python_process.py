@@ -23,7 +23,7 @@ from runcast.sources.emulation.commands.nvml import NVML_PACKAGES, fill_nvml
 from runcast.sources.emulation.commands.python_program import PythonProgram
 from runcast.sources.emulation.isolation.inside import adapt_to_isolation
 from runcast.sources.emulation.libraries.loggers import LOGGERS
-from runcast.sources.emulation.patching import around, before_import, on_import
+from runcast.sources.emulation.patching import around, before_import
 from runcast.sources.emulation.process_records import ProcessRecord
 from runcast.sources.emulation.script_errors import failure_of, print_traceback, status_of
 from runcast.sources.emulation.script_job import FIRST_VARIABLE
@@ -45,7 +45,6 @@ def main(scratch: str, words: list[str]) -> None:
     launch, is_first = Launch(Path(scratch)), bool(os.environ.pop(FIRST_VARIABLE, None))
     if not is_first and any(os.environ.get(name, "0") not in ("0", "-1", "") for name in ("RANK", "LOCAL_RANK")):
         return  # rank 0 stands for it
-    on_import("runcast.base.options")(lambda options: options.declare_without_pydantic())
     keep_on_python_path(launch.scratch, os.environ)
     adapt_to_isolation(launch.scratch, allow_network=launch.job.allow_network)
     if words[0] == "--program":
