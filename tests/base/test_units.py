@@ -30,3 +30,24 @@ def test_money_keeps_its_cents_and_a_count_is_never_rounded():
     for text in ("1.5", "300.000", "1,000"):
         with pytest.raises(RuncastError, match="as a count"):
             units.parse_count(text)
+
+
+@pytest.mark.parametrize(
+    ("show", "first", "second", "expected"),
+    [
+        (units.format_seconds, 1, 1.002, ("1 s", "1.002 s")),
+        (units.format_seconds, 0.2, 0.24, ("200 ms", "240 ms")),
+        (units.format_seconds, 0.9999, 1, ("999.9 ms", "1 s")),
+        (units.format_bytes, 80 * 2**30, 80 * 2**30 + 2**20, ("80 GiB", "80.001 GiB")),
+        (units.format_count, 5000, 4999.9, ("5 k", "4.9999 k")),
+        (units.format_money, 5000, 5000.04, ("$5,000.00", "$5,000.04")),
+        (units.format_seconds, 1, 1, ("1 s", "1 s")),
+    ],
+)
+def test_two_figures_get_the_digits_that_tell_them_apart(show, first, second, expected):
+    assert units.format_apart(show, first, second) == expected
+
+
+def test_money_shows_its_currency_and_never_an_exponent():
+    amounts = [(2.5, "USD"), (0.7, "EUR"), (10862.4, "USD"), (0.0000123, "USD"), (None, "USD")]
+    assert [units.format_money(*each) for each in amounts] == ["$2.50", "EUR 0.70", "$10,862", "$0.0000123", "-"]

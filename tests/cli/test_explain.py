@@ -84,7 +84,7 @@ def test_explain_does_not_import_torch(trace, tmp_path):
 
 def test_names_from_a_trace_stay_text_in_the_terminal(cli, trace, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
-    result = cli("explain", trace(HOSTILE, gpu=(HOSTILE, 10**10, 7)))
+    result = cli("explain", trace(HOSTILE, gpu=(HOSTILE, 10**10, 7)), "--verbose")
     assert "\x1b" not in result.stdout
     assert result.stdout.count(HOSTILE.replace("\x1b", "\\x1b")) >= 4
 
@@ -106,7 +106,7 @@ def test_the_page_draws_the_breakdown_and_the_roofline_and_names_stay_text(cli, 
         page.goto(path.as_uri())
         page.locator(".scatterlayer .point").first.wait_for()
         assert page.locator(".barlayer .point").count() == 4
-        assert HOSTILE in page.locator("section", has_text="Findings").text_content()
+        assert HOSTILE in page.locator("section", has_text="What would make it faster").text_content()
         assert page.locator("img").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert seen == [path.as_uri()]

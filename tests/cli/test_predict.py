@@ -17,7 +17,8 @@ def saved(tmp_path_factory):
 
 
 def test_preset_prints_every_figure_within_80_columns(cli):
-    result = cli("predict", "distilgpt2", "--mode", "train", "--batch", 8, "--dtype", "amp-fp16", "--on", "t4,h100-sxm")
+    workload = ("--mode", "train", "--batch", 8, "--dtype", "amp-fp16")
+    result = cli("predict", "distilgpt2", *workload, "--on", "t4,h100-sxm", "--verbose")
     assert result.status == 0
     for expected in ("80% interval", "Tokens/s", "Fits", "Bound", "lm_head", "optimizer state", "h100-sxm"):
         assert expected in result.stdout
@@ -68,7 +69,7 @@ def test_bad_input_exits_with_2_and_names_the_cause(cli, arguments, message):
     assert any(each in result.stderr for each in message.split("|"))
 
 
-@pytest.mark.parametrize("command", [("predict", "--on", "all"), ("plan", "--on", "l4", "--max-devices", "1")])
+@pytest.mark.parametrize("command", [("predict", "--on", "all", "-v"), ("plan", "--on", "l4", "--max-devices", "1")])
 def test_saved_profile_never_imports_torch_or_what_draws_a_page(saved, command):
     barred = ["torch", "plotly", "runcast.views.html", "runcast.views.charts"]
     code = f"import sys; sys.modules.update(dict.fromkeys({barred})); from runcast.cli.main import main; main()"
@@ -93,9 +94,9 @@ def test_plan_prints_the_best_and_exits_with_1_without_one(cli, saved, tmp_path)
     prices = tmp_path / "prices.csv"
     prices.write_text(cli("plan", "--prices-template").stdout.replace("\nl4,\n", "\nl4,0.7\n"))
     common = ("plan", saved, "--on", "l4", "--prices", prices, "--max-devices", 1)
-    found = cli(*common, "--max-latency", "100ms", "--max-memory", "8GB")
+    found = cli(*common, "--max-latency", "100ms", "--max-memory", "8GB", "--verbose")
     assert found.status == 0
-    for expected in ("Best: l4 at batch", "Cost/M tokens", "Max batch", "Max context"):
+    for expected in ("is l4 at batch", "Cost/M tokens", "Max batch", "Max context"):
         assert expected in found.stdout
     missed = cli(*common, "--max-latency", "1ms", "--json")
     assert missed.status == 1

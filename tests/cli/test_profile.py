@@ -46,7 +46,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_the_tree_folds_identical_layers_and_fits_80_columns(cli):
-    lines = cli("profile", "model.py:wider", "--mode", "train").stdout.splitlines()
+    lines = cli("profile", "model.py:wider", "--mode", "train", "--verbose").stdout.splitlines()
     folded = next(line for line in lines if "0..2 Block" in line or "1..2 Block" in line)
     assert folded.split()[3:5] == ["40", "k"]
     assert any("3 Block" in line for line in lines)
@@ -86,13 +86,13 @@ def test_growth_past_the_limit_fails_and_names_the_modules(cli, folder, saved):
     assert cli(*against, "5%").status == 0  # MACs grew by exactly 5%
     failed = cli(*against, "4%")
     assert failed.status == 1
-    assert "3.up" in failed.stdout.split("Module that grew")[1]
+    assert "3.up" in failed.stdout.split("Where it grew")[1]
     grown = json.loads(cli(*against, "4%", "--json").stdout)["against"]["grown"]
     assert {change["module"] for change in grown if change["figure"] == "macs"} == {"3.up", "3.down"}
 
 
 def test_measure_shows_times_and_rates(cli):
-    text = cli("profile", "model.py:make", "--mode", "train", "--measure").stdout
+    text = cli("profile", "model.py:make", "--mode", "train", "--measure", "--verbose").stdout
     assert all(word in text for word in ("Measured time", "Backward", "FLOP/s"))
     assert max(map(len, text.splitlines())) <= 80
 
@@ -103,7 +103,7 @@ def test_measure_shows_times_and_rates(cli):
         (("--batch", "0"), "batch must be"),
         (("--seq", "1,024"), "cannot read --seq"),
         (("--dtype", "fp7"), "unknown dtype"),
-        (("--new-tokens", "3"), 'needs mode "generate"'),
+        (("--new-tokens", "3"), "--new-tokens needs --mode generate"),
         (("--max-increase", "5%"), "Add --against"),
         (("--against", "old.json", "--max-increase", "5"), "like 5%"),
         (("--against", "model.py"), "not valid JSON"),

@@ -20,7 +20,7 @@ def test_json_is_a_list_with_an_object_for_each_device(cli, saved):
 
 
 def test_an_overload_is_shown_and_drawn(cli, saved, tmp_path):
-    result = cli("simulate", saved, "--on", "l4", "--rate", "5k", "--seq", 2000, "--html", tmp_path / "load.html")
+    result = cli("simulate", saved, "--on", "l4", "--rate", "5k", "--seq", 2000, "--html", tmp_path / "load.html", "-v")
     assert "Overloaded. The highest rate that holds is" in result.stdout
     assert "Time to first token" not in result.stdout
     assert (tmp_path / "load.html").read_text().count("data-figure=") == 4

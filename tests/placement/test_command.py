@@ -71,6 +71,6 @@ def test_bad_input_exits_with_2(cli, model, arguments, message):
 def test_a_range_is_planned_and_saved(cli, model, need_backend, tmp_path):
     need_backend("onnxruntime")
     output = tmp_path / "model.placed"
-    shown = cli("place", model, "--backends", "onnxruntime", "--batches", "1-3", "-o", str(output)).stdout
+    shown = cli("place", model, "--backends", "onnxruntime", "--batches", "1-3", "-o", output, "-v").stdout
     assert "As one graph, for batch 1 to 3" in shown
     assert load_placed(output)(torch.ones(3, 3, 6, 6)).shape == (3, 2)

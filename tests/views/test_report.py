@@ -58,7 +58,7 @@ def test_the_answer_is_printed_before_slow_sections_are_made(capsys):
         assert "the answer" in capsys.readouterr().out
         return [Text(lines=["the advice"])]
 
-    print_report(Report(sections=[Later(advice)], notes=["the answer"]))
+    print_report(Report(sections=[Later(advice)], verdict="the answer"))
     assert capsys.readouterr().out == "\nthe advice\n"
 
 
@@ -67,8 +67,8 @@ def test_a_terminal_splits_and_shortens_a_table_that_a_page_has_whole(monkeypatc
     columns = ["Name", "A", Column("Wide", wide_only=True), Column("B", splits=True)]
     rows = [["first", "a1", "w1", "b1"], ["second", "a2", "w2", "b2"]]
     report = Report(sections=[table(columns, rows, excerpt=Excerpt([0], "One more."))])
-    lines = [line.split() for line in report_text(report).splitlines() if line.strip("─ ")]
-    assert lines == [["Name", "A"], ["first", "a1"], ["Name", "B"], ["first", "b1"], ["-", "One", "more."]]
+    lines = [line.split() for line in report_text(report, verbose=False).splitlines() if line.strip("─ ")]
+    assert lines == [["Name", "A"], ["first", "a1"], ["One", "more."], ["Name", "B"], ["first", "b1"]]
     assert [cell for row in rows for cell in row if f">{cell}</td>" not in html_file(report)] == []
 
 
@@ -76,3 +76,32 @@ def test_code_is_never_wrapped(monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     command = " ".join(["--flag value"] * 20)
     assert report_text(Report(sections=[Code(text=command)])) == command
+
+
+def test_details_are_neither_printed_nor_made_without_verbose(capsys):
+    made = []
+
+    def slow():
+        made.append("it")
+        return [Text(lines=["later"])]
+
+    report = Report(
+        title="net",
+        verdict="Yes.",
+        sections=[
+            Later(slow, is_detail=True),
+            Text(lines=["aside"], is_detail=True),
+            table(["Name", Column("Extra", is_detail=True)], [["first", "x1"], ["second", "x2"]], excerpt=Excerpt([0])),
+            table(["Change"], [["tabled"]], in_words=["worded"]),
+        ],
+        next_steps=["Next."],
+        notes=["key"],
+        detail_notes=["minor"],
+    )
+
+    def words(**options):
+        print_report(report, **options)
+        return " ".join(word for word in capsys.readouterr().out.split() if word.strip("─-"))
+
+    assert (words(), made) == ("Yes. net Name first worded Next. key Add --verbose for the details.", [])
+    assert words(verbose=True) == "Yes. net Name Extra first x1 second x2 Change tabled Next. key later aside minor"

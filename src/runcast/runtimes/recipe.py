@@ -42,7 +42,7 @@ class Recipe:
         None, "How the loss is computed. A chunked loss saves memory, since it never holds all the logits."
     )
     sequence_parallel: bool | None = option(
-        None, "With --tp, also split the norms and residuals over the devices, by tokens."
+        None, "With tensor parallelism, also split the norms and residuals over the devices, by tokens."
     )
     sync_each_batch: bool | None = option(
         None, "With FSDP, exchange the gradients after each micro-batch, so that no device holds all of them."
@@ -57,12 +57,14 @@ class Recipe:
         "(layers), or for both whole passes (full).",
     )
     dispatcher: Annotated[str, *one_of("alltoall", "deepep", "hybridep")] | None = option(
-        None, "With --ep, the library that sends tokens to their experts."
+        None, "With expert parallelism, the library that sends tokens to their experts."
     )
     overlap_gradients: bool | None = option(None, "Exchange gradients between devices while the backward pass runs.")
-    overlap_tp: bool | None = option(None, "With --tp, exchange activations while each layer's matrix product runs.")
+    overlap_tp: bool | None = option(
+        None, "With tensor parallelism, exchange activations while each layer's matrix product runs."
+    )
     overlap_experts: bool | None = option(
-        None, "With --ep, send tokens to their experts while another micro-batch computes."
+        None, "With expert parallelism, send tokens to their experts while another micro-batch computes."
     )
     multi_token_prediction: bool | None = option(
         None, "Also train an extra block that predicts the token after the next."

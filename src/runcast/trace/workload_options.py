@@ -50,7 +50,9 @@ def _lengths(name: str, value: object) -> int | tuple[int, ...]:
 def _parse_lengths(text: str) -> int | list[int]:
     parts = re.split(r"\s*,\s*|\s+", text.strip("[], "))
     if not all(re.fullmatch(r"-?(0|[1-9]\d{0,17})|\d{1,9}(\.\d{1,3})?[kKmM]", part) for part in parts):
-        raise RuncastError(f'cannot read --seq "{text}". Write a length like 1024 or 8k, or one per request like 120,480,64.')
+        raise RuncastError(
+            f'cannot read --seq "{text}". Write a length like 1024 or 8k, or one per request like 120,480,64.'
+        )
     lengths = [parse_whole(part) for part in parts]
     if _GROUPED_DIGITS.fullmatch(text.strip()) and (whole := int("".join(parts))) <= _LONGEST_CONTEXT:
         listed = ",".join(parts)

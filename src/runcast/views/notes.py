@@ -17,7 +17,8 @@ ROUTINE = (
     "Shapes are rescaled from a trace",
     " layouts were screened, and the best were predicted in full.",
     "Servers that share a node each need their own GPUs",
-    "The cache is in ",
+    ", as the checkpoint asks.",
+    "there is no steady latency",  # the verdict and the table say that it is overloaded
 )
 
 _MOST_NAMED = 3
@@ -91,13 +92,13 @@ def error_notes(answers: Sequence[OnDevice]) -> Notes:
     """Of many devices that cannot run it, the first one's reason stands for all."""
     errors = list(dict.fromkeys(about(answer.device, answer.error) for answer in answers if answer.error))
     if len(errors) <= _MOST_NAMED:
-        return Notes(errors)
+        return Notes([f"Left out: {error}" for error in errors])
     return Notes([f"{counted(len(errors), 'device')} cannot run it. For example, {errors[0]}"], errors[1:])
 
 
 def joined_errors(answers: Sequence[OnDevice]) -> str:
-    """Each distinct error once, as the refusal of a question that no device can answer."""
-    return " ".join(dict.fromkeys(answer.error for answer in answers if answer.error))
+    """Each distinct error on a line, as the refusal of a question that no device can answer."""
+    return "\n".join(dict.fromkeys(answer.error for answer in answers if answer.error))
 
 
 def price_notes(prices: Iterable[Price | None]) -> Notes:

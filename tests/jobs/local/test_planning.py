@@ -51,7 +51,7 @@ def test_a_slow_machine_still_gets_the_usual_type_unless_a_speed_was_asked_for(c
 def test_where_nothing_fits_the_reason_has_the_sizes():
     found = plan("deepseek-v3", "m4-pro")
     assert found.best is None
-    assert found.reason.startswith("Nothing fits. Even deepseek-v3 in iq2_m needs")
+    assert found.reason.startswith("Nothing fits: even deepseek-v3 in iq2_m needs")
 
 
 def test_without_a_model_it_lists_the_presets_that_fit(cli):

@@ -172,7 +172,7 @@ def test_the_steps_hold_every_token_once(sequences, depth, prompt_tokens, new_to
 
 def test_a_model_that_does_not_fit_gets_no_speed_in_the_terminal(cli):
     result = cli("predict", EXPERTS, "--quantize", "q4_k_m", "--on", "raspberry-pi-5")
-    assert "It does not fit" in result.stdout
+    assert " does not fit on " in result.stdout
     assert "tokens/s (" not in result.stdout
 
 

@@ -73,7 +73,9 @@ def test_users_code_runs_once_unless_advice_is_asked_for(cli, tmp_path):
     (path := tmp_path / "own.py").write_text(source)
     plain, asked = (cli("predict", f"{path}:make", "--on", "a40", *flags) for flags in ([], ["--advice"]))
     assert plain.stderr.count("called") == 1
-    assert "Not tried, for lack of a trace: 16-bit weights, TF32, a larger batch" in plain.stdout
+    assert "Not tried, since they need a new trace: 16-bit weights, TF32, a larger batch" in " ".join(
+        plain.stdout.split()
+    )
     assert "Not tried" not in asked.stdout
     assert "--batch 4096" in asked.stdout
 

@@ -93,7 +93,7 @@ def test_infeasible_plan_names_the_limit_and_what_came_closest(llama, limit, nam
     plan = runcast.plan(llama(**GENERATE), on="l4,h100-sxm", max_devices=1, **limit)
     assert plan.best is None
     assert named in plan.problem
-    assert f"The closest is {plan.closest.device} at batch {plan.closest.batch}" in plan.problem
+    assert f"the closest is {plan.closest.device} at batch {plan.closest.batch}" in plan.problem
     assert plan.closest.device == "h100-sxm" or "max_memory_bytes" in limit
 
 

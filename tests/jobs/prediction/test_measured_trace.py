@@ -92,7 +92,7 @@ def test_a_real_trace_of_2021_corrects_resnet_50(cli, shared_data):
     assert own["seconds"] == pytest.approx(runcast.explain(path).step_seconds, rel=0.02)
     assert sum(h100["phase_seconds"].values()) == pytest.approx(h100["seconds"])
     assert h100["phase_seconds"]["backward"] > h100["seconds"] / 4
-    assert "Where the trace differs from the prediction on v100" in cli(*asked, "--on", "l4").stdout
+    assert "Where the trace differs from the prediction on v100" in cli(*asked, "--on", "l4", "-v").stdout
 
 
 def test_a_script_is_corrected_by_its_trace_or_its_time(cli, trace, tmp_path):

@@ -153,7 +153,7 @@ def test_a_config_travels_with_its_record(in_process, tmp_path):
 def test_the_caffe2_record_reruns_as_pytorch_beside_the_original(cli, shared_data):
     cli("results", "import", shared_data / "results" / "ck-crowd")
     (original,) = json.loads(cli("results", "list", "--json").stdout)
-    shown = cli("results", "replay", original["id"], "--processes", 1, "--time", "1ms", "--threads", 1)
+    shown = cli("results", "replay", original["id"], "--processes", 1, "--time", "1ms", "--threads", 1, "-v")
     rerun = json.loads(cli("results", "list", "--source", "runcast", "--json").stdout)[0]
     assert rerun["options"].items() >= {"mode": "train", "optimizer": "none", "batch": 5}.items()
     assert (rerun["status"], rerun["choices"]["device"], rerun["details"]["params"]) == ("ok", "cpu", 61_100_840)

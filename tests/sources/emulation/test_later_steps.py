@@ -53,7 +53,7 @@ def test_queues_and_lists_that_are_cleared_are_no_leaks(run_loop):
 def test_a_leak_in_a_job_of_unknown_length_leaves_fitting_unknown(project, cli):
     (project / "job.py").write_text("from head import *\nkept = []\nwhile True:\n    kept.append(train(64))\n")
     shown = " ".join(cli("run", "--on", "a10g", "job.py").stdout.split())
-    assert " GiB unknown " in shown or " MiB unknown " in shown
+    assert "may or may not fit on a10g" in shown
     assert "unknown: its memory grows" in shown
     assert "runs out near step 2,7" in shown  # 21 GiB, at 7.8 MiB a step
 

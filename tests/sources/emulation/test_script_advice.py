@@ -121,3 +121,22 @@ def test_under_deepspeed_the_state_is_listed_as_it_is_divided(run_loop):
     largest = found.largest_tensors[0]
     assert (largest.what, largest.size_bytes) == ("optimizer state", pytest.approx(16 * 16384**2 * 12 / 4, rel=0.01))
     assert "ZeRO 3" in by_title(found)
+
+
+def test_sharding_at_half_the_batch_says_to_accumulate_twice(project):
+    (project / "job.py").write_text("""
+import torch
+from torch import nn
+torch.distributed.init_process_group("nccl")
+blocks = [nn.Sequential(nn.Linear(4096, 16384), nn.GELU(), nn.Linear(16384, 4096)) for _ in range(8)]
+model = nn.parallel.DistributedDataParallel(nn.Sequential(*blocks).cuda())
+optimizer = torch.optim.AdamW(model.parameters())
+for step in range(100):
+    model(torch.randn(32, 512, 4096, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+""")
+    changes = runcast.run("job.py", on="l4", gpus=2).advice.changes
+    (sharded,) = [change for change in changes if change.title == "Sharding, a smaller batch"]
+    assert (sharded.prediction.batch, sharded.prediction.accumulate) == (16, 2)
+    assert "a batch of 16, and accumulate 2 micro-batches" in sharded.edits[-1].how

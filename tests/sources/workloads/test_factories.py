@@ -70,7 +70,7 @@ def test_a_bad_factory_names_the_cause(load, body, name, message):
 def test_command_line_takes_a_loss_by_name(cli, tmp_path):
     (path := tmp_path / "own.py").write_text("import torch\ndef make(): return torch.nn.Linear(8, 4), torch.ones(2, 8)")
     train = ("profile", f"{path}:make", "--mode", "train", "--top", 50, "--loss")
-    assert "nll_loss" in cli(*train, "Cross_Entropy").stdout
-    assert "mse_loss" in cli(*train, "mse").stdout
+    assert "nll_loss" in cli(*train, "Cross_Entropy", "-v").stdout
+    assert "mse_loss" in cli(*train, "mse", "-v").stdout
     assert "Choose from cross-entropy, mse" in cli(*train, "hinge").stderr
     assert 'loss needs mode "train"' in cli("predict", f"{path}:make", "--on", "l4", "--loss", "mse").stderr

@@ -7,7 +7,7 @@ from typing import Any
 from runcast.base.errors import RuncastError
 from runcast.jobs.planning.advice_for_scripts import ScriptAdviceSearch
 from runcast.jobs.planning.advice_search import AdviceSearch, Tried
-from runcast.jobs.planning.advice_wording import ScriptEdit, edits_of
+from runcast.jobs.planning.advice_wording import ScriptEdit, edits_of, num_micro_batches
 from runcast.jobs.planning.candidate import LEAST_SPEEDUP, predicted_candidate, throughput
 from runcast.jobs.prediction.predictor import PricedJob, predict_job
 from runcast.jobs.prediction.result import Prediction
@@ -141,6 +141,7 @@ def advise_on_script(result: PricedJob) -> ScriptAdvice:
 
 def _script_suggestion(tried: Tried, before: Prediction, search: ScriptAdviceSearch) -> ScriptSuggestion:
     plain, after = _suggestion(tried, before), tried.prediction
+    after = replace(after, layout=replace(after.layout, accumulate=num_micro_batches(tried)))
     options = {_RUN_OPTIONS[name]: value for name, value in plain.options.items() if name in _RUN_OPTIONS}
     return ScriptSuggestion(
         plain.title,

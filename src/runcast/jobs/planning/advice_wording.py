@@ -71,8 +71,14 @@ def _without_waits(title: str, count: float) -> str:
 def _at_batch(tried: Tried) -> str:
     batch = f"Take a batch of {tried.change.options['batch']:,}"
     if "accumulate" in tried.change.options:
-        return f"{batch}, and accumulate {tried.prediction.accumulate:,} micro-batches for each update."
+        return f"{batch}, and accumulate {num_micro_batches(tried):,} micro-batches for each update."
     return f"{batch}."
+
+
+def num_micro_batches(tried: Tried) -> int:
+    """Of each update. Those in the trace count too, which a prediction with another layout does not state."""
+    loop = tried.step.trace.loop
+    return tried.step.job.layout.accumulate * (loop.layout.accumulate if loop else 1)
 
 
 def _on_more_gpus(tried: Tried) -> str:

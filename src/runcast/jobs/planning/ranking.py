@@ -65,7 +65,7 @@ def make_plan(
 ) -> KindOfPlan:
     """`choice_of` adds what is worth working out only for the candidates that the plan names."""
     if not findings.candidates:
-        raise RuncastError(" ".join(dict.fromkeys(findings.errors.values())))
+        raise RuncastError("\n".join(dict.fromkeys(map(_for_a_plan, findings.errors.values()))))
     choice_of = cache(choice_of)
     best, frontier = best_on_each_device(findings), _frontier(findings)
     missing = sorted((each for each in findings.candidates if each.misses), key=_distance)
@@ -122,7 +122,12 @@ def _why_excluded(device: str, closest_first: Sequence[Candidate[Answer]], findi
     for candidate in closest_first:
         if candidate.job.device.name == device:
             return _shortfall(candidate)
-    return findings.errors.get(device, "No layout could be tried.")
+    return _for_a_plan(findings.errors.get(device, "No layout could be tried."))
+
+
+def _for_a_plan(error: str) -> str:
+    """A plan chooses the layout itself, so all that its user can raise is the number of devices."""
+    return error.replace("Raise tp", "Raise max_devices")
 
 
 def _shortfall(candidate: Candidate[Answer]) -> str:

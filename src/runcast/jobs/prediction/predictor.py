@@ -113,7 +113,7 @@ def _step_size(job: Job) -> _StepSize:
 def _check_size(job: Job) -> None:
     size, name = _step_size(job), job.trace.name
     if job.terms.tokens and not size.tokens:
-        raise RuncastError(f"{name} takes no tokens that runcast can count. Size the job in samples.")
+        raise RuncastError(f"{name} takes no tokens that runcast can count. Give samples instead.")
     if job.terms.samples and not size.samples:
         raise RuncastError(f"{name} has no known batch size, so a job cannot be sized in samples.")
 

@@ -11,7 +11,7 @@ from runcast.jobs.serving.traffic import Traffic
 def load_notes(replica: Replica, traffic: Traffic, served: Served | None) -> Iterator[str]:
     yield from traffic.listed.notes
     if replica.job.runtime.name == "vllm" and replica.trace.options.compute_dtype == "fp32":
-        yield "This is for fp32. vLLM runs such a checkpoint in 16 bits unless it is told not to: for that, set dtype."
+        yield "This is for fp32, but by default vLLM runs such a checkpoint in 16 bits. Set dtype to predict that."
     if traffic.drifts and replica.policy.mixed_batches:
         yield f"Answers' lengths vary by {CLIENT_DRIFT:.0%} either way, since real clients drift apart."
     entry = replica.prefill or replica

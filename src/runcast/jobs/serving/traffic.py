@@ -46,8 +46,8 @@ class Load:
     )
     requests: Annotated[Any, Typed("FILE")] = option(
         None,
-        "Replay the requests in this CSV or JSON Lines file. With --rate or --concurrency, only their lengths are "
-        "used.",
+        "Replay the requests in this CSV or JSON Lines file. If --rate or a number of clients is given too, only "
+        "their lengths are used.",
     )
     seq: Whole | None = option(None, "The tokens in each prompt. Default: 1024.")
     new_tokens: Whole | None = option(None, "The tokens in each answer. Default: 128.")

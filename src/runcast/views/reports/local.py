@@ -13,6 +13,7 @@ from runcast.views.wording import any_device, bytes_text, counted, some_devices,
 
 _MOST_NAMED = 4
 _MOST_ROWS = 8
+_MOST_PRESETS = 14
 _NEIGHBOURS = 4
 _TO_FIT = "`runcast plan MODEL --engine {engine}` looks for a quantisation and a split that fit."
 _DEVICE, _ON_CPU = Column("Device", unbroken=True), Column("On the CPU", unbroken=True)
@@ -240,7 +241,7 @@ def _presets_table(choices: Sequence[LocalPrediction]) -> Table:
         cells,
         title="The largest first",
         terse=True,
-        excerpt=wording.first_rows(choices, choices[:_MOST_ROWS], "choices"),
+        excerpt=wording.first_rows(choices, choices[:_MOST_PRESETS], "choices"),
     )
 
 
@@ -262,7 +263,7 @@ def _list_notes(choices: Sequence[LocalPrediction]) -> Notes:
     for choice in choices:
         for note in (*choice.notes, choice.basis or ""):
             models.setdefault(note, {})[choice.model] = None
-    printed = {each.model for each in choices[:_MOST_ROWS]}
+    printed = {each.model for each in choices[:_MOST_PRESETS]}
     key: list[str] = []
     details: list[str] = []
     for note, names in models.items():

@@ -20,7 +20,8 @@ from runcast.views.wording import bytes_text, share_text, step_name, time_text
 
 _MODULES_SHOWN = 3
 _MOST_DEVICES_BY_MODULE = 8
-_MOST_DEVICES_SHOWN = 8
+_MOST_DEVICES_UNCUT = 12
+_DEVICES_SHOWN = 8  # of a longer list
 _MOST_FIGURES = 4
 _TIGHT_SHARE = 0.95  # of a device's memory
 _FITS = {True: "yes", False: "no", None: "unknown"}
@@ -97,14 +98,14 @@ def _replayed_report(name: str, predictions: Sequence[Prediction], document: Cal
 
 def _shown(predictions: Sequence[Prediction]) -> Sequence[Prediction]:
     """Of many devices: the fastest that it fits on and the cheapest of all those, or else the largest."""
-    if len(predictions) <= _MOST_DEVICES_SHOWN:
+    if len(predictions) <= _MOST_DEVICES_UNCUT:
         return predictions
     fitting = sorted((each for each in predictions if each.fits is not False), key=lambda each: each.seconds or 0)
     cheapest = sorted((each for each in fitting if text.unit_cost(each)), key=lambda each: text.unit_cost(each) or 0)
     too_small = [each for each in predictions if each.fits is False]
     too_small.sort(key=lambda each: -(each.device_memory_bytes or 0))
-    names = dict.fromkeys(each.device for each in (*cheapest[: _MOST_DEVICES_SHOWN // 2], *fitting, *too_small))
-    chosen = list(names)[:_MOST_DEVICES_SHOWN]
+    names = dict.fromkeys(each.device for each in (*cheapest[: _DEVICES_SHOWN // 2], *fitting, *too_small))
+    chosen = list(names)[:_DEVICES_SHOWN]
     return [each for each in (*fitting, *too_small) if each.device in chosen]
 
 
