@@ -7,10 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import runcast
+from runcast.sources.model import ModelSource
 from runcast.sources.workloads import trace_cache
 from runcast.trace.summary import trace_of
 
 CONFIG = {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 100}
+
+
+@pytest.fixture(autouse=True)
+def without_families(monkeypatch):
+    """A family would answer in place of the entries that these tests are about."""
+    monkeypatch.setattr(ModelSource, "_family_entry", lambda *_: None)
 
 
 @pytest.fixture

@@ -43,6 +43,7 @@ _VARIABLE_PREFIXES = (
     *("TIMM_", "TRANSFORMERS_", "DIFFUSERS_", "ACCELERATE_", "FSDP_", "HF_", "KERNELS_", "LOCAL_KERNELS"),
     *("USE_", "DISABLE_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "PYTHONPATH", "PYTHONOPTIMIZE"),
 )
+_SET_BY_TORCH = "TORCHINDUCTOR_CACHE_DIR"  # as it loads, so a key would change within one process
 
 
 def may_reuse_traces() -> bool:
@@ -107,7 +108,8 @@ def _sealed(path: Path, text: str) -> str:
 
 def _library_variables() -> list[tuple[str, str]]:
     """Any of them may change what a model runs, as TIMM_FUSED_ATTN does."""
-    return sorted(each for each in os.environ.items() if each[0].startswith(_VARIABLE_PREFIXES))
+    names = (name for name in os.environ if name.startswith(_VARIABLE_PREFIXES) and name != _SET_BY_TORCH)
+    return sorted((name, os.environ[name]) for name in names)
 
 
 def _stamps(files: Iterable[str]) -> dict[str, list[int]]:
