@@ -144,7 +144,7 @@ def test_advice_past_the_servers_limits_is_given_without_a_link(ask, visit):
         ("/fine-tune", {"lora_dropout": "0.1"}, "LoRA rank"),
         ("/fine-tune", {"seq": "1M"}, "Sample tokens is over this server's limit"),
         ("/pre-train", {"global_batch": "4", "max_job_seconds": "1d"}, "Job tokens or Job samples"),
-        ("/local", {"model": "resnet-50"}, 'page "Run"'),
+        ("/local", {"model": "t5-small"}, 'page "Run"'),
     ],
 )
 def test_a_refusal_names_the_forms_own_field(ask, path, typed, cause):

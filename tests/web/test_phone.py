@@ -111,6 +111,19 @@ def test_the_charts_of_real_results_can_be_read(page, server, shared_data, resul
         check_charts(page)
 
 
+def test_the_charts_of_offline_reports_can_be_read(browser, screen, cli, shared_data, tmp_path):
+    trace = shared_data / "traces" / "tracelens" / "mi300x-bert-small.json.gz"
+    with browser.new_context(**screen) as context:
+        page = context.new_page()
+        page.set_default_timeout(200_000)
+        for command in (("profile", "distilgpt2", "--mode", "train"), ("explain", trace)):
+            file = tmp_path / f"{command[0]}.html"
+            assert cli(*command, "--html", file).status == 0
+            open_drawn(page, file.as_uri())
+            assert page.locator(".chart").count() > 1
+            check_charts(page)
+
+
 def test_typing_survives_an_arriving_answer(page, answers):
     turn = threading.Event()
     answers.ask("a slow question", lambda run_task: turn.wait(200), "someone else")

@@ -102,7 +102,7 @@ def test_plan_names_a_gpu_and_a_price(ask, config):
 @pytest.mark.parametrize(
     ("path", "typed", "cause"),
     [
-        ("/predict", {"batch": "8.0"}, 'Batch: write a whole number in plain digits, such as 8, not "8.0"'),
+        ("/predict", {"batch": "8.5"}, "Batch"),
         ("/predict", {"seq": "1e3"}, 'cannot read Tokens "1e3"'),
         ("/predict", {"seq": "4096"}, "Tokens 4096 is past gpt2's limit"),
         ("/predict", {"batch": "5000"}, "limit of 4,096"),

@@ -43,7 +43,9 @@ def question_page(request: Request, database: Store, devices: Devices, queue: Qu
     if not ticket.wait(WAIT_SECONDS):
         return respond_waiting(request, heading, form, ticket)
     report = with_measured(queue.collect(ticket), question, database)
-    return respond(request, _for_the_page(report, question, blank, form), form=form)
+    if question.command != "plan":
+        report = replace(report, subtitle=f"{report.subtitle}, on {', '.join(each.name for each in question.devices)}")
+    return respond(request, Labels(form.fields).report(report), form=form, again=_again(question, blank, form))
 
 
 for path in FORMS:
@@ -56,15 +58,10 @@ def progress(queue: Queue, id: str) -> dict[str, str | None]:
     return {"status": queue.status(id)}
 
 
-def _for_the_page(report: Report, question: Question, blank: QuestionForm, form: WebForm) -> Report:
-    """The report in the words of the form's labels, with the ways to get the same answer again."""
-    subtitle = report.subtitle
-    if question.command != "plan":
-        subtitle += f", on {', '.join(device.name for device in question.devices)}"
+def _again(question: Question, blank: QuestionForm, form: WebForm) -> Code:
+    """The other ways to get the same answer."""
     query = urlencode({**blank.implied, **question.query}, safe=",/")
     links = [Span("This answer as JSON", f"{API}/answers/{question.command}?{query}")]
     if blank.path != f"/{question.command}":
         links.append(Span("Open it with every option", f"/{question.command}?{query}"))
-    again = Code(title="The same on your machine", text=command_line(question, form, blank.implied), links=links)
-    report = Labels(form.fields).report(report)
-    return replace(report, subtitle=subtitle, sections=[*report.sections, again])
+    return Code(title="The same on your machine", text=command_line(question, form, blank.implied), links=links)

@@ -7,6 +7,7 @@ from runcast.results.selection import STATUSES, Filter
 from runcast.results.store import queries
 from runcast.results.store.database import Database
 from runcast.trace.workload_options import CHOICES
+from runcast.views.record_verdicts import opened_with, record_verdict
 from runcast.views.report import Report
 from runcast.views.reports.records import record_report
 from runcast.web.dependencies import Store
@@ -62,4 +63,4 @@ def record_page(request: Request, database: Store, id: str) -> Response:
         link("Latency and throughput", "/pareto", model=record.model, mode=record.mode),
         link("JSON", f"{API}/results/{record.id}"),
     ]
-    return respond(request, record_report(record, links=links))
+    return respond(request, opened_with(record_verdict(record), record_report(record, links=links)))

@@ -17,6 +17,8 @@ _ABBREVIATION = r"(?<![\w./:-])(?:seq|[tpdec]p)(?![\w/-])"
 # What a page has in place of something that only the command line has.
 _ON_A_PAGE = {
     r"--json( and --html)?": "this answer's JSON",
+    r"`runcast plan MODEL [^`]*`": "Filling in --model",
+    r"`runcast predict --engine llama\.cpp`": 'the page "My machine"',
     r"Leave out --engine": 'Use the page "Run"',
     r"(,| or) a file of requests": "",
 }
@@ -93,7 +95,7 @@ class Labels:
 
 
 def _replaced(pattern: str, words: str, text: str) -> str:
-    return re.sub(f"{_KEPT}|(?P<found>{pattern})", lambda match: words if match["found"] else match[0], text)
+    return re.sub(f"(?P<found>{pattern})|{_KEPT}", lambda match: words if match["found"] else match[0], text)
 
 
 def _sentences(text: str) -> list[str]:

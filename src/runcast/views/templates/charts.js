@@ -35,7 +35,7 @@ function addSwitches(element, buttons) {
 
 // The browser wraps each row's name, which plotly cannot. Each point then goes below its name.
 function alignWithNames(element, names, trace, layout) {
-  trace.y = [...names.children].map(name => name.offsetTop + name.offsetHeight - 8);
+  trace.y = [...names.children].map(name => name.offsetTop + name.offsetHeight - 7);
   layout.yaxis = {...layout.yaxis, tickvals: trace.y, range: [names.offsetHeight, 0]};
   layout.height = names.offsetHeight + layout.margin.b;
   element.style.height = `${layout.height}px`;

@@ -12,6 +12,7 @@ function makeButton(text, onclick) {
 
 // It keeps the rows that the report chose for a terminal. A phone has room for fewer.
 function shortenTable(card) {
+  if (card.querySelector(".tree")) return;  // its first rows are only one branch
   const rows = [...card.querySelectorAll("tbody tr")];
   const chosen = rows.filter(row => !row.hasAttribute("data-detail"));
   const most = matchMedia("(max-width: 640px)").matches ? 3 : 12;
