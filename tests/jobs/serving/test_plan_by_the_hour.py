@@ -98,7 +98,7 @@ def test_too_few_devices_for_the_peak_are_no_plan(model, day):
 
 def test_the_report_and_the_json_have_each_hour(planned):
     report = plan_report(planned)
-    assert report.verdict.startswith("Best for the peak")
+    assert report.verdict.startswith("The best plan for the peak")
     assert "The fewest replicas for each hour" in [getattr(section, "title", "") for section in report.sections]
     assert [hour["start"] for hour in json.loads(json.dumps(planned.to_dict()))["best"]["hourly_fleets"]][-1] == "3 h"
 

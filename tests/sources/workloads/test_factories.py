@@ -73,4 +73,4 @@ def test_command_line_takes_a_loss_by_name(cli, tmp_path):
     assert "nll_loss" in cli(*train, "Cross_Entropy", "-v").stdout
     assert "mse_loss" in cli(*train, "mse", "-v").stdout
     assert "Choose from cross-entropy, mse" in cli(*train, "hinge").stderr
-    assert 'loss needs mode "train"' in cli("predict", f"{path}:make", "--on", "l4", "--loss", "mse").stderr
+    assert "--loss needs --mode train" in cli("predict", f"{path}:make", "--on", "l4", "--loss", "mse").stderr

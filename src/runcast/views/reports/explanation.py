@@ -27,6 +27,7 @@ _DOING = {
     "host": "waiting for the host",
 }
 _FITS = {True: "yes", False: "no", None: "-"}
+_FINDINGS_IN_WORDS = 3
 _MOST_DEVICES = 8
 _MOST_OPERATORS = 20
 _SHAPES_ON_PAGE = 100
@@ -189,16 +190,17 @@ def _findings_table(explanation: Explanation) -> Table:
         "Finding": _finding_text,
     }
     notes = ["The savings overlap, and do not add up."] if len(findings) > 1 else []
-    in_words = [_saving_text(each) + _finding_text(each) for each in findings]
+    in_words = [
+        f"Saves up to {time_text(each.saved_seconds)}: {_finding_text(each, num_places=1)}"
+        for each in findings[:_FINDINGS_IN_WORDS]
+    ]
+    if others := len(findings) - len(in_words):
+        in_words.append(f"--verbose has {counted(others, 'more finding')}.")
     return table_of(findings, cells, title="What would make it faster", notes=notes, in_words=in_words)
 
 
-def _saving_text(finding: Finding) -> str:
-    return "" if finding.saved_seconds is None else f"Saves up to {time_text(finding.saved_seconds)}: "
-
-
-def _finding_text(finding: Finding) -> str:
-    where = f" Where: {'; '.join(map(short_place, finding.places))}." if finding.places else ""
+def _finding_text(finding: Finding, num_places: int | None = None) -> str:
+    where = f" Where: {'; '.join(map(short_place, finding.places[:num_places]))}." if finding.places else ""
     return f"{finding.title} {finding.advice}{where}"
 
 

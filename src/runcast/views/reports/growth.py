@@ -6,7 +6,7 @@ from dataclasses import replace
 from runcast.base.units import format_apart, format_bytes, format_count
 from runcast.results.increase import Growth
 from runcast.views.growth import GrowthCheck
-from runcast.views.report import Later, Report, Span, Table, table
+from runcast.views.report import Later, Report, Span, Table, Text, table
 
 _NAMES = {
     "macs": "MACs",
@@ -34,7 +34,7 @@ def with_growth(report: Report, check: GrowthCheck, baseline: str, top: int | No
     )
 
 
-def _tables(check: GrowthCheck, baseline: str, top: int) -> Iterator[Table]:
+def _tables(check: GrowthCheck, baseline: str, top: int) -> Iterator[Table | Text]:
     totals = [_cells(change, check) for change in check.totals]
     yield table(["Total", ">Before", ">After", ">Change"], totals, title=f"Against {baseline}")
     largest: dict[str, Growth] = {}
@@ -47,10 +47,11 @@ def _tables(check: GrowthCheck, baseline: str, top: int) -> Iterator[Table]:
         f"{module}: {figure} went from {old} to {new}." for module, figure, old, new, _ in rows[:_MODULES_NAMED]
     ]
     if len(largest) > len(in_words):
-        in_words.append(f"{len(largest) - len(in_words)} more modules grew.")
-    notes = [f"--top lists the {len(largest) - top} modules past the first {top}."] if len(largest) > top else []
+        in_words.append(f"In all, {len(largest)} modules grew.")
     headers = ["Module that grew", "Most in", ">Before", ">After", ">Change"]
-    yield table(headers, rows, title="Where it grew", in_words=in_words, notes=notes)
+    yield table(headers, rows, title="Where it grew", in_words=in_words)
+    if len(largest) > top:
+        yield Text(lines=[f"{len(largest) - top} more modules grew; --top shows them."], is_detail=True)
 
 
 def _cells(change: Growth, check: GrowthCheck) -> list[str | Span]:
