@@ -78,7 +78,7 @@ def test_the_readmes_script_is_given_torchruns_variables_when_it_needs_them(tmp_
     monkeypatch.chdir(tmp_path)
     shown = cli("run", "--on", "t4,l4", str(Path(__file__).parents[3] / "examples/train_gpt.py")).stdout
     assert "train_gpt.py: train, batch 8, seq 1024, amp-bf16" in shown
-    assert "bf16" in shown.partition("- t4")[2]
+    assert "bf16" in shown.partition("- Left out: t4")[2]
     assert "Memory runs out at train_gpt.py:" in shown
 
 

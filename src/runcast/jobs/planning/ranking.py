@@ -138,9 +138,14 @@ def _shortfall(candidate: Candidate[Answer]) -> str:
 def _doubt_notes(best: Sequence[Candidate[Answer]]) -> list[str]:
     """Why a device that looks cheaper than the first is not recommended."""
     cheaper = [each for each in best[1:] if each.has_price == best[0].has_price and each.cost < best[0].cost]
-    if not (doubted := [each.job.device.name for each in cheaper if each.assured_cost > best[0].assured_cost]):
-        return []
-    return [f"Cheaper as predicted, but dearer at the slow end of the 80% interval: {', '.join(doubted)}."]
+    doubted = [each.job.device.name for each in cheaper if each.assured_cost > best[0].assured_cost]
+    slower = [each.job.device.name for each in cheaper if each.assured_cost <= best[0].assured_cost]
+    notes = []
+    if doubted:
+        notes.append(f"Cheaper as predicted, but dearer at the slow end of the 80% interval: {', '.join(doubted)}.")
+    if slower:
+        notes.append(f"Cheaper than the best plan, but slower: {', '.join(slower)}.")
+    return notes
 
 
 def _price_notes(findings: Findings[Answer], best: Sequence[Candidate[Answer]]) -> list[str]:
