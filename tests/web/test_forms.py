@@ -3,6 +3,7 @@
 import html
 import json
 import re
+from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
@@ -11,14 +12,7 @@ from runcast.jobs.plan import parse_plan
 from runcast.web.question_forms import BY_PURPOSE, FORMS
 from runcast.web.relabelling import Labels
 
-CONFIG = {
-    "model_type": "llama",
-    "num_hidden_layers": 2,
-    "hidden_size": 2048,
-    "num_attention_heads": 16,
-    "max_position_embeddings": 8192,
-    "dtype": "float16",
-}
+CONFIG = json.loads(Path(__file__).with_name("small_llama.json").read_text())
 SMALL = {"config": json.dumps(CONFIG), "on": "l4"}
 QUESTIONS = {
     "/run": SMALL | {"mode": "generate"},

@@ -1,7 +1,7 @@
 """The pages on a phone: what comes first, what a finger does, and whether every label can be read."""
 
-import json
 import threading
+from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
@@ -10,8 +10,7 @@ from runcast.results.importers.scan import Scan
 from runcast.web.config_links import pack_config
 
 WIDTH, HEIGHT = 390, 800
-CONFIG = {"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 2048, "num_attention_heads": 16}
-SMALL = {"config": pack_config(json.dumps(CONFIG | {"dtype": "float16", "max_position_embeddings": 8192}))}
+SMALL = {"config": pack_config(Path(__file__).with_name("small_llama.json").read_text())}
 SIX = "rtx-pro-6000-server,a100-sxm-80gb,l4,l40s,a40,h100-sxm"
 ANSWERS = {
     "pipeline": ("/fine-tune", {"on": "rtx-pro-6000-server", "pp": 2, "accumulate": 4}, "runcast predict"),

@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import typer
@@ -12,14 +13,7 @@ from runcast.base.units import format_bytes, format_money, format_seconds
 from runcast.cli.command_tree import build_app
 from runcast.web.question_fields import declared_for
 
-CONFIG = {
-    "model_type": "llama",
-    "num_hidden_layers": 2,
-    "hidden_size": 2048,
-    "num_attention_heads": 16,
-    "max_position_embeddings": 8192,
-    "dtype": "float16",
-}
+CONFIG = json.loads(Path(__file__).with_name("small_llama.json").read_text())
 LOAD = {"seq": "64", "new_tokens": "8", "rate": "5", "length_spread": "0,25"}
 
 
