@@ -79,4 +79,4 @@ def _of_target(trace: Trace, lowered: Lowered) -> Iterator[str]:
     if in_update and not target.cpu and ((first.born == step) & (first.part == PARTS.index("activations"))).any():
         yield "The peak is in Adam's step, whose scratch memory is shown under activations. adamw-fused needs none."
     if target.layout.devices > 1 and target.runtime.framework == "pytorch" and options.mode == "train":
-        yield "This is a bare training loop. Name a framework for its defaults and its measured overheads."
+        yield "This is a bare training loop. Set framework for its defaults and its measured overheads."

@@ -7,7 +7,7 @@ from itertools import pairwise
 from math import ceil, inf
 from typing import NamedTuple
 
-from runcast.base.units import format_bytes
+from runcast.base.units import format_apart, format_bytes
 from runcast.runtimes.served_model import HeldBlock, ServedModel
 from runcast.runtimes.served_replica import Serving
 from runcast.runtimes.serving_facts import GIB, MemoryNeeds
@@ -167,8 +167,8 @@ def memory_sum(job: Job, needs: MemoryNeeds) -> str:
     # An engine may give its cache only a share of what is left.
     usable_bytes = total_bytes + cache_bytes * needs.weights_bytes / gained_without("weights_bytes")
     parts = " + ".join(f"{format_bytes(size)} of {name}" for name, size in counted.items())
-    total = f" = {format_bytes(total_bytes)}" if len(counted) > 1 else ""
-    usable, whole = format_bytes(usable_bytes), format_bytes(device.memory_bytes)
+    needed, usable = format_apart(format_bytes, total_bytes, usable_bytes)
+    total, whole = f" = {needed}" if len(counted) > 1 else "", format_bytes(device.memory_bytes)
     return f"{parts}{total}, against the {usable} that {job.runtime.name} may fill of the device's {whole}"
 
 

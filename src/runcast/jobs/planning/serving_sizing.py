@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runcast.base.units import format_apart, format_count
 from runcast.jobs.planning.candidate import Miss
 from runcast.jobs.planning.evaluating import rented_devices
 from runcast.jobs.planning.limits import Limits
@@ -256,7 +257,8 @@ class _PoolSizing:
         highest_rate = self._highest_rate(groups, is_exact=is_exact)
         load = self.rate / highest_rate
         if load > 1:
-            miss = Miss("the rate", f"{highest_rate:.3g} requests a second", load)
+            wanted, reached = format_apart(format_count, self.rate, highest_rate)
+            miss = Miss(f"the rate of {wanted} requests a second", reached, load)
             return _Run(groups, load, (miss,), saturation, is_overloaded=True)
         if min(self.limits) == inf:
             return _Run(groups, load, (), saturation)

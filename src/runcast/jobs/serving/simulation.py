@@ -96,7 +96,8 @@ class Simulation:
     goodput_requests_per_second: float | None = None  # of those within the limits, if any were given
     cost_per_million_tokens: float | None = None  # of output; of input for a model that does not generate
     cost_per_million_requests: float | None = None
-    price_per_hour: float | None = None  # of one device; costs are in its currency
+    price_per_hour: float | None = None  # of one device
+    currency: str | None = None  # of the price and of every cost, such as "USD"
     price_basis: str | None = None  # the user's own, or a provider and a date
     num_requests: int | None = None  # that the figures are taken from
     duration_seconds: float | None = None  # of a load with a stated number of requests
@@ -251,6 +252,7 @@ def _throughput(replica: Replica, traffic: Traffic, rate: float, prompt: float, 
     if price := replica.job.rental:
         cost = price.per_hour * replica.devices / (3600 * rate) * 1e6
         figures |= {"cost_per_million_requests": cost, "price_per_hour": price.per_hour, "price_basis": price.basis}
+        figures["currency"] = price.currency
         figures["cost_per_million_tokens"] = cost / tokens[-1] if tokens else None
     return figures
 

@@ -5,7 +5,7 @@ from math import ceil
 from typing import cast
 
 from runcast.base.errors import RuncastError
-from runcast.base.units import format_bytes
+from runcast.base.units import format_apart, format_bytes
 from runcast.jobs.serving.replica import Replica
 from runcast.jobs.serving.request_files import MAX_TOKENS
 from runcast.jobs.serving.scheduler import Policy
@@ -65,9 +65,10 @@ def traced_replica(job: Job, traffic: Traffic) -> TracedReplica:
     ]
     largest = batches[-1].largest
     if not fits(largest):
+        needed, held = format_apart(format_bytes, ALLOCATOR.needed_bytes(largest.memory), job.device.memory_bytes)
         raise RuncastError(
-            f"{job.trace.name} needs {format_bytes(ALLOCATOR.needed_bytes(largest.memory))} for one request, and "
-            f"{job.device.name} has {format_bytes(job.device.memory_bytes)}. Raise tp, or use a smaller type."
+            f"{job.trace.name} needs {needed} for one request, and {job.device.name} has {held}. "
+            "Raise tp, or use a smaller type."
         )
     notes = [_what_is_counted(job, traffic, is_text=is_text)]
     if not traffic.generates and any(each.is_cut for each in batches):

@@ -154,7 +154,8 @@ class DatasheetModel:
         if len(cluster.tiers) == 1 or cluster.tier_of(table.span).fabric != "network":
             return ()
         rate = cluster.tiers[-1].bytes_per_second * cluster.node_devices / 1e9
-        note = f"Nodes hold {cluster.node_devices} devices each, and share a network of {rate:g} GB/s a node, each way."
+        held = "one device" if cluster.node_devices == 1 else f"{cluster.node_devices} devices"
+        note = f"Nodes hold {held} each, and share a network of {rate:g} GB/s a node, each way."
         if (domain := cluster.tiers[0].devices) > cluster.node_devices:
             note += f" NVLink joins {domain:g} devices."
         return (note,)
