@@ -40,8 +40,8 @@ _WITH_A_RATE = {*options_of(Targets, *SERVING_OPTIONS, Options), "max_devices"} 
 # The options that only a plan for a rate takes. Any plan takes images, as one of the model's inputs.
 FOR_A_RATE = tuple(name for name in options_of(*SERVING_OPTIONS) if name in _WITH_A_RATE - {*_WITHOUT_A_RATE, "images"})
 
-_MAX_DEVICES_FOR_A_RATE = 1024
-_TRAINING_TOKENS = 4096  # in a sample, where a training run states none
+MAX_DEVICES_FOR_A_RATE = 1024
+TRAINING_TOKENS = 4096  # in a sample, where a training run states none
 
 
 @overload
@@ -120,7 +120,7 @@ def parse_plan(model: Any, on: Devices | None, options: Mapping[str, Any]) -> Pl
     runs = read_measured(given.pop("measured", None))
     search = take_search(given)
     _check_with_a_rate(given)
-    given.setdefault("max_devices", _MAX_DEVICES_FOR_A_RATE)
+    given.setdefault("max_devices", MAX_DEVICES_FOR_A_RATE)
     limits = take(Limits, given)
     if str(given.get("engine")).lower() == "serving":
         del given["engine"]
@@ -155,4 +155,4 @@ def _with_training_length(model: Any, jobs: list[Job]) -> list[Job]:
     is_named = isinstance(model, str | PathLike | Published) and not job.source.is_fixed
     if not is_named or job.workload.seq or not job.trace.options.lengths or not job.trace.max_context:
         return jobs
-    return [each.changed(seq=min(_TRAINING_TOKENS, job.trace.max_context)) for each in jobs]
+    return [each.changed(seq=min(TRAINING_TOKENS, job.trace.max_context)) for each in jobs]

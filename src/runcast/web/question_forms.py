@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from runcast.jobs.local.limits import READING_TOKENS_PER_SECOND
-from runcast.jobs.plan import _MAX_DEVICES_FOR_A_RATE, _TRAINING_TOKENS, FOR_A_RATE
+from runcast.jobs.plan import FOR_A_RATE, MAX_DEVICES_FOR_A_RATE, TRAINING_TOKENS
 from runcast.jobs.planning.serving_options import SEARCH_OPTIONS
 from runcast.runtimes.local.generation import USUAL_NEW_TOKENS, USUAL_PROMPT_TOKENS
 from runcast.web.question_fields import CONFIG, FOLDS, declared_for, field_of, fields_for
@@ -127,7 +127,7 @@ PRE_TRAIN = QuestionForm(
         **_TRAINED_BY,
         **_AT_A_GLOBAL_BATCH,
         "global_batch": {"blank": "", "about": "Needed. Samples in each optimizer step, such as 512."},
-        "seq": {"title": "Sample tokens", "blank": str(_TRAINING_TOKENS), "about": "Fewer if the model takes fewer."},
+        "seq": {"title": "Sample tokens", "blank": str(TRAINING_TOKENS), "about": "Fewer if the model takes fewer."},
         "tokens": {"about": "All that it trains on, such as 1T."},
         "max_devices": {"about": "The most to use together."},
         "max_job_seconds": {"about": "For the whole job, such as 30d."},
@@ -146,7 +146,7 @@ SERVE = QuestionForm(
     changes={
         **_PROMPT_AND_ANSWER,
         "rate": {"blank": "", "about": "Needed. Such as 20."},
-        "max_devices": {"blank": str(_MAX_DEVICES_FOR_A_RATE), "about": "The most to use together."},
+        "max_devices": {"blank": str(MAX_DEVICES_FOR_A_RATE), "about": "The most to use together."},
         "max_latency_seconds": {"about": "Of a whole request, such as 10s."},
         "max_prefill_seconds": {"about": "Such as 500ms."},
         "max_decode_step_seconds": {"about": "Such as 30ms."},
@@ -201,7 +201,7 @@ PLAN = QuestionForm(
         "seq": {
             "blank": "",
             "about": (
-                f"Default: {_STEP['seq'].blank}, or {_LOAD['seq'].blank} with --rate, or {_TRAINING_TOKENS} with "
+                f"Default: {_STEP['seq'].blank}, or {_LOAD['seq'].blank} with --rate, or {TRAINING_TOKENS} with "
                 "--global-batch."
             ),
         },
@@ -209,7 +209,7 @@ PLAN = QuestionForm(
             "blank": "",
             "about": f"Default: {_STEP['new_tokens'].blank}, or {_LOAD['new_tokens'].blank} with --rate.",
         },
-        "max_devices": {"blank": "", "about": f"Default: {_MAX_DEVICES}, or {_MAX_DEVICES_FOR_A_RATE} with --rate."},
+        "max_devices": {"blank": "", "about": f"Default: {_MAX_DEVICES}, or {MAX_DEVICES_FOR_A_RATE} with --rate."},
         "engine": {"blank": "", "about": f"Default: {_STEP['engine'].blank}, or {_LOAD['engine'].blank} with --rate."},
         "framework": {
             "blank": "",

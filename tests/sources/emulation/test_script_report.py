@@ -26,7 +26,7 @@ for step in range(100):
     ]
     flames = [chart["data"][0] for chart in charts if chart["data"][0].get("type") == "icicle"]
     for flame, found in zip(flames, (large, small), strict=True):
-        assert sum(flame["values"]) == pytest.approx(sum(found["module_seconds"].values()), rel=0.01)
+        assert sum(flame["values"]) == pytest.approx(found["seconds"], rel=0.01)
     assert format_bytes(small["memory"]["activations_bytes"]) in page
 
 

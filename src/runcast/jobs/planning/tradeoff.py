@@ -24,7 +24,7 @@ def tradeoff_of(
     candidates: Sequence[Candidate[Any]], frontier: Sequence[Candidate[Any]], chosen: Candidate[Any], limits: Limits
 ) -> Tradeoff:
     """Costs are in money if the chosen candidate has a price, and otherwise in device-hours."""
-    axes = _axes(chosen, limits)
+    axes, price = _axes(chosen, limits), chosen.job.rental
 
     def point(candidate: Candidate[Any]) -> TradeoffPoint:
         cost = candidate.cost if chosen.has_price else candidate.device_hours
@@ -39,7 +39,7 @@ def tradeoff_of(
     running = [each for each in candidates if each.fits and math.isfinite(each.seconds)]
     return Tradeoff(
         time_title=axes.time_title,
-        cost_title=f"{'Cost' if chosen.has_price else 'Device-hours'} {axes.work}",
+        cost_title=f"Cost {axes.work}, {price.currency}" if price else f"Device-hours {axes.work}",
         points=tuple(point(each) for each in running if each.has_price or not chosen.has_price),
         frontier=tuple(map(point, frontier)),
         time_limit=axes.time_limit,

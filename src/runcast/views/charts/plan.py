@@ -9,9 +9,7 @@ from runcast.views.report import Chart
 
 
 def tradeoff_chart(tradeoff: Tradeoff, devices: Sequence[str]) -> Chart:
-    """The first of `devices` get colours of their own. A single point shows no trade-off, so nothing is drawn."""
-    if len({(each.time, each.cost) for each in tradeoff.points}) < 2:
-        return Chart(plot=plot([]))
+    """The first of `devices` get colours of their own."""
     colors = dict(zip(devices, COLORS[:-1], strict=False))
     met = [each for each in tradeoff.points if each.meets_limits]
     missed = [each for each in tradeoff.points if not each.meets_limits]

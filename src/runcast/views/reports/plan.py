@@ -49,7 +49,7 @@ def plan_report(plan: Plan[Any]) -> Report:
 def _charts(plan: Plan[Any]) -> Iterator[Chart]:
     from runcast.views.charts.plan import tradeoff_chart
 
-    if plan.tradeoff.points:
+    if len({(each.time, each.cost) for each in plan.tradeoff.points}) > 1:  # one point shows no trade-off
         yield tradeoff_chart(plan.tradeoff, [each.device for each in plan.choices])
 
 

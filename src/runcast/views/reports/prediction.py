@@ -211,7 +211,7 @@ def _modules_table(predictions: Sequence[Prediction]) -> Table:
             rows.append([device, path or "(top level)", time_text(seconds), share_text(share)])
             device = ""  # only its first row names it
     return table(
-        ["Device", "Costliest modules", ">Time", ">Share"], rows, title="By module", terse=True, is_detail=True
+        ["Device", "Costliest modules", ">Own time", ">Share"], rows, title="By module", terse=True, is_detail=True
     )
 
 
