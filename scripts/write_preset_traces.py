@@ -34,8 +34,9 @@ def plain_workloads(_: Trace) -> Iterator[Options]:
     yield from (Options(), Options(**SHORT_GENERATION), Options(mode="train"))
 
 
-def generations(_: Trace) -> Iterator[Options]:
-    yield Options(mode="generate")
+def generations(plain: Trace) -> Iterator[Options]:
+    if not any(window.sparsity for window in plain.windows.values()):  # one such family takes a quarter of an hour
+        yield Options(mode="generate")
 
 
 def advised_workloads(plain: Trace) -> Iterator[Options]:

@@ -108,7 +108,7 @@ def test_plan_refuses_limits_that_cannot_apply(llama):
 
 def test_a_pickled_plan_keeps_the_points_of_its_chart(served):
     tradeoff = pickle.loads(pickle.dumps(served)).tradeoff
-    assert (tradeoff.time_title, tradeoff.cost_title) == ("Latency, seconds", "Cost per million tokens")
+    assert (tradeoff.time_title, tradeoff.cost_title) == ("Latency, seconds", "Cost per million tokens, USD")
     assert [(each.time, each.cost) for each in tradeoff.frontier] == [
         (each.seconds, pytest.approx(each.cost_per_million_tokens)) for each in served.pareto
     ]

@@ -40,7 +40,7 @@ class FormulaFinder:
     """Finds the formula that gives a number's value at each of some sizes, exactly."""
 
     def __init__(self, sizes: Sequence[Size], windows: Sequence[int] = ()) -> None:
-        """A number may also be how far a length is past one of the `windows`."""
+        """A number may also be how far a length is from one of the `windows`."""
         self._sizes = sizes
         self._by_proportions: dict[tuple[int, ...], Formula] = {}
         for formula in _formulas(windows):
@@ -62,7 +62,9 @@ def _formulas(windows: Sequence[int]) -> Iterator[Formula]:
         for chosen, batch_power in product(combinations_with_replacement(lengths, count), range(3)):
             yield Formula(1, batch_power, chosen)
     for window, length, batch_power in product(windows, lengths, range(2)):
-        yield Formula(1, batch_power, (length._replace(offset=length.offset - window),))
+        past = length._replace(offset=length.offset - window)
+        yield Formula(1, batch_power, (past,))
+        yield Formula(1, batch_power, (Length(*(-part for part in past)),))
 
 
 def _proportions(values: Sequence[int]) -> tuple[int, ...]:

@@ -46,7 +46,7 @@ def template_of(documents: Sequence[Document], sizes: Sequence[Size]) -> Templat
     # Two calls that are equal at one size may differ at another, so a call of the template is one of each document.
     calls: dict[tuple[int, ...], int] = {}
     storage_sizes: dict[tuple[int, ...], int] = {}
-    merger = _Merger(FormulaFinder(sizes, sorted({window["tokens"] for window in first["windows"].values()})))
+    merger = _Merger(FormulaFinder(sizes, _window_lengths(first)))
 
     def merged_segment(*segments: Any) -> dict[str, Any]:
         ops = dict(segments[0]["ops"])
@@ -73,6 +73,13 @@ def template_of(documents: Sequence[Document], sizes: Sequence[Size]) -> Templat
     template["storage_sizes"] = [merger.merged(values) for values in storage_sizes]
     template["formulas"] = list(merger.formulas)
     return template
+
+
+def _window_lengths(document: Document) -> list[int]:
+    """The keys that each kind of attention layer reads, or chooses."""
+    windows = document["windows"].values()
+    chosen = {each["sparsity"]["selected"] for each in windows if "sparsity" in each}
+    return sorted({each["tokens"] for each in windows} | chosen)
 
 
 def _numbered(columns: Sequence[Sequence[Any]], table: dict[tuple[int, ...], int]) -> list[int | None]:
