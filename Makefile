@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+# pip does this for any install but an editable one.
+COMPILE := $(BIN)/python -m compileall -q src
 
 .PHONY: demo test setup lint
 
@@ -27,8 +29,10 @@ $(BIN)/pip:
 
 .venv/core-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) .
+	$(COMPILE)
 	touch $@
 
 .venv/all-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[all,dev]"
+	$(COMPILE)
 	touch $@ .venv/core-installed

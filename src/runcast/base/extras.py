@@ -30,7 +30,8 @@ def require(extra: str, purpose: str) -> None:
     """Call before importing an extra's packages."""
     if not is_installed(extra):
         raise RuncastError(
-            f'{purpose} needs the "{extra}" extra. In runcast\'s checkout, run: pip install ".[{extra}]"'
+            f'{purpose} needs the "{extra}" extra. Install runcast again as you did, with [{extra}] after its name. '
+            f'In a clone, that is: pip install ".[{extra}]"'
         )
     if extra == "onnx":
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

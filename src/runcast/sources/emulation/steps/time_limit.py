@@ -87,7 +87,7 @@ class TimeLimit:
             return True
         if now > self._began + self._seconds and not self._has_told:
             self._has_told = True
-            print("runcast: the script is between steps, and gets on. Waiting for it.", file=sys.stderr)
+            print("runcast: the time limit has passed between two steps. Waiting a while longer.", file=sys.stderr)
         self._wait()
         return False
 
