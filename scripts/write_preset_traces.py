@@ -34,9 +34,8 @@ def plain_workloads(_: Trace) -> Iterator[Options]:
     yield from (Options(), Options(**SHORT_GENERATION), Options(mode="train"))
 
 
-def generations(plain: Trace) -> Iterator[Options]:
-    if not any(window.sparsity for window in plain.windows.values()):  # one such family takes a quarter of an hour
-        yield Options(mode="generate")
+def generations(_: Trace) -> Iterator[Options]:
+    yield Options(mode="generate")
 
 
 def advised_workloads(plain: Trace) -> Iterator[Options]:
@@ -57,10 +56,16 @@ def members_of(source: ModelSource, workload: Options) -> list[tuple[Listed, Tem
     except RuncastError:  # such as a generation by a model that classifies
         return []
     finder = FamilyFinder(source.traced, workload, known)
-    members = [finder.known_member()] if workload.seq else finder.every_member()
+    members = [finder.known_member()] if workload.seq or is_slow_to_search(known) else finder.every_member()
     default = Size(0) if workload.seq else size_of(known.options)
     workloads = [given_options(each) for each in (workload, *spelled_out(source, workload))]
     return [(Listed(workloads, default, member.span), member.template) for member in members]
+
+
+def is_slow_to_search(trace: Trace) -> bool:
+    """Sparse attention is traced on real indices, and a compressed cache grows in jumps that no formula follows."""
+    sparse = [window.sparsity for window in trace.windows.values() if window.sparsity]
+    return any(trace.options.mode != "forward" or each.compression > 1 for each in sparse)
 
 
 def spelled_out(source: ModelSource, workload: Options) -> Iterator[Options]:
