@@ -20,6 +20,7 @@ from process_usage import usage_of
 
 import runcast
 
+IMPORT_TORCH = [sys.executable, "-c", "import torch"]
 # No preset has this architecture.
 CONFIG = {"model_type": "olmo2", "architectures": ["Olmo2ForCausalLM"], "dtype": "bfloat16", "num_hidden_layers": 32}
 CONFIG |= {"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 11008, "max_position_embeddings": 4096}
@@ -97,8 +98,9 @@ def main() -> int:
     for kind in KINDS:
         torch_runs, runs = [], []
         for _ in range(rounds):
-            torch_runs.append(usage_of([sys.executable, "-c", "import torch"]).wall_seconds)
+            torch_runs.append(usage_of(IMPORT_TORCH).wall_seconds)
             runs.append([seconds_of(question) for question in kind.questions])
+            torch_runs.append(usage_of(IMPORT_TORCH).wall_seconds)
         torch_seconds = median(torch_runs)
         ratios = [median(column) / torch_seconds for column in zip(*runs, strict=True)]
         misses = kind.target is not None and median(ratios) > kind.target

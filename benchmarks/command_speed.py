@@ -42,7 +42,7 @@ class Asked(NamedTuple):
         if self.command not in ("predict", "profile", "simulate", "plan", "explain", "run"):
             return None
         subject = self.subject and str(self.subject)
-        return f"import runcast; runcast.{self.command}({subject!r}, **{self.options!r})"
+        return f"import runcast; str(runcast.{self.command}({subject!r}, **{self.options!r}))"
 
 
 def questions(data: Path) -> Iterator[Asked]:
@@ -53,11 +53,11 @@ def questions(data: Path) -> Iterator[Asked]:
     yield Asked("profile", "kimi-k2", {"mode": "train", "seq": 1000})
     yield Asked("simulate", "llama-3.2-3b", {"rate": 2, "on": "l4"}, "simulate")
     yield Asked("simulate", "glm-4.6", {"rate": 40, "tp": 8, "dp": 4, "num_requests": 50_000, "on": "b200"}, "simulate")
-    yield Asked("plan", "bert-large", {"max_latency": "50ms"}, "plan")
+    yield Asked("plan", "bert-large", {"max_devices": 2}, "plan")
     yield Asked("plan", "qwen2.5-72b", {"mode": "generate", "seq": 2000, "new_tokens": 500}, "plan")
     yield Asked("plan", "mixtral-8x7b", {"mode": "train", "global_batch": 512, "max_devices": 256}, "plan")
     yield Asked("plan", "llama-3.2-1b", {"rate": 5, "on": "l4"}, "plan")
-    yield Asked("plan", "minimax-m2.5", {"rate": 100, "max_first_token": "2s"}, "plan")
+    yield Asked("plan", "minimax-m2.5", {"rate": 100, "seq": 2000}, "plan")
     yield Asked("plan", "llama-3.2-3b", {"engine": "llama.cpp", "on": "m2"}, "local")
     yield Asked("plan", None, {"engine": "llama.cpp", "on": "rtx-3090"}, "local")
     yield Asked("explain", data / "traces/holistic-trace-analysis/a100-one-triton-kernel.json.gz", {})

@@ -6,7 +6,7 @@ A preset's file is compressed JSON lines. The first lists its members, and each 
 import json
 import lzma
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,6 +64,7 @@ def listing(preset: str) -> list[Listed]:
     return [Listed(workloads, Size(*default), SizeSpan.of(span)) for workloads, default, span in _line(preset, 0)]
 
 
+@lru_cache(maxsize=2)  # advice asks for other batches
 def template_number(preset: str, number: int) -> Template:
     return unpacked(_line(preset, 1 + number))
 
