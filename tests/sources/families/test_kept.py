@@ -6,6 +6,7 @@ import random
 import pytest
 
 from runcast.sources.families import kept
+from runcast.sources.families.finding import FamilyFinder
 from runcast.sources.inputs import ModelInputs
 from runcast.sources.model import ModelSource
 from runcast.sources.workloads.ownership import own_process
@@ -62,6 +63,20 @@ def test_family_stays_on_its_side_of_a_sliding_window(source_of, differences):
 def test_model_that_pads_to_a_multiple_gets_no_family(source_of):
     source_of(PADDING).trace(Options(seq=200))
     assert source_of(PADDING).at_hand(Options(seq=201)) is None
+
+
+@pytest.mark.parametrize("size", [{"seq": 17}, {"seq": 40}, {"seq": 128, "batch": 2}])
+def test_model_that_loops_over_chunks_is_never_traced_at_its_longest(source_of, size):
+    lengths = []
+
+    def trace(workload):
+        """A further layer for a long input stands for a further chunk."""
+        lengths.append(workload.seq)
+        config = LLAMA | {"max_position_embeddings": 2**17, "num_hidden_layers": 1 + (workload.seq > 256)}
+        return source_of(config).traced(workload)
+
+    assert FamilyFinder(trace, Options(**size), trace(Options(**size))).near_known() == []
+    assert max(lengths) < 2000
 
 
 def test_large_model_waits_for_a_second_size(source_of, monkeypatch):

@@ -138,9 +138,8 @@ class FamilyFinder:
         return SizeSpan(Size(batches[0], shortest, new_tokens[0]), Size(batches[1], longest, new_tokens[1]))
 
     def _member(self, span: SizeSpan) -> Member | None:
+        # The largest comes last. A model that loops over its tokens shows that before, and would take hours there.
         sizes = list(dict.fromkeys((span.least, self._between(span), span.most)))
-        # A size that is already traced can spare the others.
-        sizes.sort(key=lambda size: (size not in self._documents, size not in span))
         documents: list[Document] = []
         for size in sizes:
             document = self._document(size)
@@ -153,11 +152,11 @@ class FamilyFinder:
             return None
 
     def _between(self, span: SizeSpan) -> Size:
-        """It is unlike both ends in each of its parts, and odd."""
-        ranges = list(zip(*span, strict=True))
-        if all(low < own < high or low == own == high for own, (low, high) in zip(self._size, ranges, strict=True)):
-            return self._size
-        return Size(*(min(high, isqrt(low * high) | 1) for low, high in ranges))
+        """It is unlike both ends in each of its parts, and far enough from the smaller to show a loop over chunks."""
+        middle = Size(*(min(high, isqrt(low * high) | 1) for low, high in zip(*span, strict=True)))
+        parts = zip(self._size, middle, span.most, strict=True)
+        is_known_as_good = all(least <= own < most or least == own == most for own, least, most in parts)
+        return self._size if is_known_as_good else middle
 
     def _document(self, size: Size) -> Document | None:
         if size not in self._documents:

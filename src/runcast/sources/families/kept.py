@@ -11,7 +11,7 @@ from runcast.trace.families.template import document_at
 from runcast.trace.trace import Trace
 from runcast.trace.workload_options import Options
 
-# Finding a family takes five more traces. Past this many ops in one, it waits until a second size is asked for.
+# Finding a family takes up to six more traces. Past this many ops in one, it waits until a second size is asked for.
 _QUICK_OPS = 8000
 _GENERATION_RUNS = 2  # the steps that are run for each that a trace keeps
 
