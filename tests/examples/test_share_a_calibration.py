@@ -14,7 +14,7 @@ def test_a_calibration_predicts_its_machine_from_another_home(tmp_path, runcast_
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert re.search(r"single operators +\d+ +[\d.]+%", done.stdout)
-    assert re.search(r"^build-server +[\d.]+ m?s", done.stdout, re.MULTILINE)
+    assert re.search(r"^build-server +yes +[\d.]+ [MG]iB +[\d.]+ m?s", done.stdout, re.MULTILINE)
     assert "ran out" in done.stderr
 
     shared = (tmp_path / "build-server.json").read_text()

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from collections import Counter
 from math import prod
 
 import pytest
@@ -17,6 +18,7 @@ from runcast.sources.workloads.presets import PRESETS
 from runcast.trace.families.sizes import Size
 from runcast.trace.families.span import with_size
 from runcast.trace.trace_reading import own_trace_from
+from runcast.trace.trace_writing import call_document
 from runcast.trace.workload_options import SHORT_GENERATION, Options
 
 _QUICK = Size(batch=11, seq=3000, new_tokens=300)
@@ -34,6 +36,18 @@ def _shallowest_of_each_architecture():
     return sorted({PRESETS[name]["model_type"]: name for name in sorted(PRESETS, key=depth, reverse=True)}.values())
 
 
+def _rotary_calls(trace):
+    return [call_document(op.call) for op in trace.segments[0].ops if op.module.endswith("rotary_emb")]
+
+
+def _in_any_order(trace):
+    def work(segment):
+        ops = Counter((op.module, op.phase, json.dumps(call_document(op.call))) for op in segment.ops)
+        return ops, Counter((each.size_bytes, each.role, each.name) for each in segment.storages), segment.steps
+
+    return [work(segment) for segment in trace.segments], trace.parameters, trace.options
+
+
 @pytest.fixture
 def check(differences):
     def one_of(preset, members):
@@ -44,7 +58,12 @@ def check(differences):
         workload = with_size(Options(**draw.choice(listed.workloads)), size)
         shipped = own_trace_from(built_in.built_in_document(find_published(preset), workload))
         traced = ModelSource(preset, ModelInputs()).traced(workload)
-        assert not differences(shipped, traced), f"{workload}: run scripts/write_preset_traces.py {preset}"
+        stale = f"{workload}: run scripts/write_preset_traces.py {preset}"
+        if _rotary_calls(shipped) == _rotary_calls(traced):
+            assert not differences(shipped, traced), stale
+        else:  # Gemma makes its rotary tables in the order of a set, which differs from process to process
+            is_same_work = _in_any_order(shipped) == _in_any_order(traced)
+            assert is_same_work, stale
 
     return one_of
 
@@ -71,8 +90,8 @@ def test_no_file_is_left_from_a_preset_that_is_gone():
 @pytest.mark.parametrize(
     "question",
     [
-        "predict llama-3.1-8b --seq 777 --batch 3 --on l40s",
-        "predict llama-3.1-8b --mode train --seq 2048 --dtype bf16 --on rtx-4090",
+        "predict llama-3.1-8b --seq 777 --batch 3 --dtype bf16 --on l40s",
+        "predict llama-3.1-8b --mode train --seq 2048 --on rtx-4090",
         "predict qwen3-8b --mode generate --new-tokens 100 --quantize int4 --on l4",
         "simulate qwen3-8b --rate 2 --on l40s",
         "profile resnet-50 --batch 64",
