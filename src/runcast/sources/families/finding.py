@@ -19,7 +19,8 @@ _SHORTEST = 17
 _COMMON_LENGTHS = (512, 1024, 2048, 4096, 8192)
 _FEWEST_NEW_TOKENS = 9  # up to 8, every step is traced
 _SHORT = 128  # a stretch of lengths that ends below this is seldom asked for
-_FEW_SAMPLES, _MOST_SAMPLES = 4, 1024
+_FEW_SAMPLES = 4
+_MOST_SAMPLES = 1031  # a prime, since the tracer could take 1,024 channels for a batch of that size
 
 
 class _Reach(NamedTuple):
