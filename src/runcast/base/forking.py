@@ -53,7 +53,9 @@ def _workers_for(items: int) -> int:
     """macOS's libraries do not survive a fork, Windows has none, and another thread may hold a lock."""
     if not allowed.get() or sys.platform != "linux" or threading.active_count() > 1:
         return 1
-    return min(len(os.sched_getaffinity(0)), items // _LEAST_ITEMS_EACH, _MOST_WORKERS)
+    from runcast.base.timing.cores import usable_cores  # only here, since it imports psutil
+
+    return min(len(usable_cores()), items // _LEAST_ITEMS_EACH, _MOST_WORKERS)
 
 
 def _start(work: Callable[[int], bytes]) -> None:

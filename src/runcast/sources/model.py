@@ -79,9 +79,14 @@ class ModelSource:
     def _needs_weights(self) -> bool:
         return self.inputs.weight_free is False
 
+    @property
+    def _is_only_figures(self) -> bool:
+        """Whether it is a published model that is traced with no weights and none of the user's code."""
+        return not (self.runs_user_code or self._needs_weights)
+
     def _is_what_if(self, workload: Options) -> bool:
         """Whether its quantisation only changes how the trace of the plain model is priced."""
-        if self.runs_user_code or self._needs_weights:
+        if not self._is_only_figures:
             return False
         return bool(workload.quantize) and workload.mode != "train" and not self.model.is_quantized
 
@@ -90,7 +95,7 @@ class ModelSource:
         return plain and with_weights_as(plain, workload.quantize)
 
     def _cache_entry(self, workload: Options, kind: str = "traces") -> Path | None:
-        if self.runs_user_code or self._needs_weights:
+        if not self._is_only_figures:
             return None
         told = {"args": self.inputs.args, "kwargs": self.inputs.kwargs or {}, "loss": self.inputs.loss}
         return entry_for(self.model, workload, told, kind)
@@ -99,7 +104,7 @@ class ModelSource:
     def _has_families(self) -> bool:
         """Whether its traces follow from the workload's options alone."""
         inputs = self.inputs
-        if self.runs_user_code or self._needs_weights or self.model.is_pipeline:
+        if not self._is_only_figures or self.model.is_pipeline:
             return False
         return inputs.args is None and not inputs.kwargs and inputs.loss is None
 

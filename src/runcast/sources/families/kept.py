@@ -36,8 +36,10 @@ def keep_family(
     """Looks for the family of a workload that was just traced, once. `default` gives it with its own size."""
     from runcast.sources.families.finding import FamilyFinder, may_have_family
 
+    if not may_have_family(known.options):
+        return
     earlier = read_document(entry)
-    if not may_have_family(known.options) or (earlier is not None and "members" in earlier):
+    if earlier is not None and "members" in earlier:
         return
     ops = sum(len(segment.ops) for segment in (*known.segments, *(known.probe or ())))
     if earlier is None and ops * (_GENERATION_RUNS if workload.mode == "generate" else 1) > _QUICK_OPS:
